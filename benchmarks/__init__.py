@@ -1,0 +1,1 @@
+"""Benchmarks. A module named after a package yields its `Figure`s from `figures()`."""

@@ -1,0 +1,77 @@
+"""Time contenders in turns, and hold what was measured."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Figure:
+    """One row of a table.
+
+    `samples` has one value per round for each contender, ours first. With a `peer`, which names
+    another contender, `target` is the least ratio wanted, where above 1 means that we are better.
+    Without one, it bounds our own median, in `unit`.
+    """
+
+    work: str
+    unit: str
+    samples: Mapping[str, Sequence[float]]
+    peer: str | None = None
+    target: float | None = None
+    higher_is_better: bool = False
+
+    @property
+    def ours(self) -> Sequence[float]:
+        return next(iter(self.samples.values()))
+
+    @property
+    def ratios(self) -> list[float]:
+        """Round by round, so that a slow spell of the machine hits both sides."""
+        if self.peer is None:
+            return []
+        pairs = zip(self.ours, self.samples[self.peer], strict=True)
+        return [a / b if self.higher_is_better else b / a for a, b in pairs]
+
+    @property
+    def met(self) -> bool | None:
+        if self.target is None:
+            return None
+        if self.peer is not None:
+            return statistics.median(self.ratios) >= self.target
+        median = statistics.median(self.ours)
+        return median >= self.target if self.higher_is_better else median <= self.target
+
+
+def in_turns(
+    contenders: Mapping[str, Callable[[], float]], rounds: int = 5
+) -> dict[str, list[float]]:
+    """Collect each contender's own measurement once a round, rotating who goes first."""
+    names = list(contenders)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            gc.collect()
+            samples[name].append(contenders[name]())
+    return samples
+
+
+def timed(
+    contenders: Mapping[str, Callable[[], object]], rounds: int = 5, scale: float = 1
+) -> dict[str, list[float]]:
+    """Seconds per call times `scale`, in turns. All calls must return equal results."""
+    results: list[object] = []
+
+    def measure(name: str) -> float:
+        start = time.perf_counter()
+        result = contenders[name]()
+        elapsed = time.perf_counter() - start
+        if not results:
+            results.append(result)
+        elif result != results[0]:
+            raise AssertionError(f"{name} gave another result than the first contender")
+        return elapsed * scale
+
+    return in_turns({name: lambda name=name: measure(name) for name in contenders}, rounds)
