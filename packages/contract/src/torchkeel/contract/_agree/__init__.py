@@ -1,0 +1,1 @@
+"""Compare a model between ranks, through the store rather than a collective."""

@@ -1,0 +1,1 @@
+"""The audit: one module for each thing that can hold a parameter."""

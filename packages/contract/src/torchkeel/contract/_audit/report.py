@@ -1,0 +1,204 @@
+"""The audit's verdict, and the wording of each finding."""
+
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from torchkeel.contract._errors import ContractError, listed
+
+Code: TypeAlias = Literal[
+    "stale-optimizer",
+    "not-in-optimizer",
+    "optimized-twice",
+    "nothing-trainable",
+    "added-after-fsdp",
+    "replaced-after-fsdp",
+    "detached-from-fsdp",
+    "root-not-sharded",
+    "tied-across-fsdp",
+    "added-after-ddp",
+    "unfrozen-after-ddp",
+    "unused-by-ddp",
+    "converted-after-ddp",
+    "outside-ddp",
+    "nothing-to-replicate",
+    "not-parallelized",
+    "added-after-tensor-parallel",
+    "tensor-parallel-in-ddp",
+    "untied",
+]
+
+# The cause, then the fix.
+WORDING: dict[Code, tuple[str, str]] = {
+    "stale-optimizer": (
+        "the optimizer holds tensors that these have since replaced, so they never train",
+        "build the optimizer last, after fully_shard, parallelize_module and to_empty",
+    ),
+    "not-in-optimizer": (
+        "trainable, but in no optimizer, so they never train",
+        "build the optimizer after adding or unfreezing them, pass every optimizer, or freeze them",
+    ),
+    "optimized-twice": (
+        "in two optimizers, or twice in one, so each step updates them twice",
+        "give each parameter to one optimizer, once",
+    ),
+    "nothing-trainable": (
+        "every parameter is frozen, so backward fails",
+        "unfreeze those that should train; if they are adapters, freeze before adding them",
+    ),
+    "added-after-fsdp": (
+        "FSDP does not reduce their gradients, so the ranks drift apart; they were added after "
+        "fully_shard, or are in its ignored_params",
+        "add layers and adapters before fully_shard",
+    ),
+    "replaced-after-fsdp": (
+        "replaced after fully_shard, so FSDP fails or writes its own tensors back over them",
+        "tie, convert and replace parameters before fully_shard",
+    ),
+    "detached-from-fsdp": (
+        "moved after fully_shard, which gathers them into a module or attribute that is no longer "
+        "used, so forward meets a shard and fails",
+        "swap modules (float8, quantization), tie and parametrize (weight norm) before fully_shard",
+    ),
+    "root-not-sharded": (
+        "FSDP is applied to parts of the model, but to no module above these; their gradients are "
+        "never reduced and the ranks drift apart, or forward fails",
+        "call fully_shard on the root, after its blocks",
+    ),
+    "tied-across-fsdp": (
+        "a tied weight was sharded by two calls of fully_shard, which unties it or fails forward",
+        "shard the modules that share it in one call: fully_shard([a, b])",
+    ),
+    "added-after-ddp": (
+        "added or replaced after DDP was built, so their gradients are not reduced and the ranks "
+        "drift apart",
+        "add layers and adapters, and apply tensor parallelism, before DDP",
+    ),
+    "unfrozen-after-ddp": (
+        "frozen when DDP was built, so their gradients are not reduced and the ranks drift apart",
+        "unfreeze them before DDP, or build DDP again",
+    ),
+    "unused-by-ddp": (
+        "frozen, removed or replaced after DDP was built; it waits for their gradients, reduces no "
+        "bucket that holds them, and fails at the second step",
+        "freeze, tie and replace before DDP, or pass find_unused_parameters=True",
+    ),
+    "converted-after-ddp": (
+        "a dtype or size changed after DDP was built, which loses its gradient hooks",
+        "convert and resize the model before DDP",
+    ),
+    "outside-ddp": (
+        "DDP covers part of the model but not these, so the ranks drift apart",
+        "apply DDP to the root",
+    ),
+    "nothing-to-replicate": (
+        "replicate is left with no trainable parameter outside FSDP, so the first forward fails",
+        "use either fully_shard or replicate on this module",
+    ),
+    "not-parallelized": (
+        "the tensor-parallel plan did not reach these, so they are not sharded; a compile or "
+        "checkpoint wrapper hides names from it",
+        "call parallelize_module before wrapping, and check the plan's names",
+    ),
+    "added-after-tensor-parallel": (
+        "added or tied after parallelize_module, so whole tensors meet shards and forward fails",
+        "add and tie before parallelize_module, and put the new layers in its plan",
+    ),
+    "tensor-parallel-in-ddp": (
+        "DDP replaces tensor-parallel parameters with new tensors at each forward, so the "
+        "optimizer loses them, or forward fails",
+        "combine tensor parallelism with fully_shard instead",
+    ),
+    "untied": (
+        "tied in the snapshot, but now separate tensors that train apart",
+        "tie them again after parallelize_module or to_empty, and before building the optimizer",
+    ),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """One thing that will make training wrong, or fail later.
+
+    Attributes:
+        code: A stable name for this kind of finding.
+        names: The canonical names of all the parameters or modules concerned.
+        message: The first few names, the cause and the fix.
+    """
+
+    code: Code
+    names: tuple[str, ...]
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Report:
+    """What `audit` found. Print it.
+
+    Attributes:
+        findings: At most one for each code.
+        unchecked: A sentence for each thing that could not be checked, with the reason.
+    """
+
+    findings: tuple[Finding, ...]
+    unchecked: tuple[str, ...]
+
+    def raise_if_any(self, *, ignore: Iterable[Code] = ()) -> None:
+        """Raise a `ContractError` that shows the findings, except those with a code in `ignore`."""
+        codes = [ignore] if isinstance(ignore, str) else list(ignore)
+        if unknown := [code for code in codes if code not in WORDING]:
+            raise ContractError(
+                f"raise_if_any: unknown code {listed(map(repr, unknown))}; "
+                f"the codes are {', '.join(WORDING)}"
+            )
+        if kept := tuple(finding for finding in self.findings if finding.code not in codes):
+            names = dict.fromkeys(name for finding in kept for name in finding.names)
+            raise ContractError(str(Report(kept, self.unchecked)), names)
+
+    def __repr__(self) -> str:
+        count = len(self.findings)
+        lines = [f"audit: {count or 'no'} finding{'' if count == 1 else 's'}"]
+        for finding in self.findings:
+            lines += ["", finding.code, _indented(listed(finding.names), "  names: ")]
+            if wording := WORDING.get(finding.code):
+                lines += [_indented(wording[0], "  cause: "), _indented(wording[1], "  fix:   ")]
+        if self.unchecked:
+            lines += ["", "not checked", *(_indented(note, "  - ") for note in self.unchecked)]
+        return "\n".join(lines)
+
+
+def _indented(text: str, label: str) -> str:
+    wrapper = textwrap.TextWrapper(100, label, " " * len(label), break_long_words=False)
+    wrapper.break_on_hyphens = False
+    return wrapper.fill(text)
+
+
+class Notes:
+    """A report while it is being written."""
+
+    def __init__(self) -> None:
+        self._found: dict[Code, dict[str, None]] = {}
+        self._unchecked: dict[str, dict[str, None]] = {}
+
+    def find(self, code: Code, *names: str) -> None:
+        if names:
+            self._found.setdefault(code, {}).update(dict.fromkeys(n or "(root)" for n in names))
+
+    def skip(self, reason: str, *names: str) -> None:
+        self._unchecked.setdefault(reason, {}).update(dict.fromkeys(names))
+
+    def report(self) -> Report:
+        findings = [
+            Finding(code, tuple(names), f"{listed(names)}: {cause}; {fix}")
+            for code, (cause, fix) in WORDING.items()
+            if (names := self._found.get(code))
+        ]
+        unchecked = [
+            f"{listed(names)}: {reason}" if names else reason
+            for reason, names in self._unchecked.items()
+        ]
+        return Report(tuple(findings), tuple(unchecked))

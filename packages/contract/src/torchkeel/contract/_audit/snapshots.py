@@ -1,0 +1,96 @@
+"""A model's structure at one moment, and what has become of its ties."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from torchkeel.contract._audit.report import Notes
+from torchkeel.contract._inventory import Inventory, Slot, take_inventory
+from torchkeel.contract._tree import without_stage
+from torchkeel.contract._upstream import tensors
+
+
+@dataclass(frozen=True, slots=True)
+class Recorded:
+    name: str
+    shape: tuple[int, ...] | None
+    dtype: torch.dtype
+    identity: int
+    """The tensor's `id`. Even a weak reference would make `swap_tensors`, and so `to`, fail."""
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Snapshot:
+    """The names, ties, shapes, dtypes and identities of a model's parameters, for `audit`."""
+
+    _parameters: tuple[Recorded, ...]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Canonical names, in order. A tied parameter has several."""
+        return tuple(recorded.name for recorded in self._parameters)
+
+    @property
+    def ties(self) -> tuple[tuple[str, ...], ...]:
+        """Each group of names that share one parameter."""
+        groups = defaultdict(list)
+        for recorded in self._parameters:
+            groups[recorded.identity].append(recorded.name)
+        return tuple(tuple(names) for names in groups.values() if len(names) > 1)
+
+    def __repr__(self) -> str:
+        return f"<Snapshot of {len(self._parameters)} parameters and {len(self.ties)} ties>"
+
+
+def snapshot(model: nn.Module | Sequence[nn.Module]) -> Snapshot:
+    """Record the model, once its weights are tied and before it is transformed.
+
+    The snapshot keeps no tensor or module alive.
+    """
+    return Snapshot(
+        tuple(
+            Recorded(slot.name, tensors.shape(slot.tensor), slot.tensor.dtype, id(slot.tensor))
+            for slot in take_inventory(model, "snapshot").slots
+        )
+    )
+
+
+def _successors(before: Snapshot, model: Inventory) -> dict[str, list[Slot]]:
+    """Where each recorded parameter is now: under its name, or inside a layer that wraps it."""
+    # A snapshot of the whole model also serves for its stages, if they keep their names.
+    staged = any(name.startswith("[") for name in before.names) and len(model.stages) > 1
+    key = str if staged else without_stage
+    named, wrapped = defaultdict(list), defaultdict(list)
+    for slot in model.slots:
+        named[name := key(slot.name)].append(slot)
+        *path, leaf = name.split(".")
+        if path:
+            wrapped[".".join([*path[:-1], leaf])].append(slot)
+    return {
+        old.name: named.get(key(old.name))
+        or [s for s in wrapped.get(key(old.name), ()) if tensors.shape(s.tensor) == old.shape][:1]
+        for old in before._parameters
+    }
+
+
+def check(before: Snapshot, model: Inventory, notes: Notes) -> None:
+    now = _successors(before, model)
+    for names in before.ties:
+        slots = [slot for name in names for slot in now[name]]
+        if len({id(slot.tensor) for slot in slots}) > 1:
+            if any(slot.tensor.requires_grad for slot in slots):
+                notes.find("untied", *(slot.name for slot in slots))
+            else:
+                reason = "untied but frozen, which is harmless only if their values are equal"
+                notes.skip(reason, *(slot.name for slot in slots))
+    for old in before._parameters:
+        if not now[old.name]:
+            notes.skip("in the snapshot but no longer a parameter; ties not checked", old.name)
+        for slot in now[old.name]:
+            if old.shape not in (None, tensors.shape(slot.tensor)) or (
+                old.dtype != slot.tensor.dtype
+            ):
+                notes.skip("the shape or dtype has changed since the snapshot", slot.name)

@@ -1,0 +1,143 @@
+"""What `DistributedDataParallel` and `replicate` hold."""
+
+import gc
+import sys
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed._composable.replicate import DDP as Replicated
+from torch.nn.parallel import DistributedDataParallel
+
+from torchkeel.contract._upstream import reading
+from torchkeel.contract._upstream.modules import replicate
+
+KINDS = (DistributedDataParallel, Replicated)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Replicas:
+    """One DDP. Parameters are keyed by `id`."""
+
+    ranks: int
+    started: bool
+    """`replicate` collects its parameters at the first forward, and holds none until then."""
+    seen: dict[int, Tensor]
+    reduced: dict[int, Tensor]
+    ignored: frozenset[int]
+    allows_unused: bool
+    converted: bool
+    """The reduced parameters no longer have the size in bytes that the buckets were built for."""
+
+
+def _reduced(ddp: Any, seen: dict[int, Tensor], count: int) -> dict[int, Tensor]:
+    # torch lists the buckets only by allocating a copy of each, so try without. The reducer owns a
+    # C++ reference to each of its parameters: when just `count` have one, those are they.
+    referenced = {key: tensor for key, tensor in seen.items() if tensor._use_count() > 1}
+    if len(referenced) == count:
+        return referenced
+    buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    return {id(tensor): tensor for bucket in buckets for tensor in bucket.parameters()}
+
+
+def _started(ddp: Any, ignored: set[int]) -> Replicas:
+    seen = {id(tensor): tensor for tensor in ddp._module_parameters}
+    reduced: dict[int, Tensor] = {}
+    converted = False
+    if not ddp._delay_all_reduce_all_params:
+        sizes = ddp.logger._get_ddp_logging_data().ints_map
+        reduced = _reduced(ddp, seen, sizes["num_parameter_tensors"])
+        size = sum(tensor.numel() * tensor.element_size() for tensor in reduced.values())
+        converted = ddp.mixed_precision is None and size != sizes["total_parameter_size_bytes"]
+    delayed = {id(tensor): tensor for tensor in ddp._delay_all_reduce_params}
+    if names := ddp.parameters_to_ignore:
+        named = ddp.module.named_parameters(remove_duplicate=False)
+        ignored = ignored | {id(tensor) for name, tensor in named if name in names}
+    return Replicas(
+        ranks=ddp.process_group.size(),
+        started=True,
+        seen=seen | delayed,
+        reduced=reduced | delayed,
+        ignored=frozenset(ignored - delayed.keys()),
+        allows_unused=ddp.find_unused_parameters or ddp.static_graph,
+        converted=converted,
+    )
+
+
+def replicas(module: nn.Module) -> Replicas:
+    with reading("DDP's state"):
+        if isinstance(module, DistributedDataParallel):
+            return _started(module, set())
+        state: Any = replicate.state(module)
+        if hasattr(state, "_ddp"):
+            return _started(state._ddp, set())
+        ignored = frozenset(id(p) for other in state._init_args[1] for p in other.parameters())
+        group = state._init_kwargs.get("process_group") or state._init_kwargs.get("device_mesh")
+        world = dist.get_world_size() if dist.is_initialized() else 1
+        return Replicas(group.size() if group else world, False, {}, {}, ignored, False, False)
+
+
+def policies(module: nn.Module) -> dict[str, str]:
+    """The settings that decide which collectives DDP runs, and on what."""
+    with reading("DDP's settings"):
+        ddp: Any = module
+        if not isinstance(module, DistributedDataParallel):
+            state: Any = replicate.state(module)
+            if not hasattr(state, "_ddp"):
+                return {
+                    key: str(value)
+                    for key, value in state._init_kwargs.items()
+                    if isinstance(value, int | float) and "device" not in key
+                }
+            ddp = state._ddp
+        syncs = ddp.__dict__.get("forward_sync_buffers", ddp.__dict__.get("broadcast_buffers"))
+        return {
+            "find_unused_parameters": str(ddp.find_unused_parameters),
+            "static_graph": str(ddp.static_graph),
+            "bucket size in bytes": str(ddp.bucket_bytes_cap),
+            "broadcast of buffers": str(syncs),
+            "number of communication hooks": str(len(getattr(ddp, "_comm_hooks", ()))),
+        }
+
+
+class _Census:
+    """The process's DDP wrappers. Nothing on a module leads to the wrapper around it.
+
+    Searching the heap takes tens of milliseconds, so it is repeated only when a wrapper has come
+    or gone. Each has a `Reducer`, and each of those holds one reference to its class.
+    """
+
+    def __init__(self) -> None:
+        self._stamp = (-1, 0)
+        self._found: weakref.WeakKeyDictionary[
+            nn.Module, tuple[frozenset[int], weakref.WeakSet[nn.Module]]
+        ] = weakref.WeakKeyDictionary()
+
+    def _search(self) -> None:
+        classes: list[type] = [DistributedDataParallel]
+        for cls in classes:
+            classes += cls.__subclasses__()
+        for ddp in gc.get_referrers(*classes):
+            # One whose constructor raised has no reducer.
+            if type(ddp) in classes and "reducer" in ddp.__dict__ and ddp not in self._found:
+                held = frozenset(map(id, getattr(ddp, "_module_parameters", ())))
+                self._found[ddp] = held, weakref.WeakSet(ddp.modules())
+
+    def around(self, modules: list[nn.Module], tensors: list[Tensor]) -> list[nn.Module]:
+        """The wrappers that hold any of these."""
+        if not dist.is_initialized():
+            return []
+        references = sys.getrefcount(dist.Reducer)
+        if self._stamp != (references, len(self._found)):
+            self._search()
+            self._stamp = (references, len(self._found))
+        return [
+            ddp
+            for ddp, (held, inside) in self._found.items()
+            if not held.isdisjoint(map(id, tensors)) or any(m in inside for m in modules)
+        ]
+
+
+wrappers_around = _Census().around

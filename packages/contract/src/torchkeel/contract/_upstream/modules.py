@@ -1,0 +1,90 @@
+"""A module's own members, torch's wrappers, and the marks that torch's transforms leave."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed._composable import checkpoint as checkpoint
+from torch.distributed._composable import replicate as replicate
+from torch.distributed._composable.contract import REGISTRY_KEY
+from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as _activation
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+checkpoint_wrapper = _activation.checkpoint_wrapper
+CHECKPOINT_CHILD = "_checkpoint_wrapped_module"
+FSDP1 = "FullyShardedDataParallel"
+# The wrappers that stand between a tensor-parallel plan and the names that it lists.
+HIDING = frozenset({"compile", "checkpoint_wrapper", "offload_wrapper"})
+
+_WRAPPERS: tuple[tuple[type, str, str], ...] = (
+    (nn.parallel.DistributedDataParallel, "DistributedDataParallel", "module"),
+    (nn.DataParallel, "DataParallel", "module"),
+    (_activation.OffloadWrapper, "offload_wrapper", CHECKPOINT_CHILD),
+    (_activation.ActivationWrapper, "checkpoint_wrapper", CHECKPOINT_CHILD),
+    (FullyShardedDataParallel, FSDP1, "_fsdp_wrapped_module"),
+)
+_WRAPPED = frozenset({"_orig_mod", *(child for _, _, child in _WRAPPERS)})
+
+
+def wrapping(module: nn.Module) -> tuple[str, str, nn.Module] | None:
+    """For one of torch's wrappers: its name, its child's name, and the child."""
+    children = module._modules
+    if _WRAPPED.isdisjoint(children.keys()):
+        return None
+    # No compiled wrapper can exist before dynamo is imported, which takes seconds.
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    compiled = [(dynamo.OptimizedModule, "compile", "_orig_mod")] if dynamo else []
+    for cls, name, key in (*_WRAPPERS, *compiled):
+        if isinstance(module, cls) and (child := children.get(key)) is not None:
+            return name, key, child
+    return None
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Unlike `named_children`, this lists a child under each of its names."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def parameters(module: nn.Module) -> list[tuple[str, Tensor]]:
+    return [(name, tensor) for name, tensor in module._parameters.items() if tensor is not None]
+
+
+def buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    return [(name, tensor) for name, tensor in module._buffers.items() if tensor is not None]
+
+
+def marks(module: nn.Module) -> list[str]:
+    """torch's transforms that changed this very module. Only the registry's are in order."""
+    own = module.__dict__
+    found = ["parallelize_module"] if "_distribute_module_applied" in own else []
+    if REGISTRY_KEY in own:
+        found += own[REGISTRY_KEY]
+    if own.get("_compiled_call_impl") is not None:
+        found.append("compile")
+    return found
+
+
+def plain_type(module: nn.Module) -> str:
+    """The class's name from before `fully_shard` or `replicate` swapped the class."""
+    for cls in type(module).__mro__:
+        if not (cls.__module__.startswith("torch.distributed.") and cls is not nn.Module):
+            return cls.__name__
+    return type(module).__name__
+
+
+def stage_module(stage: object) -> object:
+    """The module of a `PipelineStage`; anything else unchanged."""
+    pipelining = sys.modules.get("torch.distributed.pipelining.stage")
+    if pipelining and isinstance(stage, pipelining._PipelineStageBase):
+        return stage.submod
+    return stage
+
+
+def versions(state_dict: object) -> dict[str, Any] | None:
+    """Each module's version, which loading hooks use to read older checkpoints."""
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_versions(state_dict: Any, found: Iterable[tuple[str, Any]]) -> None:
+    state_dict._metadata = dict(found)
