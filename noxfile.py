@@ -22,6 +22,7 @@ ENVS = ROOT / ".nox"
 PACKAGES = [
     "state",
     "contract",
+    "roles",
 ]
 
 

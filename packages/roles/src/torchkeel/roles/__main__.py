@@ -1,0 +1,3 @@
+from torchkeel.roles._cli import main
+
+main()

@@ -1,0 +1,228 @@
+"""The command `torchkeel-roles`. TorchX's runner is imported only to run, so `--help` is quick."""
+
+import dataclasses
+import os
+import pprint
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from torchkeel.roles._cli import output
+from torchkeel.roles._errors import OverrideError, printable
+from torchkeel.roles._overrides.apply import apply
+from torchkeel.roles._overrides.diff import diff
+from torchkeel.roles._overrides.layers import Layer, package
+from torchkeel.roles._run import Submission
+from torchkeel.roles._snapshots.collect import gc
+from torchkeel.roles._snapshots.store import store_path
+
+cli = typer.Typer(
+    help="Override any value of a TorchX job, and package its code.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+# Everything from the component's name on belongs to the component.
+_PASS_ON = {"allow_interspersed_args": False, "ignore_unknown_options": True}
+_SIZES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_SIZES |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_SPANS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+Words = Annotated[list[str] | None, Argument(metavar="COMPONENT [ARGS]...", show_default=False)]
+Sets = Annotated[
+    list[str] | None,
+    Option("--set", metavar="ROLE.PATH=VALUE", help="An override. These win over files."),
+]
+Files = Annotated[
+    list[Path] | None, Option("--file", "-f", help="Overrides in YAML, JSON or TOML.")
+]
+Directory = Annotated[
+    Path | None, Option("--package", metavar="DIR", help="Run from a snapshot of this directory.")
+]
+StoreOption = Annotated[
+    Path | None, Option("--store", metavar="DIR", help="Default: $TORCHKEEL_ROLES_STORE.")
+]
+Scheduler = Annotated[str | None, Option("--scheduler", "-s", help="As for torchx run.")]
+Cfg = Annotated[
+    str | None, Option("-cfg", "--scheduler_args", metavar="K=V,...", help="Scheduler options.")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+def main() -> None:
+    cli(prog_name="torchkeel-roles")
+
+
+def _layers(
+    sets: list[str] | None, files: list[Path] | None, directory: Path | None, store: Path | None
+) -> list[Layer]:
+    return [
+        *(files or ()),
+        *(sets or ()),
+        *([package(directory, store=store)] if directory else ()),
+    ]
+
+
+def _as_flags(text: str, files: list[Path] | None) -> str:
+    """`layer 3` is the library's word; here it is the first --set after two files."""
+    return re.sub(r"^layer (\d+)", lambda n: f"--set {int(n[1]) - len(files or ())}", text)
+
+
+@cli.command("run", context_settings=_PASS_ON)
+def run_command(
+    words: Words = None,
+    scheduler: Scheduler = None,
+    cfg: Cfg = None,
+    sets: Sets = None,
+    files: Files = None,
+    directory: Directory = None,
+    store: StoreOption = None,
+    dryrun: Annotated[bool, Option("--dryrun", help="Print the request; submit nothing.")] = False,
+    wait: Annotated[
+        bool,
+        Option("--wait", "--log", "--tee_logs", help="Stream logs; exit 1 if the job fails."),
+    ] = False,
+    workspace: Annotated[
+        str | None, Option("--workspace", "--buck-target", help="TorchX's, without --package.")
+    ] = None,
+    parent_run_id: Annotated[str | None, Option("--parent_run_id", help="For trackers.")] = None,
+    stdin: Annotated[bool, Option("--stdin", help="Read torchx run's JSON arguments.")] = False,
+    timeout: Annotated[float | None, Option(help="Seconds for lazy values; default 3600.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Submit a component with overrides. A local job is always waited for."""
+    from torchx.runner import get_runner
+    from torchx.schedulers import get_default_scheduler_name
+
+    from torchkeel.roles._cli.follow import follow
+    from torchkeel.roles._cli.inputs import Config, read_stdin
+
+    os.environ.setdefault("TORCHX_CONTEXT_NAME", "cli_run")
+    with output.reporting(), get_runner() as runner:
+        if directory and workspace:
+            raise OverrideError("--package and --workspace both say where the code is; keep one")
+        if stdin and words:
+            raise OverrideError("--stdin names the component; give none on the command line")
+        config = Config()
+        given = read_stdin() if stdin else {}
+        defaults = config.section("cli", "run") | given
+        if workspace is None:
+            workspace = defaults.get("workspace", str(Path.cwd()))
+        submission = Submission(
+            runner,
+            scheduler or defaults.get("scheduler") or get_default_scheduler_name(),
+            given.get("scheduler_args", {}),
+            workspace,
+            parent_run_id or given.get("parent_run_id"),
+        )
+        config.fill(submission, cfg)
+        submission.check()
+        if "component_name" in given:
+            words = [given["component_name"], *given.get("component_args_str", ())]
+        app = config.app(words or [], given.get("component_args"))
+        try:
+            with output.progress() as report:
+                layers = _layers(sets, files, directory, store)
+                app = apply(app, *layers, timeout=timeout, progress=report)
+        except OverrideError as error:
+            raise OverrideError(_as_flags(str(error), files)) from None
+        if dryrun or given.get("dryrun"):
+            _show_request(submission, app, as_json)
+            return
+        handle = submission.submit(app)
+        if not as_json:
+            print(handle, flush=True)
+        if submission.folder:
+            output.say(f"the job runs in {submission.folder}")
+        wait = wait or given.get("wait") or given.get("log") or handle.startswith("local")
+        state = follow(runner, handle, app).state.name if wait else None
+        if as_json:
+            folder = submission.folder
+            output.print_json({"handle": handle, "state": state, "working_directory": folder})
+        if wait and state != "SUCCEEDED":
+            raise typer.Exit(1)
+
+
+def _show_request(submission: Submission, app: Any, as_json: bool) -> None:
+    fields = dataclasses.asdict(app)
+    request = str(submission.dryrun(app))
+    if as_json:
+        output.print_json({"scheduler": submission.scheduler, "app": fields, "request": request})
+        return
+    text = f"=== APPLICATION ===\n{pprint.pformat(fields)}\n\n=== SCHEDULER REQUEST ===\n{request}"
+    print("\n".join(map(printable, text.split("\n"))))
+
+
+@cli.command("diff", context_settings=_PASS_ON)
+def diff_command(
+    words: Words = None,
+    scheduler: Scheduler = None,
+    cfg: Cfg = None,
+    sets: Sets = None,
+    files: Files = None,
+    directory: Directory = None,
+    store: StoreOption = None,
+    as_json: Json = False,
+) -> None:
+    """Show what the overrides change, and hide secrets. -s and -cfg change nothing here."""
+    from torchkeel.roles._cli.inputs import Config
+
+    with output.reporting():
+        app = Config().app(words or [])
+        try:
+            found = diff(app, *_layers(sets, files, directory, store))
+        except OverrideError as error:
+            raise OverrideError(_as_flags(str(error), files)) from None
+    changes = [dataclasses.replace(each, source=_as_flags(each.source, files)) for each in found]
+    if as_json:
+        output.print_json({"changes": [dataclasses.asdict(change) for change in changes]})
+    elif changes:
+        rows = [dataclasses.astuple(change) for change in changes]
+        output.print_table(("role", "field", "old", "new", "source"), rows)
+    else:
+        print("nothing changes")
+
+
+@cli.command("gc")
+def gc_command(
+    store: StoreOption = None,
+    max_size: Annotated[str, Option(help="The size to shrink the store to.")] = "10GB",
+    keep: Annotated[str, Option(help="Spare snapshots used this recently (s, m, h, d).")] = "7d",
+    dryrun: Annotated[bool, Option("--dryrun", help="Remove nothing.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Remove the least recently used snapshots. Submitted jobs keep their code."""
+    with output.reporting():
+        limit = int(_amount("--max-size", max_size.lower().removesuffix("b"), _SIZES, "500MB"))
+        span = _amount("--keep", keep.lower(), _SPANS, "12h")
+        done = gc(store=store, max_bytes=limit, keep=span, dryrun=dryrun)
+    if as_json:
+        output.print_json(
+            {"store": store_path(store), "dryrun": dryrun, **dataclasses.asdict(done)}
+        )
+    else:
+        output.print_table(
+            ("", "snapshots", "MB"),
+            [
+                ("to remove" if dryrun else "removed", len(done.removed), _mb(done.freed_bytes)),
+                ("kept", len(done.kept), _mb(done.size_bytes)),
+            ],
+        )
+    if done.size_bytes > limit:
+        output.say(f"warning: still above {max_size}: the rest was used within --keep {keep}")
+
+
+def _mb(size: int) -> str:
+    return f"{size / 1e6:,.1f}"
+
+
+def _amount(flag: str, text: str, units: dict[str, int], example: str) -> float:
+    found = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]+)?) ?([a-z]*)", text.strip())
+    if found is None or found[2] not in units:
+        raise OverrideError(f"{flag}: expected an amount such as {example}, found {text!r}")
+    return float(found[1]) * units[found[2]]

@@ -1,0 +1,91 @@
+"""Read a command line as `torchx run` does, `.torchxconfig` included."""
+
+import json
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torchx import specs
+from torchx.runner import config
+from torchx.specs import builders, finder
+from torchx.util.types import to_dict
+
+from torchkeel.roles._errors import OverrideError, suggest
+from torchkeel.roles._run import Submission, explained
+
+_STDIN_KEYS = {
+    "component_name": str,
+    "component_args": dict,
+    "component_args_str": list,
+    "scheduler": str,
+    "scheduler_args": dict,
+    "workspace": str,
+    "parent_run_id": str,
+    "dryrun": bool,
+    "wait": bool,
+    "log": bool,
+    "tee_logs": bool,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    """The `.torchxconfig` files. TorchX fixes its own list of folders when it is imported."""
+
+    folders: list[str] = field(default_factory=lambda: [str(Path.home()), str(Path.cwd())])
+
+    def section(self, prefix: str, name: str) -> dict[str, str]:
+        with explained(".torchxconfig"):
+            return config.get_configs(prefix, name, self.folders)
+
+    def fill(self, submission: Submission, text: str | None) -> None:
+        """Give the submission the options of `-cfg`, and then those of the files."""
+        options = submission.options()
+        with explained("-cfg"):
+            submission.cfg.update(options.cfg_from_str(text or ""))
+            # 0.7.0 drops an unknown key in silence; keep it for `Submission.check` to name.
+            submission.cfg.update(
+                {k: v for k, v in to_dict(text or "").items() if not options.get(k)}
+            )
+        with explained(".torchxconfig"):
+            config.apply(submission.scheduler, submission.cfg, self.folders)
+
+    def app(self, words: list[str], values: dict[str, Any] | None = None) -> specs.AppDef:
+        words = words[1:] if words[:1] == ["--"] else words
+        name = self.section("cli", "run").get("component")
+        if words and not words[0].startswith("-"):
+            name, *words = words
+        if not name:
+            found = f", found {words[0]!r}" if words else ""
+            raise OverrideError(
+                f"expected a component, such as dist.ddp{found}; see --help for the options"
+            )
+        own = words[: words.index("--")] if "--" in words else words
+        flags = [word for word in own if word.startswith("-") and word != "-"]
+        if repeated := sorted({flag for flag in flags if flags.count(flag) > 1}):
+            raise OverrideError(f"{name}: {', '.join(repeated)} is given twice; keep one")
+        with explained(name):
+            try:
+                component = finder.get_component(name)
+            except finder.ComponentNotFoundException:
+                if ":" in name:
+                    raise
+                remedy = suggest(name, finder.get_components())
+                raise OverrideError(f"no component {name!r}; {remedy}") from None
+            defaults = self.section("component", name)
+            return builders.materialize_appdef(component.fn, words, defaults, values)
+
+
+def read_stdin() -> dict[str, Any]:
+    """The JSON of the nightly's `torchx run --stdin`."""
+    with explained("--stdin"):
+        data = json.load(sys.stdin)
+    if not isinstance(data, dict):
+        raise OverrideError("--stdin: expected a JSON object")
+    for key, value in data.items():
+        if key not in _STDIN_KEYS:
+            raise OverrideError(f"--stdin: no key {key!r}; {suggest(key, _STDIN_KEYS)}")
+        if value is not None and not isinstance(value, _STDIN_KEYS[key]):
+            raise OverrideError(f"--stdin: {key}: expected a {_STDIN_KEYS[key].__name__}")
+    return {key: value for key, value in data.items() if value is not None}

@@ -1,0 +1,1 @@
+"""Read and edit the command that a role launches."""

@@ -1,0 +1,150 @@
+"""Find the program that a role's arguments are meant for, behind a shell and behind torchrun."""
+
+import re
+import shlex
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+from typing import Self
+
+from torchkeel.roles._errors import Invalid
+from torchkeel.roles._launch.shell import Word, commands, splice
+from torchkeel.roles._values import macros
+
+_SHELLS = {"bash", "sh", "dash", "zsh", "ksh"}
+_MODULES = {"torch.distributed.run", "torch.distributed.launch"}
+_MENTION = re.compile(r"(?<![\w.-])(torchrun|torch\.distributed\.(run|launch))(?![\w./-])")
+_ONLY_MENTIONS = {"echo", "printf", "which", "type", "command", "hash", "test", "[", "ls", "grep"}
+_SWITCHES = ("standalone", "module", "no_python", "run_path", "use_env", "virtual_local_rank")
+_POSITIONAL = re.compile(r"\$\{?[0-9@*]")
+BY_HAND = "set entrypoint and args to the whole new command"
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    """One of torchrun's own options. `start` and `end` span its value, or all of `--a=b`."""
+
+    name: str
+    value: str
+    start: int
+    end: int
+    prefix: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    """A role's command line, as a script: its shell's, or else its quoted words."""
+
+    entrypoint: str
+    args: tuple[str, ...]
+
+    @property
+    def _script_index(self) -> int | None:
+        """Where `args` holds the script of `bash -c`, also behind a wrapper such as `env`."""
+        in_shell = False
+        for index, word in enumerate((self.entrypoint, *self.args[:-1])):
+            if not in_shell:
+                in_shell = PurePosixPath(word).name in _SHELLS
+            elif re.fullmatch(r"-[a-z]*c[a-z]*", word):
+                return index
+            elif not word.startswith("-") and word != "pipefail":
+                break
+        return None
+
+    @property
+    def in_shell(self) -> bool:
+        return self._script_index is not None
+
+    @property
+    def script(self) -> str:
+        index = self._script_index
+        return shlex.join((self.entrypoint, *self.args)) if index is None else self.args[index]
+
+    @property
+    def mentions_torchrun(self) -> bool:
+        found = commands(self.script)
+        if found is None:
+            return bool(_MENTION.search(self.script))
+        # A word that holds a whole command line is a script for yet another shell.
+        return any(
+            _is_launcher(word) or (_MENTION.search(word.text) and re.search(r"\s-", word.text))
+            for words in found
+            if words[0].text not in _ONLY_MENTIONS
+            for word in words
+        )
+
+    def spliced(self, changes: list[tuple[int, int, str]]) -> Self:
+        script, index = splice(self.script, changes), self._script_index
+        if index is None:
+            return replace(self, args=tuple(shlex.split(script)[1:]))
+        return replace(self, args=(*self.args[:index], script, *self.args[index + 1 :]))
+
+    def torchrun(self) -> tuple[Word, list[Option], list[Word]]:
+        """The launcher's last word, its options, and the script followed by its arguments."""
+        calls = [
+            words[index:]
+            for words in commands(self.script) or ()
+            if words[0].text not in _ONLY_MENTIONS
+            and (index := next((i for i, w in enumerate(words) if _is_launcher(w)), None))
+            is not None
+        ]
+        if len(calls) != 1:
+            found = f"{len(calls)} calls" if calls else "a command that cannot be edited safely"
+            raise Invalid(f"expected one plain call of torchrun, found {found}; {BY_HAND}")
+        launcher, *words = calls[0]
+        options = []
+        while words and words[0].text.startswith("-"):
+            word = words.pop(0)
+            flag, equals, value = word.text.partition("=")
+            name = flag.lstrip("-").replace("-", "_")
+            if equals:
+                options.append(Option(name, value, word.start, word.end, prefix=f"{flag}="))
+            elif _is_switch(flag, name) or not words or words[0].text.startswith("--"):
+                options.append(Option(name, "", word.end, word.end))
+            else:
+                word = words.pop(0)
+                options.append(Option(name, word.text, word.start, word.end))
+        if not words or re.fullmatch(r'\$+\{?\w+\}?|"?\$+(@|\{\w+\[@\]\})"?', words[0].raw):
+            raise Invalid(f"cannot tell where torchrun's own options end; {BY_HAND}")
+        return launcher, options, words
+
+    def arguments(self) -> list[Word] | None:
+        """The program and its arguments within `script`; None where they are just `args`."""
+        if self.mentions_torchrun:
+            return self.torchrun()[2]
+        if not self.in_shell or _POSITIONAL.search(self.script):
+            return None
+        found = commands(self.script)
+        if found is None or len(found) != 1:
+            raise Invalid(f"cannot tell which command of the shell script is meant; {BY_HAND}")
+        return found[0]
+
+    def with_arguments(self, arguments: list[str | Word]) -> Self:
+        """Give the program these arguments: words that it has already, and new text."""
+        program, *old = self.arguments() or ()
+        kept = 0
+        while kept < min(len(old), len(arguments)) and old[kept] == arguments[kept]:
+            kept += 1
+        end = old[kept - 1].end if kept else program.end
+        script = self.script
+        removed = [(w.start - (script[w.start - 1] == " "), w.end, "") for w in old[kept:]]
+        added = "".join(f" {self._spell(each)}" for each in arguments[kept:])
+        return self.spliced([(end, end, added), *removed])
+
+    def _spell(self, argument: str | Word) -> str:
+        return (
+            argument.raw if isinstance(argument, Word) else macros.for_torchx(self.quote(argument))
+        )
+
+    def quote(self, argument: str) -> str:
+        """The argument as the script must hold it once TorchX has expanded its macros."""
+        return shlex.quote(macros.for_torchrun(argument) if self.mentions_torchrun else argument)
+
+
+def _is_launcher(word: Word) -> bool:
+    return PurePosixPath(word.text).name == "torchrun" or word.text.removeprefix("-m") in _MODULES
+
+
+def _is_switch(flag: str, name: str) -> bool:
+    if not flag.startswith("--"):
+        return flag == "-m" or len(flag) > 2  # `-t3` carries its value
+    return len(name) > 2 and any(switch.startswith(name) for switch in _SWITCHES)

@@ -1,0 +1,1 @@
+"""From layers to edits, and from edits to new roles."""

@@ -1,0 +1,114 @@
+"""What layers would change, without computing anything lazy."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torchx import specs
+
+from torchkeel.roles._overrides.draft import Draft
+from torchkeel.roles._overrides.layers import Layer
+from torchkeel.roles._overrides.plan import Plan
+from torchkeel.roles._overrides.schema import TORCHRUN_FIELDS, with_results
+from torchkeel.roles._values.convert import convert
+from torchkeel.roles._values.edits import ABSENT, Edit, Op
+from torchkeel.roles._values.kinds import ANY, KeyPath, dotted
+from torchkeel.roles._values.secrets import flag_before, hide
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """One value that differs. `old` and `new` are plain data, with None for no value.
+
+    A secret reads `<hidden>`, and a lazy value `<lazy NAME>`. `source` is the last layer that set
+    the value: `layer 2` (counted from 1), `prod.yaml, line 3`, `defer` or `package`.
+    """
+
+    role: str
+    field: str
+    old: Any
+    new: Any
+    source: str
+
+
+def diff(app: specs.AppDef, *layers: Layer) -> list[Change]:
+    """What `apply` would change, role by role. Nothing lazy is computed, and secrets are hidden.
+
+    Bad plain values raise as in `apply`. Secrets are told by their names (token, password, key
+    and the like) and in URLs, so one under a harmless name is shown.
+    """
+    plan = Plan(app, layers)
+    changes: list[Change] = []
+    for role, edits, after, finished in zip(
+        app.roles, plan.edits, plan.drafts(), plan.check(), strict=True
+    ):
+        before = Draft(role, edits)
+        live = [edit for edit in edits if edit not in plan.replaced]
+        changes += _changes(before, after, live)
+        name, least = before.role.name, before.role.min_replicas
+        resizes = [edit for edit in live if edit.path == ("num_replicas",)]
+        if finished and resizes and finished.min_replicas != after.role.min_replicas:
+            changes.append(
+                Change(name, "min_replicas", least, finished.min_replicas, resizes[-1].source)
+            )
+        if plan.package is not None:
+            new = f"<snapshot of {plan.package.directory}>"
+            changes.append(Change(name, "package", None, new, "package"))
+    return changes
+
+
+def _changes(before: Draft, after: Draft, edits: list[Edit]) -> Iterator[Change]:
+    by_path: dict[KeyPath, list[Edit]] = {}
+    for edit in edits:
+        by_path.setdefault(edit.path, []).append(edit)
+    for path, (*earlier, last) in by_path.items():
+        if path[0] in TORCHRUN_FIELDS and not after.has_torchrun:
+            continue
+        old, new = before.get(path), after.get(path)
+        if lazy := [edit for edit in (*earlier, last) if edit.lazy]:
+            new = _preview(old, [*earlier, last])
+        # TorchX's own request is not known here, so a deletion from it shows as no value at all.
+        unknown = path[0] in ("pod", "slurm") and last.op is Op.DELETE
+        if lazy or unknown or old != new:
+            shown = new if last.lazy and last.op is Op.SET and _is_placeholder(new) else None
+            yield Change(
+                last.role,
+                dotted(path),
+                _shown(before, path, old),
+                shown or _shown(after, path, ABSENT if unknown else new),
+                last.source,
+            )
+
+
+class _Placeholder(str):
+    __slots__ = ()
+
+
+def _is_placeholder(value: object) -> bool:
+    return isinstance(value, _Placeholder)
+
+
+def _preview(value: Any, edits: list[Edit]) -> Any:
+    for edit in edits:
+        new = convert(ANY, with_results(edit.value, _placeholder)) if edit.lazy else edit.value
+        if edit.op is Op.APPEND:
+            head = value if isinstance(value, list) else [value] if _is_placeholder(value) else []
+            new = head + (new if isinstance(new, list) else [new])
+        value = new
+    return value
+
+
+def _placeholder(lazy: Any) -> str:
+    lazy = lazy.func if isinstance(lazy, functools.partial) else lazy
+    return _Placeholder(f"<lazy {getattr(lazy, '__name__', type(lazy).__name__).strip('<>')}>")
+
+
+def _shown(draft: Draft, path: KeyPath, value: Any) -> Any:
+    if value is ABSENT:
+        return None
+    name = path[-1]
+    if isinstance(name, int):
+        items = draft.get(path[:-1])
+        name = flag_before(items, name % len(items)) if isinstance(items, list) and items else ""
+    return hide(value, name)

@@ -1,0 +1,1 @@
+"""Patch a scheduler's request with what a `Role` has no field for."""

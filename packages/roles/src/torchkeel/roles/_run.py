@@ -1,0 +1,213 @@
+"""Apply, then submit."""
+
+import atexit
+import contextlib
+import math
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torchx import specs
+
+from torchkeel.roles._errors import OverrideError, log, printable, suggest
+from torchkeel.roles._overrides.apply import apply
+from torchkeel.roles._overrides.layers import Layer
+from torchkeel.roles._overrides.plan import discard_all
+from torchkeel.roles._requests.patch import RequestPatch
+from torchkeel.roles._snapshots.build import Snapshot
+from torchkeel.roles._snapshots.checkout import check_out, job_folder
+
+if TYPE_CHECKING:
+    from torchx.runner import Runner
+
+# A local job lives only as long as its runner, and only that runner knows its state.
+_runners: dict[str, "Runner"] = {}
+
+
+def run(
+    app: specs.AppDef,
+    *layers: Layer,
+    scheduler: str = "local_cwd",
+    cfg: Mapping[str, Any] | None = None,
+    workspace: str | None = None,
+    runner: "Runner | None" = None,
+    timeout: float | None = None,
+    progress: Callable[[str, str], object] | None = None,
+) -> specs.AppHandle:
+    """`apply` the layers and submit the result. On any failure, nothing is submitted.
+
+    A packaged job runs in its own folder on `local_cwd` and Slurm. A container scheduler receives
+    the snapshot as its workspace.
+
+    Args:
+        app: What a component returned.
+        *layers: As for `apply`.
+        scheduler: A TorchX scheduler's name.
+        cfg: Its options. As with TorchX's `Runner`, no `.torchxconfig` is read.
+        workspace: TorchX's own workspace, for a job without `package`.
+        runner: The runner to submit with. Without one, follow the job with `wait`; a local job
+            then ends with this process.
+        timeout: As for `apply`.
+        progress: As for `apply`.
+    """
+    try:
+        submission = Submission(runner or _new_runner(), scheduler, dict(cfg or {}), workspace)
+        submission.check()
+    except BaseException:
+        discard_all(layers)
+        raise
+    handle = submission.submit(apply(app, *layers, timeout=timeout, progress=progress))
+    if runner is None:
+        if not _runners:
+            atexit.register(_close_runners)
+        _runners[handle] = submission.runner
+    return handle
+
+
+def wait(handle: specs.AppHandle, *, timeout: float | None = None) -> specs.AppStatus:
+    """Wait for the end of a job that `run` submitted without a `runner`, and return its status.
+
+    With a `timeout`, raises `OverrideError` after so many seconds, and leaves the job running.
+    """
+    runner = _runners.get(handle) or _new_runner()
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    interval = 0.05 if handle.startswith("local") else 5.0
+    while True:
+        with explained(f"{handle}: could not read the job's state"):
+            status = runner.status(handle)
+        if status is None:
+            raise OverrideError(f"{handle}: no such job; ask the runner that submitted it")
+        if status.is_terminal():
+            return status
+        if (left := deadline - time.monotonic()) <= 0:
+            raise OverrideError(f"{handle}: still {status.state} after {timeout:g} s")
+        time.sleep(min(interval, left))
+
+
+def _new_runner() -> "Runner":
+    from torchx.runner import get_runner
+
+    return get_runner()
+
+
+def _close_runners() -> None:
+    for handle, runner in _runners.items():
+        if handle.startswith("local_cwd:") and (s := runner.status(handle)) and not s.is_terminal():
+            log.warning("%s ends with this process; call wait() to let it finish", handle)
+        runner.close()
+
+
+@contextlib.contextmanager
+def explained(what: str) -> Iterator[None]:
+    """TorchX and its schedulers raise all kinds of errors; callers catch one."""
+    try:
+        yield
+    except OverrideError:
+        raise
+    except Exception as error:
+        if hasattr(error, "sigval"):  # how TorchX's local scheduler reports Ctrl-C
+            raise
+        raise OverrideError(f"{what}: {type(error).__name__}: {error}") from error
+
+
+@dataclass
+class Submission:
+    runner: "Runner"
+    scheduler: str
+    cfg: dict[str, Any]
+    workspace: str | None = None
+    parent_run_id: str | None = None
+    folder: Path | None = None
+
+    def options(self) -> specs.runopts:
+        known = self.runner.scheduler_backends()
+        if self.scheduler not in known:
+            raise OverrideError(
+                f"no scheduler {self.scheduler!r}; {suggest(self.scheduler, known)}"
+            )
+        with explained(f"{self.scheduler} cannot be loaded"):
+            return self.runner.scheduler_run_opts(self.scheduler)
+
+    def check(self) -> None:
+        """Find a bad scheduler or option before the slow values are computed."""
+        options = self.options()
+        with explained(f"bad options for {self.scheduler}"):
+            options.resolve(self.cfg)
+        for key in self.cfg:
+            if options.get(key) is None:
+                remedy = suggest(key, (name for name, _ in options))
+                log.warning(
+                    "%s", printable(f"{self.scheduler} ignores the option {key!r}; {remedy}")
+                )
+
+    def dryrun(self, app: specs.AppDef) -> Any:
+        """The request, with no image built and no folder made."""
+        self._place(app)
+        for role in app.roles:
+            if hasattr(role, "workspace"):
+                role.workspace = None
+        return self._request(app, None)
+
+    def submit(self, app: specs.AppDef) -> specs.AppHandle:
+        snapshot, workspace = self._place(app)
+        request = self._request(app, workspace)
+        if snapshot and self.folder:
+            check_out(snapshot, self.folder)
+            log.info("the job runs in %s", printable(str(self.folder)))
+        try:
+            with explained(f"{self.scheduler} did not take the job"):
+                if self.scheduler == "slurm" and self.cfg.get("job_dir"):
+                    Path(self.cfg["job_dir"]).mkdir(parents=True, exist_ok=True)
+                return self.runner.schedule(request)
+        except OverrideError:
+            if self.folder:
+                shutil.rmtree(self.folder, ignore_errors=True)
+            raise
+
+    def _request(self, app: specs.AppDef, workspace: str | None) -> Any:
+        with explained(f"{self.scheduler} refused the job"):
+            return self.runner.dryrun(app, self.scheduler, self.cfg, workspace, self.parent_run_id)
+
+    def _place(self, app: specs.AppDef) -> tuple[Snapshot | None, str | None]:
+        """Decide how the code reaches the job. Returns the snapshot, and TorchX's workspace."""
+        job_dir = self.cfg.get("job_dir") if self.scheduler == "slurm" else None
+        if job_dir:
+            job_dir = self.cfg["job_dir"] = os.fspath(Path(job_dir).absolute())
+        patches = [RequestPatch.of(role) for role in app.roles]
+        snapshots = {patch.snapshot for patch in patches}
+        if snapshots <= {None}:
+            return None, self.workspace or None
+        snapshot = snapshots.pop()
+        if snapshots or snapshot is None:
+            raise OverrideError("the roles were packaged apart; apply one package to the whole app")
+        per_role = hasattr(app.roles[0], "workspace")
+        if not self._builds_images():
+            self.folder = job_folder(snapshot, app.name, job_dir or None)
+            for patch in patches:
+                patch.folder = self.folder
+                if per_role:
+                    vars(patch.role)["workspace"] = None
+            return snapshot, None
+        if len(patches) > 1 and not per_role:
+            raise OverrideError(
+                f"this TorchX builds a workspace into the first role's image only, and the app has "
+                f"{len(patches)} roles; build the image in a lazy value instead of `package`"
+            )
+        for patch in patches:
+            patch.snapshot = None
+            if per_role:
+                vars(patch.role)["workspace"] = vars(specs)["Workspace"]({str(snapshot.path): ""})
+        return None, None if per_role else str(snapshot.path)
+
+    def _builds_images(self) -> bool:
+        from torchx.workspace import WorkspaceMixin
+
+        if self.scheduler == "slurm":
+            return self.cfg.get("workspace_type") == "docker"
+        # The one private name of TorchX's that we use. Without it, `pre_proc` refuses the job.
+        lookup = getattr(self.runner, "_scheduler", None)
+        return lookup is not None and isinstance(lookup(self.scheduler), WorkspaceMixin)

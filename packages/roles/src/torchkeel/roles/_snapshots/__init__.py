@@ -1,0 +1,1 @@
+"""Content-addressed copies of a directory, and the store that holds them."""

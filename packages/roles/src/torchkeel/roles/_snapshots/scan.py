@@ -1,0 +1,232 @@
+"""List the files of a directory that a snapshot ships."""
+
+import functools
+import hashlib
+import os
+import stat
+import subprocess
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from torchkeel.roles._errors import OverrideError, log, printable
+from torchkeel.roles._snapshots.ignore import Rules
+from torchkeel.roles._snapshots.store import JOB_MARKER, STORE_MARKER
+
+MAX_FILES = 1_000_000
+MAX_DEPTH = 100
+_MAX_RULE_BYTES = 1 << 20
+
+_DEFAULTS = Rules(
+    b"""\
+.git
+.hg/
+.svn/
+__pycache__/
+.venv/
+.env
+.env.*
+!.env.example
+!.env.sample
+!.env.template
+.envrc
+.torchxslurmjobdirs
+torchx-sbatch.sh
+slurm-[0-9]*.out
+slurm-[0-9]*.err
+"""
+)
+_ENVIRONMENT = frozenset({"pyvenv.cfg", "conda-meta"})
+_OURS = frozenset({STORE_MARKER, JOB_MARKER, "torchx-sbatch.sh"})
+
+# A listing's verdicts, a letter for each name: left out, shipped, asked for by name in a
+# .torchxignore, or a folder that git ignores but that holds tracked files.
+_OUT, _IN, _ASKED, _TRACKED = "-+!t"
+
+
+@dataclass(frozen=True, slots=True)
+class _Scope:
+    """The rules in force in a folder, the deepest first. `key` changes whenever they do."""
+
+    key: str
+    git: tuple[Rules, ...] = ()
+    torchx: tuple[Rules, ...] = ()
+    tracked_only: bool = False
+
+
+@dataclass
+class Scan:
+    """`files` and `links` by relative path. `verdicts` spare the next scan from matching rules."""
+
+    root: Path
+    known: dict[str, str]
+    files: dict[str, os.stat_result] = field(default_factory=dict)
+    links: dict[str, str] = field(default_factory=dict)
+    verdicts: dict[str, str] = field(default_factory=dict)
+
+    def run(self) -> None:
+        self._folder("", self._outer_scope(), asked=True)
+        folders = (
+            {str(parent) for path in self.files for parent in Path(path).parents}
+            if self.links
+            else set()
+        )
+        for path, target in self.links.items():
+            inside = os.path.normpath(Path(path).parent / target)
+            if (
+                not Path(target).is_absolute()
+                and inside not in self.files
+                and inside not in folders
+            ):
+                self._warn(path, f"links to {target}, which the snapshot does not hold")
+
+    @functools.cached_property
+    def _repository(self) -> Path | None:
+        return next((p for p in (self.root, *self.root.parents) if (p / ".git").exists()), None)
+
+    @functools.cached_property
+    def _tracked(self) -> set[str]:
+        """What git tracks, and the folders above it: no .gitignore applies to those."""
+        if self._repository is None or not self._git_file("index").exists():
+            return set()
+        try:
+            listed = subprocess.run(
+                ["git", "-c", "core.fsmonitor=false", "ls-files", "-z"],
+                cwd=self.root,
+                env={k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")},
+                capture_output=True,
+                check=True,
+                timeout=60,
+            ).stdout
+        except (OSError, subprocess.SubprocessError):
+            self._warn("", "could not ask git what it tracks, so .gitignore applies to every file")
+            return set()
+        tracked: set[str] = set()
+        for path in os.fsdecode(listed).split("\0"):
+            while path and path not in tracked:
+                tracked.add(path)
+                path = path.rpartition("/")[0]
+        return tracked
+
+    def _git_file(self, name: str) -> Path:
+        assert self._repository is not None
+        home = self._repository / ".git"
+        if home.is_file():  # a linked work tree or a submodule
+            home = self._repository / os.fsdecode(_read(home)).removeprefix("gitdir:").strip()
+        if name != "index" and (common := _read(home / "commondir")):
+            home /= os.fsdecode(common).strip()
+        return home / name
+
+    def _outer_scope(self) -> _Scope:
+        """The rules that reach the directory from higher up in its repository."""
+        top = self._repository
+        if top is None:
+            return _Scope("")
+        above = [parent for parent in self.root.parents if parent.is_relative_to(top)]
+        sources = [(p / ".gitignore", p) for p in above] + [(self._git_file("info/exclude"), top)]
+        git = tuple(
+            Rules(_read(file), prepend=os.fsencode("".join(f"{p}/" for p in parts)))
+            for file, home in sources
+            for parts in [self.root.relative_to(home).parts]
+        )
+        for rules in git:
+            # The user chose this directory, so rules that ignore it whole are not about it.
+            own = replace(rules, prepend=rules.prepend.removesuffix(b"/"))
+            if rules.prepend and (rule := own.match("", True)) and not rule.negated:
+                git = ()
+        index = self._git_file("index")
+        state = (info.st_ino, info.st_ctime_ns) if index.exists() and (info := index.stat()) else ()
+        return _Scope(_digest(repr((git, state))), git)
+
+    def _folder(self, prefix: str, scope: _Scope, *, asked: bool) -> None:
+        if prefix.count("/") > MAX_DEPTH:
+            raise OverrideError(f"{self.root}: folders nest deeper than {MAX_DEPTH}; ignore them")
+        with os.scandir(f"{self.root}/{prefix}") as listing:
+            entries = {entry.name: entry for entry in listing}
+        if prefix and not _OURS.isdisjoint(entries):
+            return
+        if not asked and not _ENVIRONMENT.isdisjoint(entries):
+            return
+        scope = self._deepened(scope, prefix, entries)
+        folders = [name for name, entry in entries.items() if entry.is_dir(follow_symlinks=False)]
+        key = _digest(
+            "\0".join((scope.key, str(scope.tracked_only), prefix, *entries, "", *folders))
+        )
+        is_folder = set(folders).__contains__
+        verdicts = self.verdicts[key] = self.known.get(key) or "".join(
+            self._judge(prefix + name, is_folder(name), scope) for name in entries
+        )
+        for (name, entry), verdict in zip(entries.items(), verdicts, strict=True):
+            if verdict == _OUT:
+                continue
+            try:
+                if is_folder(name):
+                    only = verdict == _TRACKED
+                    inner = (
+                        scope if only == scope.tracked_only else replace(scope, tracked_only=only)
+                    )
+                    self._folder(f"{prefix}{name}/", inner, asked=verdict == _ASKED)
+                elif stat.S_ISREG((info := entry.stat(follow_symlinks=False)).st_mode):
+                    self.files[prefix + name] = info
+                elif stat.S_ISLNK(info.st_mode):
+                    self._link(prefix + name, asked=verdict == _ASKED)
+            except FileNotFoundError:  # deleted since the listing, as editors' files are
+                continue
+        if len(self.files) > MAX_FILES:
+            raise OverrideError(
+                f"{self.root}: more than {MAX_FILES:,} files; list data in .torchxignore"
+            )
+
+    def _deepened(self, scope: _Scope, prefix: str, entries: dict[str, os.DirEntry[str]]) -> _Scope:
+        for name in (".gitignore", ".torchxignore"):
+            if name in entries:
+                rules = Rules(_read(Path(entries[name].path)), strip=len(prefix))
+                key = _digest(repr((scope.key, name, rules)))
+                if name == ".gitignore":
+                    scope = replace(scope, key=key, git=(rules, *scope.git))
+                else:
+                    scope = replace(scope, key=key, torchx=(rules, *scope.torchx))
+        return scope
+
+    def _judge(self, path: str, is_folder: bool, scope: _Scope) -> str:
+        own = next(filter(None, (rules.match(path, is_folder) for rules in scope.torchx)), None)
+        if path == JOB_MARKER or (own and not own.negated):
+            return _OUT
+        if own and own.names:
+            return _ASKED
+        if (default := _DEFAULTS.match(path, is_folder)) and not default.negated:
+            return _OUT
+        git = next(filter(None, (rules.match(path, is_folder) for rules in scope.git)), None)
+        if own or not (scope.tracked_only or (git and not git.negated)):
+            return _IN
+        return _OUT if path not in self._tracked else _TRACKED if is_folder else _IN
+
+    def _link(self, path: str, *, asked: bool) -> None:
+        link = self.root / path
+        target = Path(os.path.realpath(link))
+        if target.is_symlink():
+            self._warn(path, "is a loop of links, and is left out")
+        elif target.is_relative_to(self.root):
+            self.links[path] = os.path.relpath(target, link.parent)
+        elif asked:
+            self.links[path] = str(target)
+        else:
+            self._warn(
+                path,
+                f"links out of the directory, to {target}, and is left out; "
+                f"to keep it as a link, add '!/{path}' to .torchxignore",
+            )
+
+    def _warn(self, path: str, message: str) -> None:
+        log.warning("%s", printable(f"{self.root / path}: {message}"))
+
+
+def _read(path: Path) -> bytes:
+    if not path.is_file():
+        return b""
+    if path.stat().st_size > _MAX_RULE_BYTES:
+        raise OverrideError(f"{path}: larger than the limit of 1 MiB; use broader patterns")
+    return path.read_bytes()
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(os.fsencode(text), digest_size=16).hexdigest()

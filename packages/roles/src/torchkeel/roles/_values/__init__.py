@@ -1,0 +1,1 @@
+"""What a value may be, how input becomes one, and how it survives TorchX's macros."""
