@@ -1,9 +1,10 @@
 """The package's error, and the wording that its messages share."""
 
+import contextlib
 import difflib
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 log = logging.getLogger("torchkeel.roles")
 
@@ -55,3 +56,16 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if close := nearest(name, names):
         return f"did you mean {' or '.join(map(repr, close))}?"
     return f"choose from {', '.join(sorted(names))}" if names else "there are none"
+
+
+@contextlib.contextmanager
+def explained(what: str) -> Iterator[None]:
+    """TorchX and its schedulers raise all kinds of errors; callers catch one."""
+    try:
+        yield
+    except OverrideError:
+        raise
+    except Exception as error:
+        if hasattr(error, "sigval"):  # how TorchX's local scheduler reports Ctrl-C
+            raise
+        raise OverrideError(f"{what}: {type(error).__name__}: {error}") from error

@@ -84,7 +84,7 @@ def in_thread(function: Callable[[], T]) -> "concurrent.futures.Future[T]":
 
 class Resolution:
     def __init__(self, work: Mapping[Any, Work], timeout: float, progress: Progress | None) -> None:
-        self._pending = dict(work)
+        self._pending: dict[Hashable, Work] = dict(work)
         self._timeout = timeout
         self._progress = progress
         self._blocked: asyncio.AbstractEventLoop | None = None
@@ -107,7 +107,8 @@ class Resolution:
             asyncio.wrap_future(interrupted).add_done_callback(lambda _: task.cancel())
             # The caller hears now: `asyncio.run` goes on to wait for its executor's threads.
             try:
-                outcome.set_result(await task)
+                await task
+                outcome.set_result(None)
             except BaseException as error:
                 outcome.set_exception(error)
 
@@ -115,8 +116,10 @@ class Resolution:
         try:
             # The loop keeps the time, unless a coroutine blocks it.
             patience = min(self._timeout + 0.2, threading.TIMEOUT_MAX)
-            if not concurrent.futures.wait([outcome], patience).done and self._pending:
-                raise self._timed_out()
+            if not concurrent.futures.wait([outcome], patience).done and (
+                late := list(self._pending.values())
+            ):
+                raise self._timed_out(late)
             outcome.result()
         finally:
             if not outcome.done():
@@ -134,15 +137,15 @@ class Resolution:
                 if task in done:
                     task.result()
             if late:
-                raise self._timed_out()
+                raise self._timed_out(list(self._pending.values()))
         finally:
             for task in tasks:
                 task.cancel()
                 task.add_done_callback(lambda t: t.cancelled() or t.exception())
             await asyncio.wait(tasks, timeout=_GRACE)
 
-    def _timed_out(self) -> OverrideError:
-        first, *others = list(self._pending.values())
+    def _timed_out(self, late: list[Work]) -> OverrideError:
+        first, *others = late
         also = f", nor did {', '.join(work.label for work in others)}" if others else ""
         remedy = f", or {_USE_ASYNC} if it needs the running loop" if self._blocked else ""
         return first.error(
@@ -204,8 +207,15 @@ class Resolution:
 
     async def _task(self, task: "asyncio.Future[Any]") -> Any:
         home = task.get_loop()
-        if task.done() or home is asyncio.get_running_loop():
-            return await task
+        if task.done():
+            return task.result()
+        if home is asyncio.get_running_loop():
+            try:
+                await asyncio.wait([task])
+            finally:
+                if task.cancel():
+                    await asyncio.wait([task], timeout=_GRACE)
+            return task.result()
         if self._would_deadlock(task):
             raise Explained(f"is a task of the loop that `apply` would block; {_USE_ASYNC}")
         if home.is_closed():

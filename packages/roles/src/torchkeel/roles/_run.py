@@ -1,28 +1,29 @@
 """Apply, then submit."""
 
 import atexit
-import contextlib
 import math
 import os
 import shutil
+import subprocess
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchx import specs
 
-from torchkeel.roles._errors import OverrideError, log, printable, suggest
+from torchkeel.roles._errors import OverrideError, explained, log, printable, suggest
 from torchkeel.roles._overrides.apply import apply
 from torchkeel.roles._overrides.layers import Layer
 from torchkeel.roles._overrides.plan import discard_all
 from torchkeel.roles._requests.patch import RequestPatch
 from torchkeel.roles._snapshots.build import Snapshot
 from torchkeel.roles._snapshots.checkout import check_out, job_folder
+from torchkeel.roles._status import interval, statuses
 
 if TYPE_CHECKING:
-    from torchx.runner import Runner
+    from torchx.runner.api import Runner
 
 # A local job lives only as long as its runner, and only that runner knows its state.
 _runners: dict[str, "Runner"] = {}
@@ -75,43 +76,40 @@ def wait(handle: specs.AppHandle, *, timeout: float | None = None) -> specs.AppS
     """
     runner = _runners.get(handle) or _new_runner()
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-    interval = 0.05 if handle.startswith("local") else 5.0
-    while True:
-        with explained(f"{handle}: could not read the job's state"):
-            status = runner.status(handle)
-        if status is None:
-            raise OverrideError(f"{handle}: no such job; ask the runner that submitted it")
-        if status.is_terminal():
-            return status
-        if (left := deadline - time.monotonic()) <= 0:
-            raise OverrideError(f"{handle}: still {status.state} after {timeout:g} s")
-        time.sleep(min(interval, left))
+    for status in statuses(runner, handle):
+        if not status.is_terminal():
+            if (left := deadline - time.monotonic()) <= 0:
+                raise OverrideError(f"{handle}: still {status.state} after {timeout:g} s")
+            time.sleep(min(interval(handle), left))
+    return status
 
 
 def _new_runner() -> "Runner":
-    from torchx.runner import get_runner
+    from torchx.runner.api import get_runner
 
     return get_runner()
 
 
 def _close_runners() -> None:
-    for handle, runner in _runners.items():
+    while _runners:
+        handle, runner = _runners.popitem()
         if handle.startswith("local_cwd:") and (s := runner.status(handle)) and not s.is_terminal():
             log.warning("%s ends with this process; call wait() to let it finish", handle)
         runner.close()
 
 
-@contextlib.contextmanager
-def explained(what: str) -> Iterator[None]:
-    """TorchX and its schedulers raise all kinds of errors; callers catch one."""
-    try:
-        yield
-    except OverrideError:
-        raise
-    except Exception as error:
-        if hasattr(error, "sigval"):  # how TorchX's local scheduler reports Ctrl-C
-            raise
-        raise OverrideError(f"{what}: {type(error).__name__}: {error}") from error
+def _check_programs(request: Any) -> None:
+    """The local scheduler starts roles one by one, and leaves the first running if one fails."""
+    for role, replicas in getattr(request, "role_params", {}).items():
+        for replica in replicas[:1]:
+            program, cwd = replica.args[0], Path(replica.cwd or ".")
+            folders = [*os.get_exec_path(replica.env), *os.get_exec_path()]
+            places = [cwd / folder / program for folder in (["."] if "/" in program else folders)]
+            if not any(map(shutil.which, places)):
+                problem = (
+                    f"expected an executable program, found no {program!r} in {cwd} or on PATH"
+                )
+                raise OverrideError(problem, role=role, field="entrypoint")
 
 
 @dataclass
@@ -162,9 +160,12 @@ class Submission:
             with explained(f"{self.scheduler} did not take the job"):
                 if self.scheduler == "slurm" and self.cfg.get("job_dir"):
                     Path(self.cfg["job_dir"]).mkdir(parents=True, exist_ok=True)
+                _check_programs(request.request)
                 return self.runner.schedule(request)
-        except OverrideError:
-            if self.folder:
+        except OverrideError as error:
+            # After any other error of Slurm's, the job may be queued and need its folder.
+            refused = isinstance(error.__cause__, subprocess.CalledProcessError | FileNotFoundError)
+            if self.folder and (refused or self.scheduler != "slurm"):
                 shutil.rmtree(self.folder, ignore_errors=True)
             raise
 
@@ -204,7 +205,7 @@ class Submission:
         return None, None if per_role else str(snapshot.path)
 
     def _builds_images(self) -> bool:
-        from torchx.workspace import WorkspaceMixin
+        from torchx.workspace.api import WorkspaceMixin
 
         if self.scheduler == "slurm":
             return self.cfg.get("workspace_type") == "docker"

@@ -96,7 +96,7 @@ def run_command(
     as_json: Json = False,
 ) -> None:
     """Submit a component with overrides. A local job is always waited for."""
-    from torchx.runner import get_runner
+    from torchx.runner.api import get_runner
     from torchx.schedulers import get_default_scheduler_name
 
     from torchkeel.roles._cli.follow import follow
@@ -140,7 +140,7 @@ def run_command(
         if submission.folder:
             output.say(f"the job runs in {submission.folder}")
         wait = wait or given.get("wait") or given.get("log") or handle.startswith("local")
-        state = follow(runner, handle, app).state.name if wait else None
+        state = follow(submission, handle, app).name if wait else None
         if as_json:
             folder = submission.folder
             output.print_json({"handle": handle, "state": state, "working_directory": folder})

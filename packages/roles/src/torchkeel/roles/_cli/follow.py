@@ -3,55 +3,78 @@
 import sys
 import threading
 import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from torchx import specs
-from torchx.runner import Runner
-from torchx.schedulers.api import Stream
 
 from torchkeel.roles._cli.output import say
-from torchkeel.roles._errors import OverrideError, printable
-from torchkeel.roles._run import explained
+from torchkeel.roles._errors import printable
+from torchkeel.roles._run import Submission
+from torchkeel.roles._status import interval, statuses
 
 _DRAIN = 30.0  # seconds for the last lines, once the job has ended
 
 
-def follow(runner: Runner, handle: str, app: specs.AppDef) -> specs.AppStatus:
-    interval = 0.1 if handle.startswith("local") else 2.0
-    # Slurm keeps the two streams apart, and shows only stderr unless asked.
-    streams = [Stream.STDOUT, Stream.STDERR] if handle.startswith("slurm:") else [None]
+def follow(submission: Submission, handle: str, app: specs.AppDef) -> specs.AppState:
+    ended = threading.Event()
     threads = [
-        threading.Thread(target=_tail, args=(runner, handle, role.name, k, stream), daemon=True)
+        threading.Thread(target=_copy, args=(f"{printable(role.name)}/{k}", lines), daemon=True)
         for role in app.roles
         for k in range(role.num_replicas)
-        for stream in streams
+        for lines in _logs(submission, handle, role.name, k, ended)
     ]
-    state, tailing = None, False
-    while True:
-        with explained(f"{handle} was submitted, but its state cannot be read"):
-            status = runner.status(handle)
-        if status is None:
-            raise OverrideError(f"{handle} was submitted, but the scheduler no longer knows it")
-        if not tailing and (status.is_terminal() or status.state == specs.AppState.RUNNING):
-            tailing = True
+    state, copying = specs.AppState.UNSUBMITTED, False
+    for status in statuses(submission.runner, handle):
+        if not status.is_terminal() and status.state != state:
+            say(f"{handle}: {status.state}")
+        state = status.state
+        if not copying and (status.is_terminal() or state == specs.AppState.RUNNING):
+            copying = True
             for thread in threads:
                 thread.start()
-        if status.is_terminal():
-            break
-        if status.state != state:
-            say(f"{handle}: {(state := status.state)}")
-        time.sleep(interval)
+        if not status.is_terminal():
+            time.sleep(interval(handle))
+    ended.set()
     deadline = time.monotonic() + _DRAIN
     for thread in threads:
         thread.join(max(deadline - time.monotonic(), 0))
-    say(f"{handle}: {status.state}")
-    return status
+    say(f"{handle}: {state}")
+    return state
 
 
-def _tail(runner: Runner, handle: str, role: str, replica: int, stream: Stream | None) -> None:
-    prefix = f"{printable(role)}/{replica} "
+def _logs(
+    submission: Submission, handle: str, role: str, replica: int, ended: threading.Event
+) -> list[Iterator[str]]:
+    if submission.scheduler == "slurm":
+        # TorchX would show stderr alone, and ask `sacct` ten times a second for each replica.
+        folder = Path(submission.cfg.get("job_dir") or Path.cwd())
+        stem = f"slurm-{specs.parse_app_handle(handle)[2]}-{role}-{replica}"
+        return [_tail(folder / f"{stem}.{stream}", ended) for stream in ("out", "err")]
+
+    def lines() -> Iterator[str]:
+        yield from submission.runner.log_lines(handle, role, replica, should_tail=True)
+
+    return [lines()]
+
+
+def _tail(path: Path, ended: threading.Event) -> Iterator[str]:
+    while not path.exists() and not ended.wait(0.5):
+        pass
+    with path.open(errors="replace", newline="\n") as file:
+        rest, last = "", False
+        while not last:
+            last = ended.wait(0.5)
+            *lines, rest = (rest + file.read()).split("\n")
+            yield from lines
+        if rest:
+            yield rest
+
+
+def _copy(name: str, lines: Iterable[str]) -> None:
     try:
-        for line in runner.log_lines(handle, role, replica, should_tail=True, streams=stream):
-            sys.stderr.write(prefix + line.removesuffix("\n") + "\n")
+        for line in lines:
+            sys.stderr.write(f"{name} " + line.removesuffix("\n") + "\n")
             sys.stderr.flush()
     except Exception as error:
-        say(f"warning: no more logs of {prefix.strip()}: {error}")
+        say(f"warning: no more logs of {name}: {error}")

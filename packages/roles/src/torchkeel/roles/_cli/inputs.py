@@ -11,8 +11,8 @@ from torchx.runner import config
 from torchx.specs import builders, finder
 from torchx.util.types import to_dict
 
-from torchkeel.roles._errors import OverrideError, suggest
-from torchkeel.roles._run import Submission, explained
+from torchkeel.roles._errors import OverrideError, explained, suggest
+from torchkeel.roles._run import Submission
 
 _STDIN_KEYS = {
     "component_name": str,

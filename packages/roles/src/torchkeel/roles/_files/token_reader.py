@@ -118,7 +118,7 @@ class _Reader:
         _descend(table, parents, line).add(key, self.value(), line)
 
     def _key(self, end: str) -> list[str]:
-        parts = []
+        parts: list[str] = []
         while not self._take(end):
             raw = self._tokens.popleft().text
             parts += [str(self._decode(raw))] if raw[0] in "\"'" else filter(None, raw.split("."))

@@ -120,7 +120,7 @@ class Command:
 
     def with_arguments(self, arguments: list[str | Word]) -> Self:
         """Give the program these arguments: words that it has already, and new text."""
-        program, *old = self.arguments() or ()
+        program, *old = self.arguments() or []
         kept = 0
         while kept < min(len(old), len(arguments)) and old[kept] == arguments[kept]:
             kept += 1

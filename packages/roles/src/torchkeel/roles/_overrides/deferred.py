@@ -58,6 +58,8 @@ def plain_class(role: specs.Role) -> type[specs.Role]:
 def copy_role(role: specs.Role, cls: type[specs.Role]) -> specs.Role:
     """A deep copy as a `cls`. It reads `vars`, since the nightly computes overrides on access."""
     clone = object.__new__(cls)
-    fields = {key: {} if key == "overrides" else value for key, value in vars(role).items()}
+    fields: dict[str, Any] = {
+        key: {} if key == "overrides" else value for key, value in vars(role).items()
+    }
     vars(clone).update(copy.deepcopy(fields, {id(role): clone}))
     return clone

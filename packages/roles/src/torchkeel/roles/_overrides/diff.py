@@ -9,12 +9,12 @@ from torchx import specs
 
 from torchkeel.roles._overrides.draft import Draft
 from torchkeel.roles._overrides.layers import Layer
-from torchkeel.roles._overrides.plan import Plan
+from torchkeel.roles._overrides.plan import Plan, replaces
 from torchkeel.roles._overrides.schema import TORCHRUN_FIELDS, with_results
 from torchkeel.roles._values.convert import convert
 from torchkeel.roles._values.edits import ABSENT, Edit, Op
 from torchkeel.roles._values.kinds import ANY, KeyPath, dotted
-from torchkeel.roles._values.secrets import flag_before, hide
+from torchkeel.roles._values.secrets import HIDDEN, flag_before, hide
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,25 +60,35 @@ def diff(app: specs.AppDef, *layers: Layer) -> list[Change]:
 
 def _changes(before: Draft, after: Draft, edits: list[Edit]) -> Iterator[Change]:
     by_path: dict[KeyPath, list[Edit]] = {}
-    for edit in edits:
-        by_path.setdefault(edit.path, []).append(edit)
-    for path, (*earlier, last) in by_path.items():
+    parents = {edit.path[:end] for edit in edits for end in range(len(edit.path))}
+    wholes = [edit for edit in edits if edit.path in parents]
+    for at, edit in enumerate(edits):
+        if not any(
+            replaces(later, edit)
+            for later in wholes
+            if later.path != edit.path and edits.index(later) > at
+        ):
+            # Deleting an item moves the others, so it shows as a change of the list.
+            shifts = edit.op is Op.DELETE and isinstance(edit.path[-1], int)
+            by_path.setdefault(edit.path[:-1] if shifts else edit.path, []).append(edit)
+    for path, made in by_path.items():
         if path[0] in TORCHRUN_FIELDS and not after.has_torchrun:
             continue
-        old, new = before.get(path), after.get(path)
-        if lazy := [edit for edit in (*earlier, last) if edit.lazy]:
-            new = _preview(old, [*earlier, last])
-        # TorchX's own request is not known here, so a deletion from it shows as no value at all.
-        unknown = path[0] in ("pod", "slurm") and last.op is Op.DELETE
-        if lazy or unknown or old != new:
-            shown = new if last.lazy and last.op is Op.SET and _is_placeholder(new) else None
-            yield Change(
-                last.role,
-                dotted(path),
-                _shown(before, path, old),
-                shown or _shown(after, path, ABSENT if unknown else new),
-                last.source,
-            )
+        old, new, last = before.get(path), after.get(path), made[-1]
+        if any(edit.lazy for edit in made):
+            new = _preview(old, [edit for edit in made if edit.path == path])
+        # TorchX's own request is not known here, so a deletion from it always counts.
+        if last.op is Op.DELETE and path[0] in ("pod", "slurm"):
+            new = ABSENT
+        elif old == new:
+            continue
+        shown_old = _shown(before, path, old)
+        shown_new = str(new) if _is_placeholder(new) else _shown(after, path, new)
+        if isinstance(old, list) and isinstance(new, list) and shown_new != HIDDEN:
+            # A secret stays one after it is parted from its flag.
+            secrets = [item for item, shown in zip(old, shown_old, strict=True) if shown == HIDDEN]
+            shown_new = [HIDDEN if item in secrets else item for item in shown_new]
+        yield Change(last.role, dotted(path), shown_old, shown_new, last.source)
 
 
 class _Placeholder(str):

@@ -33,7 +33,10 @@ class Draft:
         self.role = copy_role(original, plain_class(original))
         self.patch = RequestPatch.of(self.role)
         self._replicas = self.role.num_replicas
-        self._command = Command(self.role.entrypoint, tuple(self.role.args))
+        named = [
+            e.value for e in edits if e.path == ("entrypoint",) and e.op is Op.SET and not e.lazy
+        ]
+        self._command = Command([self.role.entrypoint, *named][-1], tuple(self.role.args))
         self._last: dict[KeyPath, Edit] = {}
         self._options: dict[str, Any] = {}
         self._inner = False
@@ -49,9 +52,8 @@ class Draft:
         """Whether the edits mean `Role.args` itself, not the arguments of the program within."""
         on_args = [edit for edit in edits if edit.path[0] == "args" and edit.op is not Op.APPEND]
         whole = [edit for edit in on_args if edit.path == ("args",)]
-        for edit in edits:
-            if edit.path == ("entrypoint",) and (whole or edit.value != self._command.entrypoint):
-                return True
+        if whole and any(edit.path == ("entrypoint",) for edit in edits):
+            return True
         if not self._command.mentions_torchrun:
             return bool(on_args)
         plain = [edit.value for edit in whole if edit.op is Op.SET and not edit.lazy]

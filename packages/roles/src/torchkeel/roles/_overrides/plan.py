@@ -55,7 +55,7 @@ class Plan:
             edit
             for edits in self.edits
             for at, edit in enumerate(edits)
-            if edit.lazy and any(_replaces(later, edit) for later in edits[at + 1 :])
+            if edit.lazy and any(replaces(later, edit) for later in edits[at + 1 :])
         }
 
     def work(self) -> dict[Hashable, _lazy.Work]:
@@ -150,11 +150,13 @@ class Plan:
 
     def check(self) -> list[specs.Role | None]:
         """Raise what can be known already. Return the roles whose command needs no lazy value."""
-        shaping = ("args", "entrypoint", "num_replicas", "min_replicas")
+
+        def is_open(edit: Edit) -> bool:
+            shapes = edit.path[0] in ("args", "entrypoint", "num_replicas", "min_replicas")
+            return shapes and edit.lazy and edit.op is Op.SET and edit not in self.replaced
+
         return [
-            None
-            if any(e.lazy and e not in self.replaced and e.path[0] in shaping for e in edits)
-            else draft.finish()
+            None if any(map(is_open, edits)) else draft.finish()
             for draft, edits in zip(self.drafts(), self.edits, strict=True)
         ]
 
@@ -169,7 +171,7 @@ class Plan:
         return copy.deepcopy(self.app, {id(self.app.roles): roles})
 
 
-def _replaces(later: Edit, earlier: Edit) -> bool:
+def replaces(later: Edit, earlier: Edit) -> bool:
     if later.op is Op.APPEND or not earlier.within(later):
         return False
     if later.op is Op.DELETE:

@@ -12,7 +12,8 @@ from typing import Any, Self
 from torchx import specs
 
 from torchkeel.roles._errors import OverrideError, log, printable
-from torchkeel.roles._requests import pod, slurm, workdir
+from torchkeel.roles._requests import pod, slurm
+from torchkeel.roles._requests.workdir import Workdir
 from torchkeel.roles._snapshots.build import Snapshot
 from torchkeel.roles._snapshots.checkout import check_out, job_folder
 from torchkeel.roles._values.edits import Edit, read
@@ -76,5 +77,5 @@ class RequestPatch:
             folder = job_folder(snapshot, self.role.name, request.job_dir if on_slurm else None)
             check_out(snapshot, folder)
             folders[snapshot.digest] = folder
-        enter = workdir.enter_on_slurm if on_slurm else workdir.enter_locally
-        enter(request, self.role, self.folder or folders[snapshot.digest])
+        place = Workdir(self.role, snapshot._contents, self.folder or folders[snapshot.digest])
+        (place.enter_on_slurm if on_slurm else place.enter_locally)(request)

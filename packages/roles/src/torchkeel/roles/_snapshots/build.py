@@ -11,7 +11,7 @@ import stat
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -95,7 +95,6 @@ class _Build:
         self._stage = f"{store.root}/work/tree"
         self._objects = f"{store.root}/objects"
         self._publishing = threading.Lock()
-        self._failed = threading.Event()
 
     def run(self) -> Snapshot:
         started = min(time.time_ns(), self._store.now())
@@ -153,15 +152,7 @@ class _Build:
     def _fill_stage(self) -> None:
         make_skeleton(self._stage, self._scan.files, self._scan.links)
         missing = [path for path in self._scan.files if not self._link(path, self._names.get(path))]
-        # Reading, hashing and writing all release the GIL.
-        workers = min(os.cpu_count() or 1, 8, len(missing) // 64 + 1)
-        size = -(-len(missing) // workers) or 1
-        with ThreadPoolExecutor(workers, "torchkeel-roles") as pool:
-            try:
-                shares = [missing[at : at + size] for at in range(0, len(missing), size)]
-                list(pool.map(self._copy_all, shares))
-            finally:
-                self._failed.set()
+        in_parallel(self._copy, missing)
 
     def _link(self, path: str, name: str | None) -> bool:
         stored = f"{self._objects}/{name}"
@@ -174,16 +165,6 @@ class _Build:
                 raise
             return False
         return True
-
-    def _copy_all(self, paths: list[str]) -> None:
-        try:
-            for path in paths:
-                if self._failed.is_set():
-                    return
-                self._copy(path)
-        except BaseException:
-            self._failed.set()
-            raise
 
     def _copy(self, path: str) -> None:
         staged = f"{self._stage}/{path}"
@@ -238,6 +219,27 @@ class _Build:
             self._store.mark_used(aside.name)
             log.warning("a stored snapshot was changed; made it anew, and moved it to %s", aside)
         os.rename(self._stage, result.path)
+
+
+def in_parallel(function: Callable[[str], None], paths: list[str]) -> None:
+    """Reading, hashing and writing all release the GIL. The first failure stops the rest."""
+    workers = min(os.cpu_count() or 1, 8, len(paths) // 64 + 1)
+    size, failed = -(-len(paths) // workers) or 1, threading.Event()
+
+    def work(start: int) -> None:
+        try:
+            for path in paths[start : start + size]:
+                if not failed.is_set():
+                    function(path)
+        except BaseException:
+            failed.set()
+            raise
+
+    with ThreadPoolExecutor(workers, "torchkeel-roles") as pool:
+        try:
+            list(pool.map(work, range(0, len(paths), size)))
+        finally:
+            failed.set()
 
 
 def _has_settled(info: os.stat_result, started: int) -> bool:

@@ -5,6 +5,9 @@ hard links. Read-only means nothing to root, whose writes would reach every othe
 copies.
 """
 
+import contextlib
+import functools
+import io
 import os
 import re
 import shutil
@@ -13,8 +16,8 @@ import uuid
 from pathlib import Path
 
 from torchkeel.roles._errors import OverrideError
-from torchkeel.roles._snapshots.build import NO_LINK, Snapshot, make_skeleton
-from torchkeel.roles._snapshots.index import Index, Inspection, mode_of
+from torchkeel.roles._snapshots.build import NO_LINK, Snapshot, in_parallel, make_skeleton
+from torchkeel.roles._snapshots.index import Index, Inspection
 from torchkeel.roles._snapshots.store import JOB_MARKER, opened
 
 
@@ -39,30 +42,49 @@ def check_out(snapshot: Snapshot, folder: Path) -> None:
             raise OverrideError(
                 f"{snapshot.path}: the snapshot was changed or removed since `apply`; apply again"
             )
-        folder.mkdir(parents=True, exist_ok=True)
-        # Exclusive, so that of two jobs that want one folder, the second fails.
-        with (folder / JOB_MARKER).open("x") as marker:
-            try:
-                marker.write(f"{snapshot.digest}\n")
-                marker.flush()
-                make_skeleton(str(folder), contents.files, contents.links)
-                share = os.geteuid() != 0
-                for path, name in contents.files.items():
-                    _place(f"{snapshot.path}/{path}", f"{folder}/{path}", mode_of(name), share)
-                store.mark_used(snapshot.digest)
-                index.stored, index.sealed = inspection.intact, store.next_tick()
-                index.save(store, contents.source)
-            except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)
-                raise
-
-
-def _place(source: str, target: str, mode: int, share: bool) -> None:
-    if share:
         try:
-            return os.link(source, target)
+            folder.mkdir(parents=True, exist_ok=True)
+            # Exclusive, so that of two jobs that want one folder, the second fails.
+            (folder / JOB_MARKER).touch(exist_ok=False)
         except OSError as error:
-            if error.errno not in NO_LINK:
-                raise
-    shutil.copyfile(source, target)
-    return os.chmod(target, mode)  # noqa: PTH101
+            raise OverrideError(
+                f"{folder}: cannot be the job's folder ({error.strerror}); "
+                "set job_dir or TORCHKEEL_ROLES_JOBS to another place"
+            ) from None
+        try:
+            (folder / JOB_MARKER).write_text(f"{snapshot.digest}\n")
+            make_skeleton(str(folder), contents.files, contents.links)
+            if os.geteuid() == 0:
+                in_parallel(functools.partial(_copy, snapshot, folder), list(contents.files))
+            else:
+                for path in contents.files:
+                    _link(snapshot, folder, path)
+            store.mark_used(snapshot.digest)
+            index.stored, index.sealed = inspection.intact, store.next_tick()
+            index.save(store, contents.source)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+
+def _link(snapshot: Snapshot, folder: Path, path: str) -> None:
+    try:
+        os.link(f"{snapshot.path}/{path}", f"{folder}/{path}")
+    except OSError as error:
+        if error.errno not in NO_LINK:
+            raise
+        _copy(snapshot, folder, path)
+
+
+def _copy(snapshot: Snapshot, folder: Path, path: str) -> None:
+    with io.FileIO(f"{snapshot.path}/{path}") as source, io.FileIO(f"{folder}/{path}", "x") as copy:
+        info = os.fstat(source.fileno())
+        os.fchmod(copy.fileno(), info.st_mode)
+        left = info.st_size
+        # Within the kernel, and without moving any data where the file system shares blocks.
+        with contextlib.suppress(OSError, AttributeError):
+            while left and (done := os.copy_file_range(source.fileno(), copy.fileno(), left)):
+                left -= done
+        if left:
+            with io.BufferedWriter(copy) as buffered:
+                shutil.copyfileobj(source, buffered)

@@ -102,14 +102,13 @@ def _translate(pattern: bytes) -> bytes | None:
             parts.append([])
         else:
             parts[-1].append(atom)
-    regex = b""
+    sections = [b""]  # between each `**` and the next
     for at, atoms in enumerate(parts):
         last = at == len(parts) - 1
         if len(atoms) == 1 and atoms[0].startswith(b"**"):
-            if last or not regex.endswith(b"(?:[^/]+/)*"):
-                regex += b".+" if last else b"(?:[^/]+/)*"
+            sections.append(b"[^/]+" if last else b"")
             continue
-        runs = [b""]
+        runs = [b""]  # between each `*` and the next
         for atom in atoms:
             if atom.startswith(b"*"):
                 runs.append(b"")
@@ -117,10 +116,15 @@ def _translate(pattern: bytes) -> bytes | None:
                 return None
             else:
                 runs[-1] += single
-        # Atomic groups keep `*a*a*a*b` from backtracking without end.
-        regex += runs[0] + b"".join(b"(?>[^/]*?%s)" % run for run in runs[1:-1])
-        regex += (b"[^/]*" + runs[-1] if len(runs) > 1 else b"") + (b"" if last else b"/")
-    return regex
+        sections[-1] += _joined(runs, b"[^/]*") + (b"" if last else b"/")
+    return _joined(sections, b"(?:[^/]+/)*")
+
+
+def _joined(pieces: list[bytes], gap: bytes) -> bytes:
+    # The earliest place for each middle piece is as good as any, so an atomic group may take it.
+    # That keeps `*a*a*a*b` from backtracking without end.
+    middle = b"".join(b"(?>%s?%s)" % (gap, piece) for piece in pieces[1:-1])
+    return pieces[0] + middle + (gap + pieces[-1] if len(pieces) > 1 else b"")
 
 
 def _single(atom: bytes) -> bytes | None:

@@ -11,7 +11,7 @@ from torchkeel.roles._errors import Invalid, OverrideError, suggest
 from torchkeel.roles._values.convert import default_of
 from torchkeel.roles._values.kinds import ANY, Key, KeyPath, Kind, Record, child, dotted, solid
 
-ABSENT: Any = object()
+ABSENT: Any = enum.Enum("Absent", "ABSENT")["ABSENT"]  # survives a deep copy
 
 
 class Op(enum.Enum):

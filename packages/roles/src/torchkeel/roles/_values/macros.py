@@ -56,14 +56,16 @@ def escaped(value: Any, expands: bool = True) -> Any:
     if type(value) is dict:
         return {key: escaped(each, expands) for key, each in value.items()}
     if type(value) is list:
-        return [escaped(each, expands and _expands_in_list(type(each))) for each in value]
+        return [escaped(each, expands and _expands_in_list(each)) for each in value]
     return value
 
 
+def _expands_in_list(item: object) -> bool:
+    return _expands_mappings_in_lists() if isinstance(item, dict) else not isinstance(item, list)
+
+
 @functools.cache
-def _expands_in_list(cls: type) -> bool:
-    if cls is not dict:
-        return cls is not list
+def _expands_mappings_in_lists() -> bool:
     # Releases differ on mappings inside lists, so ask.
     probe = specs.Role("probe", "", metadata={"list": [{"key": "$$"}]})
     return bool(specs.macros.Values("", "", "", "").apply(probe).metadata != probe.metadata)

@@ -1,0 +1,64 @@
+"""Apps and requests that several test modules use. Nothing here needs torch or a cluster."""
+
+from torchx import specs
+from torchx.components import dist
+from torchx.runner import get_runner
+from torchx.schedulers.kubernetes_scheduler import sanitize_for_serialization
+
+ddp = getattr(dist, "torchrun", dist.ddp)
+DDP = f"dist.{ddp.__name__}"
+NIGHTLY = hasattr(specs, "Workspace")
+# The nightly's dry run would otherwise call the cluster.
+KUBERNETES = {"queue": "q", **({"validate_spec": False} if NIGHTLY else {})}
+
+AWKWARD = [
+    "it's",
+    'say "hi"',
+    "$$",
+    "$$$",
+    "$(echo ran)",
+    "`echo ran`",
+    "$HOME ${HOME}",
+    "$replica_id $app_id $local_rank",
+    "0,1",
+    "a=b;c",
+    "two\nlines",
+    "back\\slash",
+    " padded ",
+    "",
+    ":",
+    "*",
+    "é世界",
+]
+
+
+def job(**fields):
+    roles = [specs.Role("trainer", "image", **{"entrypoint": "python", **fields})]
+    return specs.AppDef("job", [*roles, specs.Role("reader", "image", entrypoint="python")])
+
+
+def single(entrypoint, *args, **fields):
+    role = specs.Role("main", "image", entrypoint=entrypoint, args=list(args), **fields)
+    return specs.AppDef("job", [role])
+
+
+def request(app, scheduler, **cfg):
+    with get_runner() as runner:
+        return runner.dryrun(app, scheduler, cfg).request
+
+
+def pods(app):
+    resource = sanitize_for_serialization(request(app, "kubernetes", **KUBERNETES).resource)
+    return [task["template"] for task in resource["spec"]["tasks"]]
+
+
+def write_tree(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(content)
+    return root
+
+
+def read_tree(root):
+    files = (path for path in root.rglob("*") if path.is_file() and not path.is_symlink())
+    return {str(path.relative_to(root)): path.read_text() for path in files}

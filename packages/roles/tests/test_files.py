@@ -1,0 +1,149 @@
+import json
+import tomllib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from packages.roles.tests.helper import job
+from torchkeel.roles import OverrideError, apply
+from torchkeel.roles._files import READERS
+from torchkeel.roles._values.convert import convert
+from torchkeel.roles._values.kinds import ANY
+
+SAMPLES = {
+    "yaml": """\
+# for production
+trainer:
+  num_replicas: 2
+  env: {A: false, B: 1.10, C: "é"}
+  args+: [--lr, 1e-3]
+  mounts:
+    - {type: bind, src: /a, dst: /b}
+""",
+    "json": """{"trainer": {
+\t"num_replicas": 2, "env": {"A": false, "B": 1.10, "C": "é"}, "args+": ["--lr", 1e-3],
+\t"mounts": [{"type": "bind", "src": "/a", "dst": "/b"}]}}
+""",
+    "toml": """\
+[trainer]  # for production
+num_replicas = 2
+env = {A = false, B = 1.10, C = "é"}
+"args+" = ["--lr",
+  1e-3]
+[[trainer.mounts]]
+type = "bind"
+src = '/a'
+dst = "/b"
+""",
+}
+
+
+def load(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return apply(job(), tmp_path / name)
+
+
+@pytest.mark.parametrize("kind", SAMPLES)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, kind, encoding, newline):
+    content = SAMPLES[kind].replace("\n", newline).encode(encoding)
+    assert load(tmp_path, f"prod.{kind.upper()}", content) == apply(
+        job(),
+        {"trainer": {"num_replicas": 2, "env": {"A": "false", "B": "1.10", "C": "é"}}},
+        {"trainer": {"args": ["--lr", "1e-3"], "mounts": ["type=bind,src=/a,dst=/b"]}},
+    )
+
+
+@pytest.mark.parametrize("text", ["no", "1.10", "0755", "a=b", "0,1", "1:30", "null", "2024-01-01"])
+def test_yaml_keeps_a_variable_as_typed(tmp_path, text):
+    app = load(tmp_path, "a.yml", f"trainer:\n  env:\n    ON: {text}\n")
+    assert app.roles[0].env == {"ON": text}
+
+
+def test_toml_keeps_the_spelling_of_numbers(tmp_path):
+    role = load(tmp_path, "a.toml", "trainer.env.A = 0x10\ntrainer.max_retries = 0x10").roles[0]
+    assert (role.env, role.max_retries) == ({"A": "0x10"}, 16)
+
+
+def test_anchors_and_merge_keys_work(tmp_path):
+    text = "trainer: &t {image: a, max_retries: 1}\nreader: {<<: *t, image: b}"
+    found = [(role.image, role.max_retries) for role in load(tmp_path, "a.yaml", text).roles]
+    assert found == [("a", 1), ("b", 1)]
+
+
+@pytest.mark.parametrize("kind", SAMPLES)
+def test_an_empty_file_changes_nothing(tmp_path, kind):
+    assert load(tmp_path, f"a.{kind}", "\n") == job()
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+BAD = [
+    ("a.yaml", "trainer:\n  image: a\n  imag: b\n", "line 3: trainer.imag: .*'image'"),
+    ("a.json", '{"trainer": {\n"resource": {\n"gpu": "x"}}}', "line 3: .*expected an int"),
+    ("a.toml", "[trainer]\nimage = '''\n'''\n[trainer.envv]\nA = 1", "line 4: .*'env'"),
+    ("a.yaml", "\ntraner: {image: a}", "line 2: no role matches"),
+    ("a.yaml", "trainer:\n  image: a\n  image: b\n", "line 3: duplicate key 'image'"),
+    ("a.json", '{"trainer": {"image": "a",\n"image": "b"}}', "line 2: duplicate key"),
+    ("a.toml", "[trainer]\nimage = 'a'\nimage = 'b'\n", "line 3: .*duplicate key"),
+    ("a.yaml", "trainer:\n  image: a\n image: b", "line 3: invalid YAML"),
+    ("a.yaml", "*:\n  image: a", "line 1: .*quote a glob"),
+    ("a.yaml", "trainer: {}\n---\nreader: {}", "line 3: a second document"),
+    ("a.yaml", "trainer: !!python/object/apply:os.getcwd []", "unsupported tag"),
+    ("a.yaml", "trainer:\n  image: \x01", "line 2: .*control character"),
+    ("a.yaml", "- trainer", "expected a mapping"),
+    ("a.json", '{\n"trainer": }', "line 2: invalid JSON"),
+    ("a.toml", "\n[trainer", "line 2: invalid TOML"),
+    ("a.yaml", b"\ntrainer: {image: caf\xe9}", "line 2: .*save the file as UTF-8"),
+    ("a.ini", "", "ends in .yaml"),
+    ("a.yaml", LAUGHS, "aliases are expanded"),
+    ("a.yaml", "a: &a [*a]", "no finished anchor"),
+    ("a.yaml", "[" * 100_000, "nest"),
+    ("a.json", "[" * 100_000, "nested more than"),
+    ("a.toml", "a = " + "[" * 100_000, "nested more than"),
+    ("a.toml", "a." * 100_000 + "a = 1", "nested more than"),
+    ("a.toml", '"a".' * 100_000 + "a = 1", "nested more than"),
+    ("a.json", " " * 2_000_000, "limit of 1 MiB"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BAD, ids=[case[2] for case in BAD])
+def test_a_files_error_gives_its_line(tmp_path, name, content, message):
+    with pytest.raises(OverrideError, match=f"{name}.*{message}"):
+        load(tmp_path, name, content)
+
+
+def test_a_missing_file_or_a_folder_is_named(tmp_path):
+    with pytest.raises(OverrideError, match=r"a\.yaml: cannot be read: no such file"):
+        apply(job(), tmp_path / "a.yaml")
+    (tmp_path / "a.yaml").mkdir()
+    with pytest.raises(OverrideError, match="regular file"):
+        apply(job(), tmp_path / "a.yaml")
+
+
+TEXT = st.text("a\"'#\\\n{[:,= .é", max_size=6)
+DATA = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | TEXT,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=3),
+)
+
+
+@given(DATA, st.sampled_from([None, 1]))
+def test_json_reads_as_the_standard_parser_does(data, indent):
+    assert convert(ANY, READERS[".json"](json.dumps(data, indent=indent))) == data
+
+
+def test_toml_reads_as_the_standard_parser_does():
+    text = """
+    a . "b.c".d = 1979-05-27 07:32:00Z # it's [odd
+    s = \"\"\"x "" \\\"\"\" # y\"\"\"\"
+    t = ['''a''b'''', '', "", 'c\\', [1_0, -inf], {u.v = 1.5},]
+    [[x.y]]
+    [x.y.z]
+    1.2 = true
+    [[x.y]]
+    [x]
+    w = 07:32:00
+    """
+    assert convert(ANY, READERS[".toml"](text)) == tomllib.loads(text)

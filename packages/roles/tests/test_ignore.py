@@ -1,0 +1,101 @@
+"""What a snapshot ships, with git as the oracle."""
+
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from packages.roles.tests.helper import read_tree, write_tree
+from torchkeel.roles import snapshot
+
+FILES = [
+    "keep.py",
+    "a/keep.py",
+    "a/b.pt",
+    "a/b/c.py",
+    "a/data/x",
+    "data/1",
+    "b/a",
+    "é",
+    "# x ",
+    "[a]",
+]
+ATOMS = ["a", "b", "data", "keep.py", "*", "**", "*.py", "?", "??", "[[:alpha:]]", "[!a]", "[a-c]*"]
+ATOMS += ["\\# x\\ ", "\\[a]", "[]a[]*", "[", "*a*a", "[[:nope:]]", "[c-a]", "a ", "***", "k**y"]
+PATTERN = st.tuples(
+    st.sampled_from(["", "", "!", "/", "!/"]),
+    st.lists(st.sampled_from(ATOMS), min_size=1, max_size=3).map("/".join),
+    st.sampled_from(["", "", "/"]),
+).map("".join)
+RULES = st.lists(PATTERN, max_size=5).map("\n".join)
+
+
+def git(root, *args):
+    done = subprocess.run(["git", *args], cwd=root, check=True, capture_output=True, timeout=60)
+    return os.fsdecode(done.stdout)
+
+
+def by_git(root):
+    return set(git(root, "ls-files", "-zco", "--exclude-standard").split("\0")) - {""}
+
+
+def shipped(root):
+    return set(read_tree(snapshot(root).path))
+
+
+@given(RULES, RULES)
+@example("a/**\n!a/keep.py", "")
+@example("*\n!*/\n!*.py", "")
+@example("[[:alpha:]]", "")
+@example("data/\n**/*.pt", "!data")
+def test_gitignore_is_read_as_git_reads_it(top, inner):
+    with tempfile.TemporaryDirectory() as folder:
+        files = dict.fromkeys(FILES, "") | {".gitignore": top, "a/.gitignore": inner}
+        root = write_tree(Path(folder), files)
+        git(root, "init", "-q", "--template=")
+        assert shipped(root) == by_git(root)
+
+
+def test_a_folder_of_a_repository_follows_the_rules_above_it_and_ships_what_git_tracks(tmp_path):
+    files = ["x.log", "x.tmp", "x.py", "lib/forced.py", "lib/other.py", "gen/y", "forced.log"]
+    write_tree(tmp_path / "app", dict.fromkeys(files, ""))
+    git(tmp_path, "init", "-q")
+    write_tree(tmp_path, {".gitignore": "*.log\nlib/\n/app/gen", ".git/info/exclude": "*.tmp"})
+    assert shipped(tmp_path / "app") == {"x.py"}
+    git(tmp_path, "add", "-f", "app/lib/forced.py", "app/forced.log")
+    assert shipped(tmp_path / "app") == by_git(tmp_path / "app")
+    assert shipped(tmp_path / "app") == {"x.py", "lib/forced.py", "forced.log"}
+
+
+def test_a_folder_that_its_repository_ignores_can_still_be_shipped(tmp_path):
+    write_tree(tmp_path, {".gitignore": "*", "app/x.py": ""})
+    git(tmp_path, "init", "-q")
+    assert shipped(tmp_path / "app") == {"x.py"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_torchxignore_has_the_last_word_and_a_new_rule_counts_at_once(tmp_path, encoding):
+    write_tree(tmp_path, {".gitignore": "*.so", "a.so": "", "docs/a": "", "x.py": ""})
+    assert shipped(tmp_path) == {".gitignore", "docs/a", "x.py"}
+    (tmp_path / ".torchxignore").write_bytes("docs/\r\n!*.so\r\n.*ignore".encode(encoding))
+    assert shipped(tmp_path) == {"a.so", "x.py"}
+
+
+def test_secrets_environments_and_earlier_jobs_stay_out_unless_asked_for_by_name(tmp_path):
+    out = [".git/config", "a/.env", ".env.local", "py/pyvenv.cfg", "py/lib/x", "c/conda-meta/h"]
+    out += ["job1/torchx-sbatch.sh", "job1/x.py", "slurm-1-t-0.out", "__pycache__/x.pyc"]
+    kept = {"x.py", ".env.example", "env/x.py"}
+    write_tree(tmp_path, dict.fromkeys([*out, *kept], "") | {".torchxignore": "!*\n.torchxignore"})
+    assert shipped(tmp_path) == kept
+    (tmp_path / ".torchxignore").write_text("!a/.env\n.torchxignore")
+    assert shipped(tmp_path) == kept | {"a/.env"}
+
+
+def test_a_pattern_of_many_stars_ends(tmp_path):
+    rules = "*a" * 40 + "b\n" + "**/a/" * 20 + "b"
+    names = {"a" * 200, "a/" * 45 + "c"}
+    assert shipped(write_tree(tmp_path, dict.fromkeys(names, "") | {".gitignore": rules})) > names

@@ -1,0 +1,187 @@
+"""Judged by the dry runs of TorchX's own schedulers, which contact nothing."""
+
+import copy
+import pickle
+import re
+
+import pytest
+from torchx import specs
+from torchx.runner import Runner
+from torchx.schedulers.kubernetes_scheduler import KubernetesScheduler
+
+from packages.roles.tests.helper import (
+    AWKWARD,
+    KUBERNETES,
+    NIGHTLY,
+    ddp,
+    job,
+    pods,
+    read_tree,
+    request,
+    single,
+    write_tree,
+)
+from torchkeel.roles import OverrideError, apply, package, run
+
+
+def test_pod_fields_reach_every_pod_of_their_role_alone():
+    toleration = {"key": "gpu", "operator": "Exists", "toleration_seconds": "30"}
+    app = apply(
+        job(num_replicas=2),
+        "trainer.pod.spec.nodeSelector.nvidia.com/gpu.product=H100",
+        "trainer.pod.metadata.labels.app.kubernetes.io/part-of=1.10",
+        "trainer.pod.spec.containers.0.imagePullPolicy=Always",
+        "trainer.pod.host_network=true",
+        "trainer.pod.volumes+={name: scratch, emptyDir: {}}",
+        "~trainer.pod.annotations.sidecar.istio.io/inject",
+        {"trainer": {"pod": {"spec": {"tolerations": lambda: [toleration]}}}},
+    )
+    *trainers, reader = pods(pickle.loads(pickle.dumps(copy.deepcopy(app))))
+    for pod in trainers:
+        spec, metadata = pod["spec"], pod["metadata"]
+        assert spec["nodeSelector"] == {"nvidia.com/gpu.product": "H100"}
+        assert spec["tolerations"] == [
+            {"key": "gpu", "operator": "Exists", "tolerationSeconds": 30}
+        ]
+        assert spec["hostNetwork"] is True
+        assert [volume["name"] for volume in spec["volumes"]] == ["dshm", "scratch"]
+        assert spec["containers"][0]["imagePullPolicy"] == "Always"
+        assert spec["containers"][0]["command"] == ["python"]
+        assert metadata["labels"]["app.kubernetes.io/part-of"] == "1.10"
+        assert metadata["labels"]["torchx.pytorch.org/role-name"] == "trainer"
+        assert metadata["annotations"] == {}
+    assert len(trainers) == 2
+    assert "tolerations" not in reader["spec"]
+
+
+def test_nested_models_are_built_whole():
+    terms = [{"matchExpressions": [{"key": "zone", "operator": "In", "values": ["a"]}]}]
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+    app = apply(job(), {"*.pod.affinity": {"nodeAffinity": required}})
+    assert pods(app)[0]["spec"]["affinity"] == {"nodeAffinity": required}
+    with pytest.raises(OverrideError, match=r"pod\.spec\.volumes\.1 is not a valid V1Volume.*name"):
+        pods(apply(job(), "*.pod.volumes+={emptyDir: {}}"))
+
+
+def kubelet(text, variables):
+    """The expansion that the Kubernetes API documents for a container's command and env."""
+    return re.sub(r"\$\$|\$\(([^)]*)\)", lambda m: variables.get(m[1], m[0]) if m[1] else "$", text)
+
+
+def test_values_survive_the_kubelets_expansion_and_the_components_own_still_expand():
+    values = [*AWKWARD, "$(A)", "$$(A)"]
+    env = {f"V{n}": value for n, value in enumerate(values)}
+    app = apply(
+        single("run", "own=$(A)", env={"A": "1"}), {"*": {"env": env, "args+": values[:-2]}}
+    )
+    (container,) = pods(app)[0]["spec"]["containers"]
+    seen = {each["name"]: kubelet(each["value"], {"A": "1"}) for each in container["env"]}
+    assert {name: seen[name] for name in env} == env
+    assert [kubelet(word, {"A": "1"}) for word in container["command"]] == [
+        "run",
+        "own=1",
+        *AWKWARD,
+    ]
+
+
+def test_sbatch_flags_reach_their_roles_directives():
+    app = apply(
+        job(resource=specs.Resource(2, 0, 4000)),
+        {"trainer.slurm": {"qos": "high", "exclusive": True, "mem_per_cpu": "1G", "nice": 5}},
+        "trainer.slurm.comment=two words",
+        "trainer.slurm.time=10",
+        "~trainer.slurm.requeue",
+    )
+    found = request(app, "slurm", time="99", comment="old")
+    trainer, reader = re.findall(r"#SBATCH (--job-name.*)", found.materialize())
+    assert trainer == (
+        "--job-name=trainer-0 --time=10 --ntasks-per-node=1 --cpus-per-task=2 --qos=high "
+        '--exclusive --mem-per-cpu=1G --nice=5 --comment="two words"'
+    )
+    assert reader == "--job-name=reader-0 --requeue --time=99 --ntasks-per-node=1"
+    assert found.cmd == ["sbatch", "--parsable"]
+
+
+def test_a_variable_with_a_comma_avoids_sruns_export():
+    replica = request(apply(single("run", env={"A": "0,1"}), "*.env.B=2"), "slurm").replicas[
+        "main-0"
+    ]
+    assert [replica.entrypoint, *replica.args] == ["env", "A=0,1", "run"]
+    assert (replica.env["B"], "A" in replica.env) == ("2", False)
+
+
+def test_what_slurm_drops_is_warned_of():
+    with pytest.warns(UserWarning, match=r"t\.mounts: Slurm drops"):
+        request(apply(ddp(script="t.py"), "t.mounts+=type=bind,src=/a,dst=/b"), "slurm")
+    with pytest.warns(UserWarning, match=r"t\.min_replicas: Slurm ignores"):
+        request(apply(ddp(script="t.py", j="1:2x1")), "slurm")
+
+
+def test_settings_for_another_scheduler_are_named(caplog):
+    request(apply(single("run"), "*.slurm.qos=a"), "local_cwd")
+    assert "main.slurm has no effect on local" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        ("*.pod.spec.nodeSelecter.a=b", "did you mean 'nodeSelector'"),
+        ("*.pod.tolerations+={kee: a}", "did you mean 'key'"),
+        ("*.pod.hostNetwork=maybe", "expected a bool"),
+        ("*.slurm.partion=a", "did you mean 'partition'"),
+        ("*.slurm.comment=a\nrm x", "one line"),
+        ("*.slurm.a b=c", "long name"),
+    ],
+)
+def test_a_bad_scheduler_field_is_refused_by_apply(layer, message):
+    with pytest.raises(OverrideError, match=message):
+        apply(job(), layer)
+
+
+def test_a_roles_own_pre_proc_still_runs_once_after_two_applies():
+    class Own(specs.Role):
+        def pre_proc(self, scheduler, dryrun_info):
+            dryrun_info.request.cmd.append("--own")
+            return dryrun_info
+
+    app = specs.AppDef("job", [Own("a", "", entrypoint="run")])
+    first = apply(app, "a.slurm.qos=x")
+    found = request(apply(first, "a.slurm.account=y", "a.num_replicas=2"), "slurm")
+    assert found.cmd.count("--own") == 1
+    assert found.materialize().count("--qos=x --account=y") == 2
+    assert "account" not in request(first, "slurm").materialize()
+
+
+class Recorded(KubernetesScheduler):
+    """The real scheduler, less the two steps that need a daemon and a cluster."""
+
+    def build_workspace_and_update_role(self, role, workspace, cfg):
+        role.image = workspace
+
+    def caching_build_workspace_and_update_role(self, role, cfg, build_cache):
+        role.image = str(role.workspace)
+
+    def schedule(self, dryrun_info):
+        self.tasks = dryrun_info.request.resource["spec"]["tasks"]
+        return "recorded"
+
+
+def test_a_container_gets_the_snapshot_as_its_workspace_or_a_refusal(tmp_path):
+    code = package(write_tree(tmp_path, {"t.py": "1", ".env": "secret"}))
+    with pytest.raises(OverrideError, match=r"cannot see the snapshot.*run"):
+        pods(apply(single("run"), code))
+    scheduler = Recorded("test")
+    options = {"scheduler": "kubernetes", "cfg": KUBERNETES}
+    options["runner"] = Runner("test", {"kubernetes": lambda *_, **__: scheduler})
+
+    def workspaces(app):
+        run(app, code, **options)
+        images = [task["template"].spec.containers[0].image for task in scheduler.tasks]
+        return [read_tree(tmp_path / image) for image in images]
+
+    assert workspaces(single("run")) == [{"t.py": "1"}]
+    if NIGHTLY:
+        assert workspaces(job()) == [{"t.py": "1"}] * 2
+    else:
+        with pytest.raises(OverrideError, match="first role's image only"):
+            workspaces(job())

@@ -1,0 +1,297 @@
+import errno
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import filelock
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from packages.roles.tests.helper import job, read_tree, write_tree
+from torchkeel.roles import OverrideError, apply, gc, package, snapshot
+from torchkeel.roles._snapshots import build, index
+from torchkeel.roles._snapshots import store as store_module
+
+CODE = {"train.py": "one", "pkg/a.py": "two", "pkg/same.py": "two", "pkg/__init__.py": ""}
+
+
+@pytest.fixture
+def code(tmp_path):
+    return write_tree(tmp_path / "code", CODE)
+
+
+@pytest.fixture
+def store():
+    return Path(os.environ["TORCHKEEL_ROLES_STORE"])
+
+
+def overwrite(path, text):
+    """An edit that keeps the size, the mode and the mtime."""
+    before = path.stat()
+    path.chmod(0o644)
+    path.write_text(text)
+    path.chmod(before.st_mode)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_a_snapshot_is_addressed_by_content_and_outlives_edits(code, tmp_path):
+    first = snapshot(code)
+    assert snapshot(shutil.copytree(code, tmp_path / "twin")) == first
+    overwrite(code / "train.py", "new")
+    second = snapshot(code)
+    assert (read_tree(first.path), read_tree(second.path)) == (CODE, CODE | {"train.py": "new"})
+    assert first.digest != second.digest
+    assert (first.path / "pkg/a.py").samefile(second.path / "pkg/a.py")
+    assert (code / "pkg/a.py").stat().st_nlink == 1
+
+
+def test_the_digest_is_that_of_the_stored_format(code):
+    for name in CODE:
+        (code / name).chmod(0o644)
+    assert (
+        snapshot(code).digest == "94e5fbe14492018ab50149c44716beccfc23b3a8d4747f41ec55f475ad60672e"
+    )
+
+
+def test_modes_are_kept_but_nothing_is_writable(code):
+    before = snapshot(code)
+    (code / "train.py").chmod(0o755)
+    (code / "pkg/a.py").chmod(0o600)
+    after = snapshot(code)
+    modes = [(after.path / name).stat().st_mode & 0o777 for name in ("train.py", "pkg/a.py")]
+    assert modes == [0o555, 0o400]
+    assert not (before.path / "train.py").stat().st_mode & 0o333
+
+
+def test_only_what_changed_is_read(code, monkeypatch):
+    monkeypatch.setattr(build, "_has_settled", lambda *_: True)
+    snapshot(code)
+    opened, real = [], os.open
+
+    def spy(path, *args, **options):
+        opened.append(Path(path))
+        return real(path, *args, **options)
+
+    monkeypatch.setattr(os, "open", spy)
+    snapshot(code)
+    (code / "train.py").write_text("edited")
+    snapshot(code)
+    assert {path.name for path in opened if path.suffix == ".py"} == {"train.py"}
+
+
+def test_a_file_as_new_as_the_scan_is_not_trusted(code, monkeypatch):
+    # A clock so coarse that an edit leaves the whole stat as it was.
+    monkeypatch.setattr(build, "signature", lambda info: str(info.st_ino))
+    monkeypatch.setattr(time, "time_ns", lambda: (code / "train.py").stat().st_ctime_ns)
+    snapshot(code)
+    overwrite(code / "train.py", "new")
+    assert read_tree(snapshot(code).path)["train.py"] == "new"
+
+
+STEP = st.tuples(st.sampled_from(["a", "b", "d/a", "d/e/a"]), st.sampled_from(["1", "2", "", None]))
+
+
+@given(st.lists(st.tuples(STEP, st.booleans()), max_size=6))
+def test_every_snapshot_equals_its_directory_at_the_time(steps):
+    with tempfile.TemporaryDirectory() as folder:
+        code, taken = write_tree(Path(folder, "code"), {"x": "1"}), []
+        for (name, content), collect in steps:
+            write_tree(code, {name: content or ""})
+            if content is None:
+                (code / name).unlink()
+            if collect:
+                gc(store=Path(folder, "store"), max_bytes=0, keep=0)
+                taken.clear()
+            taken.append((snapshot(code, store=Path(folder, "store")), read_tree(code)))
+        assert all(read_tree(each.path) == files for each, files in taken)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: overwrite(path / "pkg/a.py", "bad"),
+        lambda path: (path / "train.py").unlink(),
+        lambda path: (path / "pkg/output.pt").write_text("weights"),
+        lambda path: (path / "train.py").chmod(0o777),
+        lambda path: shutil.rmtree(path),
+    ],
+)
+@pytest.mark.parametrize("edit", [{}, {"new.py": "3"}])
+def test_a_write_to_a_snapshot_is_found_before_reuse(code, damage, edit):
+    first = snapshot(code)
+    damage(first.path)
+    assert read_tree(snapshot(write_tree(code, edit)).path) == CODE | edit
+    (code / "new.py").unlink(missing_ok=True)
+    assert read_tree(snapshot(code).path) == CODE
+    assert not (first.path / "train.py").stat().st_mode & 0o333
+
+
+def test_links_stay_inside_the_snapshot(code, tmp_path, caplog):
+    outside = write_tree(tmp_path / "outside", {"secret": "x"})
+    links = {"rel": "pkg/a.py", "abs": code / "pkg", "pkg/up": "..", "out": outside}
+    for name, target in (links | {"x": "y", "y": "x", "via": "out/secret"}).items():
+        (code / name).symlink_to(target)
+    os.mkfifo(code / "pipe")
+    path = snapshot(code).path
+    assert {p.name for p in path.iterdir()} == {"train.py", "pkg", "rel", "abs"}
+    assert [(path / name).resolve() for name in ("rel", "abs", "pkg/up")] == [
+        path / "pkg/a.py",
+        path / "pkg",
+        path,
+    ]
+    assert "out: links out of the directory" in caplog.text
+    assert "x: is a loop" in caplog.text
+    (code / ".torchxignore").write_text("!/out")
+    assert (snapshot(code).path / "out").readlink() == outside
+
+
+def test_odd_names_are_shipped(code):
+    names = {"new\nline": "1", os.fsdecode(b"\xff"): "2", "sp ace/-x": "3"}
+    write_tree(code, names)
+    assert read_tree(snapshot(code).path) == read_tree(snapshot(code).path) == CODE | names
+
+
+def test_a_large_file_is_named_before_it_is_copied(code, store, monkeypatch):
+    monkeypatch.setattr(build, "LARGE_FILE", 1000)
+    (code / "weights.bin").write_bytes(bytes(1000))
+    seen, handler = [], logging.Handler()
+    handler.emit = lambda record: seen.append((record.getMessage(), read_tree(store / "objects")))
+    monkeypatch.setattr(logging.getLogger("torchkeel.roles"), "handlers", [handler])
+    snapshot(code)
+    ((message, stored),) = seen
+    assert "weights.bin: shipping a large file" in message
+    assert stored == {}
+
+
+def test_a_store_inside_the_directory_is_not_shipped(code):
+    assert snapshot(code, store=code / "store") == snapshot(code, store=code / "store")
+    assert read_tree(snapshot(code, store=code / "store").path) == CODE
+
+
+def test_bad_places_are_refused_and_left_alone(code, tmp_path, store):
+    with pytest.raises(OverrideError, match=r"package .*missing: expected a directory"):
+        apply(job(), package(tmp_path / "missing"))
+    mine = write_tree(tmp_path / "mine", {"work/notes": "keep"})
+    for call in (lambda: snapshot(code, store=mine), lambda: gc(store=mine, max_bytes=0, keep=0)):
+        with pytest.raises(OverrideError, match="expected a snapshot store"):
+            call()
+    assert read_tree(mine) == {"work/notes": "keep"}
+    write_tree(store, {".torchkeel-store": "2"})
+    with pytest.raises(OverrideError, match="format 1, found '2'"):
+        snapshot(code)
+
+
+def test_a_damaged_index_is_only_a_cache(code, store):
+    first = snapshot(code)
+    (path,) = (store / "index").iterdir()
+    path.write_bytes(path.read_bytes()[:-9])
+    assert snapshot(code) == first
+
+
+def test_a_file_system_without_hard_links_gets_copies(code, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "no links here")
+
+    monkeypatch.setattr(os, "link", refuse)
+    snapshot(code)
+    assert read_tree(snapshot(write_tree(code, {"b": "1"})).path) == CODE | {"b": "1"}
+
+
+def test_a_file_that_never_rests_is_refused(code, monkeypatch):
+    real = os.read
+
+    def read(descriptor, size):
+        with (code / "train.py").open("a") as file:
+            file.write("more")
+        return real(descriptor, size)
+
+    monkeypatch.setattr(os, "read", read)
+    with pytest.raises(OverrideError, match=r"train\.py: keeps changing"):
+        snapshot(code)
+
+
+def test_concurrent_snapshots_and_gc_agree(tmp_path):
+    folders = [write_tree(tmp_path / str(n), CODE | {"n": str(n % 3)}) for n in range(6)]
+
+    def take(folder):
+        gc(max_bytes=0)
+        return read_tree(snapshot(folder).path) == read_tree(folder)
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(take, folders * 2))
+
+
+def test_a_held_lock_is_not_waited_for_without_end(code, store, monkeypatch):
+    snapshot(code)
+    monkeypatch.setattr(store_module, "LOCK_TIMEOUT", 0.1)
+    with filelock.FileLock(store / ".torchkeel-lock"), pytest.raises(OverrideError, match="lock"):
+        snapshot(code)
+
+
+def assert_sound(store):
+    for path in (store / "objects").glob("*"):
+        assert index.name_by_content(str(path)) == path.name
+    assert all(read_tree(tree) == CODE for tree in (store / "trees").glob("*"))
+
+
+# Kills a fork at each of its system calls in turn, and tries a fresh store each time.
+KILLER = """
+import itertools, os, signal, sys
+from torchkeel.roles import snapshot
+
+for step in itertools.count():
+    if (child := os.fork()) == 0:
+        calls = itertools.count()
+        def die(event, args):
+            if event.startswith(("open", "os.")) and event != "os.kill" and next(calls) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+        sys.addaudithook(die)
+        snapshot(sys.argv[1], store=f"{sys.argv[2]}/{step}")
+        os._exit(0)
+    if os.waitpid(child, 0)[1] != signal.SIGKILL:
+        break
+"""
+
+
+def test_a_kill_at_any_step_leaves_a_sound_store(code, tmp_path):
+    subprocess.run([sys.executable, "-c", KILLER, code, tmp_path / "s"], check=True, timeout=200)
+    stores = list((tmp_path / "s").iterdir())
+    assert len(stores) > 30
+    for store in stores:
+        assert_sound(store)
+        assert read_tree(snapshot(code, store=store).path) == CODE
+
+
+@pytest.mark.parametrize("call", ["write", "link", "rename", "mkdir"])
+def test_a_full_disk_is_named_and_leaves_a_sound_store(code, store, monkeypatch, call):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, call, full)
+        with pytest.raises(OverrideError, match=r"no space left.*gc"):
+            snapshot(code)
+    assert_sound(store)
+    assert read_tree(snapshot(code).path) == CODE
+
+
+def test_gc_removes_the_least_recently_used_and_spares_the_recent(code, store):
+    taken = [snapshot(write_tree(code, {"big": str(n) * 1000})) for n in range(4)]
+    for days, each in zip((30, 40, 20), taken, strict=False):
+        os.utime(store / "used" / each.digest, (0, time.time() - days * 86400))
+    planned = gc(max_bytes=2500, dryrun=True)
+    assert all(each.path.exists() for each in taken)
+    done = gc(max_bytes=2500)
+    assert done == planned
+    assert done.removed == (taken[1].digest, taken[0].digest)
+    assert (done.freed_bytes, done.size_bytes) == (2000, 2006)
+    assert sum(path.stat().st_size for path in (store / "objects").iterdir()) == 2006
+    assert gc(max_bytes=0).kept == (taken[3].digest,)
+    assert read_tree(taken[3].path) == read_tree(code)
