@@ -127,9 +127,30 @@ class Setup:
         for index, block in enumerate(self.root.blocks):
             self.root.blocks[index] = checkpoint_wrapper(block)
 
-    def compile(self):
+    def compile(self, backend="eager"):
         for index, block in enumerate(self.root.blocks):
-            self.root.blocks[index] = torch.compile(block, backend="eager")
+            self.root.blocks[index] = torch.compile(block, backend=backend)
+
+    # These four are slow or rare, so they are not among STEPS.
+
+    def compile_aot(self):
+        self.compile("aot_eager")
+
+    def compile_root(self):
+        self.model = torch.compile(self.model, backend="aot_eager")
+
+    def to_empty(self):
+        values = {
+            name: p.detach().clone()
+            for name, p in self.root.named_parameters(remove_duplicate=False)
+        }
+        self.root.to("meta").to_empty(device="cpu")
+        with torch.no_grad():
+            for name, parameter in self.root.named_parameters():
+                parameter.copy_(values[name])
+
+    def weight_norm(self):
+        nn.utils.parametrizations.weight_norm(self.blocks[0].qkv)
 
     def lora(self):
         for layer in self.ups:
@@ -214,7 +235,7 @@ def judge(order, mesh):
         found = setup.train(*part)
     except Exception as error:
         return Result(order, "fails", *codes, repr(error)[:200])
-    expected = Setup().run([step for step in order if step in MEANING]).train()
+    expected = Setup().run([step for step in order if step in {*MEANING, "weight_norm"}]).train()
     error = (found - expected).abs().max().item()
     wrong = anywhere(("not sharded" if unsharded else None) or (not error < 1e-4 and f"{error}"))
     return Result(order, "wrong" if wrong else "right", *codes, wrong or "")
@@ -231,7 +252,7 @@ def judge_all(rank, orders):
             meshes[dp] = init_device_mesh("cpu", (dp, world // dp), mesh_dim_names=("dp", "tp"))
         results.append(judge(tuple(order), meshes[dp]))
         nn.parallel.DistributedDataParallel._active_ddp_module = None  # Left by a failed forward.
-        if "compile" in order:
+        if any(step.startswith("compile") for step in order):
             torch.compiler.reset()
         if results[-1].truth == "fails":
             gc.collect()
@@ -251,3 +272,7 @@ def longer(count, seed):
         steps = [rng.choice(sorted(DATA_PARALLEL)), *rng.sample(others, rng.randint(2, 7))]
         orders.append(tuple(rng.sample(steps, len(steps))))
     return orders
+
+
+def pairs_with(*steps):
+    return [pair for a in steps for b in STEPS for pair in ((a, b), (b, a))]

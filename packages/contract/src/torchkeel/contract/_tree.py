@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
 from torchkeel.contract._errors import ContractError
 from torchkeel.contract._upstream import modules as upstream
@@ -24,7 +24,7 @@ def several_modules(value: object, place: str) -> list[nn.Module]:
     """A module, or distinct modules in an order that is the same on every rank."""
     if isinstance(value, nn.Module):
         return [value]
-    if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping | Set):
+    if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping | Set | Tensor):
         raise ContractError(
             f"{place}: expected an nn.Module or a sequence of them, found {_kind(value)}"
         )

@@ -23,6 +23,7 @@ from torchkeel.contract._state_dict import canonical_state_dict, load_canonical_
 from torchkeel.contract._tree import layers, one_module, walk
 from torchkeel.contract._typed import checkpoint, fully_shard, replicate
 from torchkeel.contract._upstream.modules import checkpoint_wrapper
+from torchkeel.contract._upstream.store import HashStore
 
 __all__ = ["check_transform"]
 
@@ -118,7 +119,7 @@ def _process_group() -> Iterator[None]:
         return
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=loopback):
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
     try:
         yield
     finally:

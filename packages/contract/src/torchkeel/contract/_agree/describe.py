@@ -68,10 +68,10 @@ def first_difference(a: Structure, b: Structure) -> tuple[str, str, str, str] | 
     """The name concerned, what differs, and what each side has."""
     for kind, rows in a.items():
         others = b[kind]
-        for name, other in zip_longest(rows, others):
-            if name is not None and name not in others:
+        for name, other in zip_longest(rows, others, fillvalue=""):
+            if name and name not in others:
                 return name, f"{kind} {listed([name])}", "present", "missing"
-            if other is not None and other not in rows:
+            if other and other not in rows:
                 return other, f"{kind} {listed([other])}", "missing", "present"
             if name != other:
                 return name, f"the order of {kind}s", f"{name} first", f"{other} first"

@@ -13,9 +13,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import torch.distributed as dist
-
 from torchkeel.contract._errors import listed
+from torchkeel.contract._upstream.store import PrefixStore, Store
 
 PREFIX = "torchkeel.contract/agree"
 # How long the first rank, which may host the store, stays for the others to read the verdict.
@@ -46,7 +45,7 @@ def _wait(ready: Callable[[], bool], deadline: float) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Meeting:
-    store: dist.Store
+    store: Store
     rank: int
     ranks: Sequence[int]
     timeout: float
@@ -70,19 +69,19 @@ class Meeting:
                 self._clear(room)
         return verdict
 
-    def _enter(self) -> tuple[dist.Store, Verdict | None]:
+    def _enter(self) -> tuple[Store, Verdict | None]:
         """This rank's next meeting, past any that gave up on it."""
         missed = None
         while True:
             turn = self.store.add(f"{PREFIX}/turn/{self.rank}", 1)
-            room = dist.PrefixStore(f"{PREFIX}/{turn}", self.store)
+            room = PrefixStore(f"{PREFIX}/{turn}", self.store)
             if not room.check(["verdict"]):
                 return room, missed
             missed = Verdict(**json.loads(room.get("verdict")))
 
     def _decide(
         self,
-        room: dist.Store,
+        room: Store,
         judge: Callable[[dict[int, list[Any]]], Verdict],
         missed: Verdict | None,
     ) -> Verdict:
@@ -107,7 +106,7 @@ class Meeting:
         }
         return judge({r: [parts[d] for d in ds] for r, ds in zip(keys, posted, strict=True)})
 
-    def _clear(self, room: dist.Store) -> None:
+    def _clear(self, room: Store) -> None:
         keys = [f"rank/{rank}" for rank in self.ranks]
         digests = {digest for report in room.multi_get(keys) for digest in report.decode().split()}
         keys += [f"{kind}/{digest}" for digest in digests for kind in ("part", "copies")]
@@ -115,7 +114,7 @@ class Meeting:
             room.delete_key(key)
 
 
-def _post(room: dist.Store, part: object) -> str:
+def _post(room: Store, part: object) -> str:
     text = json.dumps(part).encode()
     digest = hashlib.sha256(text).hexdigest()
     if room.add(f"copies/{digest}", 1) == 1:

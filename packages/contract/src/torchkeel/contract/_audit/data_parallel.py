@@ -51,11 +51,21 @@ def _unreduced(slot: Slot, model: Inventory) -> Code | None:
         return None
     if any(id(slot.tensor) in held.seen for held in slot.scope.replicas):
         return "unfrozen-after-ddp"
+    if _doubly_marked(slot) in model.replicas:
+        return "nothing-to-replicate"
     if slot.scope.fsdp:
         return "added-after-fsdp"
     if slot.scope.replicas:
         return "added-after-ddp"
     return "root-not-sharded" if model.units else "outside-ddp"
+
+
+def _doubly_marked(slot: Slot) -> Node | None:
+    """A module above that has both `fully_shard` and `replicate`. Each leaves it to the other."""
+    node: Node | None = slot.node
+    while node and not {"fully_shard", "replicate"} <= set(modules.marks(node.module)):
+        node = node.parent
+    return node
 
 
 def _will_be_collected(slot: Slot, model: Inventory) -> bool:
@@ -118,8 +128,9 @@ def _check_ddp(model: Inventory, notes: Notes) -> None:
             for key in silent:
                 shape = tuple(held.reduced[key].shape)
                 notes.find("unused-by-ddp", names.get(key, f"(a former {shape} parameter)"))
-        if held.converted:
-            notes.find("converted-after-ddp", *(names[k] for k in held.reduced if k in names))
+        notes.find(
+            "converted-after-ddp", *(s.name for s in slots if id(s.tensor) in held.converted)
+        )
 
 
 def _localized(slot: Slot, held: ddp.Replicas) -> bool:

@@ -26,6 +26,7 @@ Code: TypeAlias = Literal[
     "not-parallelized",
     "added-after-tensor-parallel",
     "tensor-parallel-in-ddp",
+    "checkpoint-inside-compile",
     "untied",
 ]
 
@@ -85,8 +86,8 @@ WORDING: dict[Code, tuple[str, str]] = {
         "freeze, tie and replace before DDP, or pass find_unused_parameters=True",
     ),
     "converted-after-ddp": (
-        "a dtype or size changed after DDP was built, which loses its gradient hooks",
-        "convert and resize the model before DDP",
+        "a dtype, device or size changed after DDP was built, which loses its gradient hooks",
+        "convert, move and resize the model before DDP",
     ),
     "outside-ddp": (
         "DDP covers part of the model but not these, so the ranks drift apart",
@@ -109,6 +110,11 @@ WORDING: dict[Code, tuple[str, str]] = {
         "DDP replaces tensor-parallel parameters with new tensors at each forward, so the "
         "optimizer loses them, or forward fails",
         "combine tensor parallelism with fully_shard instead",
+    ),
+    "checkpoint-inside-compile": (
+        "compiled after the composable checkpoint, so backward recomputes other tensors than "
+        "forward saved, and fails or gives wrong gradients",
+        "apply checkpoint to the compiled module, or use checkpoint_wrapper alone",
     ),
     "untied": (
         "tied in the snapshot, but now separate tensors that train apart",

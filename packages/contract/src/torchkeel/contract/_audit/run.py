@@ -5,7 +5,13 @@ from collections.abc import Iterable, Sequence
 from torch import nn
 from torch.optim import Optimizer
 
-from torchkeel.contract._audit import data_parallel, optimizers, snapshots, tensor_parallel
+from torchkeel.contract._audit import (
+    checkpointing,
+    data_parallel,
+    optimizers,
+    snapshots,
+    tensor_parallel,
+)
 from torchkeel.contract._audit.report import Notes, Report
 from torchkeel.contract._audit.snapshots import Snapshot
 from torchkeel.contract._errors import ContractError
@@ -47,6 +53,7 @@ def audit(
     data_parallel.check(inventory, notes)
     paths = None if plan is None else tensor_parallel.parse_plan(plan)
     tensor_parallel.check(inventory, paths, notes)
+    checkpointing.check(inventory, notes)
     if before is None:
         notes.skip("ties: no snapshot was given as before=")
     else:

@@ -65,6 +65,9 @@ def _check_plan(model: Inventory, plan: dict[str, bool], notes: Notes) -> None:
     for node in model.scopes:
         if not node.wrapper:
             by_last[without_stage(node.name).rpartition(".")[2]].append(node)
+    reached = {node for node, scope in model.scopes.items() if scope.parallelized}
+    # A layer may have been wrapped, by LoRA say, since the plan reached it.
+    reached |= {node.parent for node in reached if node.parent}
     for path, shards in plan.items():
         tokens = path.split(".")
         matches = [
@@ -79,8 +82,7 @@ def _check_plan(model: Inventory, plan: dict[str, bool], notes: Notes) -> None:
         if not matches:
             notes.skip("in the plan, but no module here has that name", path)
         elif shards:
-            missed = [n.name for n in exact or matches if not model.scopes[n].parallelized]
-            notes.find("not-parallelized", *missed)
+            notes.find("not-parallelized", *(n.name for n in exact or matches if n not in reached))
 
 
 def _check_wrapped(model: Inventory, slots: list[Slot], parallel: list[Slot], notes: Notes) -> None:
@@ -100,7 +102,7 @@ def _check_wrapped(model: Inventory, slots: list[Slot], parallel: list[Slot], no
 
 
 def _in_any_block(name: str) -> str:
-    return re.sub(r"\b\d+\b", "*", name)
+    return re.sub(r"\b\d+\b", "*", without_stage(name), count=1)
 
 
 def _whole_adapters(slots: list[Slot], parallel: list[Slot]) -> Iterator[Slot]:

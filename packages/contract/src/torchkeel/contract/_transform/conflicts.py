@@ -5,10 +5,14 @@ or not according to what they touch, so they are judged afterwards, and undone.
 """
 
 import gc
+import inspect
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.overrides import TorchFunctionMode
 
 from torchkeel.contract._errors import ContractError, listed
 from torchkeel.contract._transform.effects import Layout, layout
@@ -49,6 +53,32 @@ def check_before(label: str, before: Scan, backup: Backup) -> None:
         raise _refusal(label, does, _FSDP, list(_owned_by(managed, layout(before))))
     if _despite_garbage(lambda: bool(ddp.wrappers_around(before.modules, before.tensors))):
         raise _refusal(label, does, _DDP, list(layout(before).parameters))
+
+
+def guard(label: str, before: Scan) -> AbstractContextManager[object]:
+    """Converting a parameter in place drops DDP's hooks for good, so it is stopped, not undone."""
+    held = ddp.wrappers_around(before.modules, before.tensors)
+    return _NoConversion(label, before) if held else nullcontext()
+
+
+class _NoConversion(TorchFunctionMode):
+    def __init__(self, label: str, before: Scan) -> None:
+        super().__init__()
+        self._label, self._before = label, before
+
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        if func == inspect.getattr_static(Tensor, "data").__set__:
+            self._check(*args)
+        return func(*args, **(kwargs or {}))
+
+    def _check(self, old: Tensor, new: Tensor) -> None:
+        if not old.requires_grad or (old.dtype, old.device) == (new.dtype, new.device):
+            return
+        if _despite_garbage(lambda: bool(ddp.wrappers_around([], [old]))):
+            names = [n for n, r in layout(self._before).parameters.items() if r[1] == id(old)]
+            raise _refusal(self._label, "changes the dtype or device of parameters", _DDP, names)
 
 
 def check_after(
@@ -106,7 +136,7 @@ def _lost_to_ddp(before: Scan, old: Layout, new: Layout) -> list[str]:
                 reduced = key in held.reduced
                 broken = not reduced if record[4] else reduced and not held.allows_unused
             else:
-                broken = held.converted and key in held.reduced and record[2:4] != (shape, dtype)
+                broken = key in held.converted and record[2:4] != (shape, dtype)
             if broken:
                 lost[name] = None
     return list(lost)

@@ -160,12 +160,8 @@ def _properties(kept: dict[str, tuple[TensorRecord, TensorRecord]]) -> Iterator[
     ):
         # A lazy tensor has no shape to keep.
         if found := {
-            name: f"{name} from {_shown(a[at])} to {_shown(b[at])}"
+            name: f"{name} from {a[at]} to {b[at]}"
             for name, (a, b) in differing.items()
             if a[at] != b[at] and a[at] is not None
         }:
             yield Change(effect, list(found), f"changed {what} of {listed(found.values())}")
-
-
-def _shown(value: object) -> str:
-    return str(tuple(value) if isinstance(value, tuple) else value)

@@ -1,5 +1,8 @@
 """What type checkers see. At run time a transform is a plain function with two attributes."""
 
+# The overloads run from the widest first parameter to the narrowest, and so overlap by design.
+# mypy: disable-error-code="overload-overlap"
+
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
@@ -13,6 +16,7 @@ Target = TypeVar("Target", bound=nn.Module | Iterable[nn.Module])
 Result = TypeVar("Result", bound=nn.Module | Iterable[nn.Module])
 One = TypeVar("One", bound=nn.Module)
 Many = TypeVar("Many", bound=Sequence[nn.Module])
+OneOrList = TypeVar("OneOrList", bound=nn.Module | list[Any])
 Either = TypeVar("Either", bound=nn.Module | Sequence[nn.Module])
 
 
@@ -36,36 +40,40 @@ class Transform(Stateful[S_co], Generic[F, S_co]):
     __call__: F
 
 
-class InPlace(Stateful[S_co], Generic[Target, P, S_co]):
-    """A function that returns None gives back its argument.
+# A function that returns None gives back its argument. A type variable cannot be bounded by
+# another, so keeping the argument's subtype takes one class for each kind of first parameter.
 
-    A type variable cannot be bounded by another, so the subtype survives only where the function
-    takes any module. One that asks for a narrower type checks that, and returns it.
-    """
+
+class OnEither(Stateful[S_co], Generic[P, S_co]):
+    if TYPE_CHECKING:
+
+        def __call__(self, module: Either, *args: P.args, **kwargs: P.kwargs) -> Either: ...
+
+
+class OnOneOrList(Stateful[S_co], Generic[P, S_co]):
+    if TYPE_CHECKING:
+
+        def __call__(self, module: OneOrList, *args: P.args, **kwargs: P.kwargs) -> OneOrList: ...
+
+
+class OnOne(Stateful[S_co], Generic[P, S_co]):
+    if TYPE_CHECKING:
+
+        def __call__(self, module: One, *args: P.args, **kwargs: P.kwargs) -> One: ...
+
+
+class OnMany(Stateful[S_co], Generic[P, S_co]):
+    if TYPE_CHECKING:
+
+        def __call__(self, module: Many, *args: P.args, **kwargs: P.kwargs) -> Many: ...
+
+
+class OnExactly(Stateful[S_co], Generic[Target, P, S_co]):
+    """The function asks for a narrower type. That is checked, and is the result's type."""
 
     if TYPE_CHECKING:
 
-        @overload
-        def __call__(
-            self: "InPlace[nn.Module, P, S_co]", module: One, *args: P.args, **kwargs: P.kwargs
-        ) -> One: ...
-        @overload
-        def __call__(
-            self: "InPlace[Sequence[nn.Module], P, S_co]",
-            module: Many,
-            *args: P.args,
-            **kwargs: P.kwargs,
-        ) -> Many: ...
-        @overload
-        def __call__(
-            self: "InPlace[nn.Module | Sequence[nn.Module], P, S_co]",
-            module: Either,
-            *args: P.args,
-            **kwargs: P.kwargs,
-        ) -> Either: ...
-        @overload
         def __call__(self, module: Target, *args: P.args, **kwargs: P.kwargs) -> Target: ...
-        def __call__(self, module: object, *args: object, **kwargs: object) -> object: ...  # type: ignore[misc]
 
 
 class Decorator(Protocol[S_co]):
@@ -73,8 +81,24 @@ class Decorator(Protocol[S_co]):
     def __call__(self, function: F, /) -> Transform[F, S_co]: ...
     @overload
     def __call__(
+        self, function: Callable[Concatenate[nn.Module | Sequence[nn.Module], P], None], /
+    ) -> OnEither[P, S_co]: ...
+    @overload
+    def __call__(
+        self, function: Callable[Concatenate[nn.Module | list[nn.Module], P], None], /
+    ) -> OnOneOrList[P, S_co]: ...
+    @overload
+    def __call__(
+        self, function: Callable[Concatenate[nn.Module, P], None], /
+    ) -> OnOne[P, S_co]: ...
+    @overload
+    def __call__(
+        self, function: Callable[Concatenate[Sequence[nn.Module], P], None], /
+    ) -> OnMany[P, S_co]: ...
+    @overload
+    def __call__(
         self, function: Callable[Concatenate[Target, P], None], /
-    ) -> InPlace[Target, P, S_co]: ...
+    ) -> OnExactly[Target, P, S_co]: ...
     @overload
     def __call__(
         self, function: Callable[P, Result | None], /

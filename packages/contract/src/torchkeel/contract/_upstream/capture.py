@@ -1,13 +1,17 @@
 """Record modules before a transform, to tell what it changed and to put them back.
 
 This runs twice for each transform, so it reads `__dict__` directly, visits each module once and
-builds no names. Names are worked out later, and only if something changed.
+builds no names. Names are worked out later, and only if something changed. Scans and backups are
+flat lists, because every object that the garbage collector tracks brings a full
+collection nearer, and one of those costs more than all of this.
 """
 
 import contextlib
 import functools
+import itertools
+import operator
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -36,43 +40,56 @@ def _chooses_keys(cls: type) -> bool:
 class Scan:
     """The structure under some modules. It keeps them alive, so that its ids stay theirs."""
 
-    __slots__ = ("keys", "modules", "records", "roots", "tensors")
-
     def __init__(self, roots: Sequence[nn.Module]) -> None:
         self.roots = roots
         self.modules = modules = list(roots)
         self.tensors: list[Tensor] = []
-        self.records: dict[int, ModuleRecord] = {}
-        records, seen, custom = self.records, set(map(id, roots)), False
+        # Four runs for each module, those of a ModuleRecord, and where each of them ends.
+        self._facts: list[Any] = []
+        self._ends = ends = [0]
+        facts, seen, custom = self._facts, set(map(id, roots)), False
         for module in modules:
             own = module.__dict__
-            children = []
             for name, child in own["_modules"].items():
                 if child is not None:
-                    children.append((name, key := id(child)))
+                    facts.append((name, key := id(child)))
                     if key not in seen:
                         seen.add(key)
                         modules.append(child)
-            parameters, buffers = own["_parameters"], own["_buffers"]
-            records[id(module)] = (
-                tuple(children),
-                self._record(parameters) if parameters else (),
-                self._record(buffers) if buffers else (),
-                sorted(own["_non_persistent_buffers_set"]) if buffers else (),
-            )
-            if own["_state_dict_hooks"] or _chooses_keys(type(module)):
+            ends.append(len(facts))
+            if parameters := own["_parameters"]:
+                self._record(parameters)
+            ends.append(end := len(facts))
+            if buffers := own["_buffers"]:
+                self._record(buffers)
+                end = len(facts)
+                facts += sorted(own["_non_persistent_buffers_set"])
+            ends += end, len(facts)
+            if own["_state_dict_hooks"] or _chooses_keys(type(module)):  # type: ignore[arg-type]
                 custom = True
         self.keys = self._state_dict_keys() if custom else None
         """Each root's keys, where they do not simply follow from the records."""
 
-    def _record(self, members: dict[str, Tensor | None]) -> tuple[TensorRecord, ...]:
-        found = []
+    def _record(self, members: dict[str, Tensor | None]) -> None:
         for name, t in members.items():
             if t is not None:
                 self.tensors.append(t)
-                shape = t.shape if type(t) is nn.Parameter else tensors.shape(t)
-                found.append((name, id(t), shape, t.dtype, t.requires_grad))
-        return tuple(found)
+                shape = tuple(t.shape) if type(t) is nn.Parameter else tensors.shape(t)
+                self._facts.append((name, id(t), shape, t.dtype, t.requires_grad))
+
+    def is_same(self, other: "Scan") -> bool:
+        return (
+            self._facts == other._facts
+            and self._ends == other._ends
+            and self.keys == other.keys
+            and all(map(operator.is_, self.roots, other.roots))
+        )
+
+    @functools.cached_property
+    def records(self) -> dict[int, ModuleRecord]:
+        """By the module's id."""
+        runs = (self._facts[start:end] for start, end in itertools.pairwise(self._ends))
+        return {id(m): (next(runs), next(runs), next(runs), next(runs)) for m in self.modules}
 
     def _state_dict_keys(self) -> list[list[str]] | None:
         if any(isinstance(module, FullyShardedDataParallel) for module in self.modules):
@@ -86,28 +103,35 @@ class Scan:
 class Backup:
     """Classes, attributes, hooks, members, and each tensor's storage. It copies no tensor data."""
 
-    __slots__ = ("_containers", "_modules", "_tensors")
+    __slots__ = ("_attributes", "_classes", "_containers", "_data", "_kinds", "_scan", "_trained")
 
     def __init__(self, scan: Scan) -> None:
-        self._modules = [(m, type(m), m.__dict__.copy()) for m in scan.modules]
+        self._scan = scan
+        self._classes = list(map(type, scan.modules))
+        self._attributes = [module.__dict__.copy() for module in scan.modules]
         self._containers: dict[int, Any] = {
             id(value): value.copy()
-            for _, _, own in self._modules
+            for own in self._attributes
             for value in own.values()
             if type(value) in _CONTAINERS and value
         }
-        self._tensors = [(t, type(t), t.data, t.requires_grad) for t in scan.tensors]
+        self._kinds = list(map(type, scan.tensors))
+        self._data = [tensor.data for tensor in scan.tensors]
+        self._trained = [tensor.requires_grad for tensor in scan.tensors]
+
+    def _modules(self) -> Iterator[tuple[nn.Module, type, dict[str, Any]]]:
+        return zip(self._scan.modules, self._classes, self._attributes, strict=True)
 
     def under_fsdp(self) -> list[nn.Module]:
         """The modules that FSDP managed when the backup was made."""
         return [
             module
-            for module, cls, own in self._modules
+            for module, cls, own in self._modules()
             if fsdp.MANAGED in own or issubclass(cls, FSDPModule)
         ]
 
     def restore(self) -> None:
-        for module, cls, own in self._modules:
+        for module, cls, own in self._modules():
             if type(module) is not cls:
                 object.__setattr__(module, "__class__", cls)
             module.__dict__.clear()
@@ -118,13 +142,13 @@ class Backup:
                     value.clear()
                     refill = value.extend if type(value) is list else value.update
                     refill(self._containers.get(id(value), ()))
-        for saved in self._tensors:
+        for saved in zip(self._scan.tensors, self._kinds, self._data, self._trained, strict=True):
             _restore_tensor(*saved)
 
 
-def _restore_tensor(tensor: Tensor, cls: type, data: Tensor, requires_grad: bool) -> None:
+def _restore_tensor(tensor: Tensor, cls: Any, data: Tensor, requires_grad: bool) -> None:
     """Take back `tensor.data = ...`, which is how `Module.to` converts."""
-    if cls in _PLAIN or issubclass(cls, nn.parameter.UninitializedTensorMixin):
+    if cls in _PLAIN or issubclass(cls, tensors.LAZY):
         tensor.__class__ = cls
         if tensor.is_leaf:
             tensor.requires_grad = False

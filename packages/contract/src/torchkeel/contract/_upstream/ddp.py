@@ -6,8 +6,10 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._distributed_c10d import Reducer
 from torch.distributed._composable.replicate import DDP as Replicated
 from torch.nn.parallel import DistributedDataParallel
 
@@ -28,11 +30,11 @@ class Replicas:
     reduced: dict[int, Tensor]
     ignored: frozenset[int]
     allows_unused: bool
-    converted: bool
-    """The reduced parameters no longer have the size in bytes that the buckets were built for."""
+    converted: frozenset[int]
+    """Reduced parameters that have lost their hooks, or no longer fit their buckets."""
 
 
-def _reduced(ddp: Any, seen: dict[int, Tensor], count: int) -> dict[int, Tensor]:
+def _reduced(ddp: Any, seen: dict[int, Any], count: int) -> dict[int, Tensor]:
     # torch lists the buckets only by allocating a copy of each, so try without. The reducer owns a
     # C++ reference to each of its parameters: when just `count` have one, those are they.
     referenced = {key: tensor for key, tensor in seen.items() if tensor._use_count() > 1}
@@ -42,15 +44,30 @@ def _reduced(ddp: Any, seen: dict[int, Tensor], count: int) -> dict[int, Tensor]
     return {id(tensor): tensor for bucket in buckets for tensor in bucket.parameters()}
 
 
+def _lost_accumulator(tensor: Any) -> bool:
+    """DDP hooks a parameter's gradient accumulator, which a new dtype or device discards.
+
+    Asking for the accumulator then makes a new one, and that takes a reference to the parameter.
+    """
+    if not tensor.requires_grad or torch.is_inference_mode_enabled():
+        return False
+    references = tensor._use_count()
+    edge = torch.autograd.graph.get_gradient_edge(tensor)
+    return edge is not None and bool(tensor._use_count() > references)
+
+
 def _started(ddp: Any, ignored: set[int]) -> Replicas:
     seen = {id(tensor): tensor for tensor in ddp._module_parameters}
     reduced: dict[int, Tensor] = {}
-    converted = False
+    converted: list[int] = []
     if not ddp._delay_all_reduce_all_params:
         sizes = ddp.logger._get_ddp_logging_data().ints_map
         reduced = _reduced(ddp, seen, sizes["num_parameter_tensors"])
         size = sum(tensor.numel() * tensor.element_size() for tensor in reduced.values())
-        converted = ddp.mixed_precision is None and size != sizes["total_parameter_size_bytes"]
+        if ddp.mixed_precision is None:
+            converted = [key for key, tensor in reduced.items() if _lost_accumulator(tensor)]
+            if not converted and size != sizes["total_parameter_size_bytes"]:
+                converted = list(reduced)
     delayed = {id(tensor): tensor for tensor in ddp._delay_all_reduce_params}
     if names := ddp.parameters_to_ignore:
         named = ddp.module.named_parameters(remove_duplicate=False)
@@ -62,7 +79,7 @@ def _started(ddp: Any, ignored: set[int]) -> Replicas:
         reduced=reduced | delayed,
         ignored=frozenset(ignored - delayed.keys()),
         allows_unused=ddp.find_unused_parameters or ddp.static_graph,
-        converted=converted,
+        converted=frozenset(converted),
     )
 
 
@@ -76,7 +93,9 @@ def replicas(module: nn.Module) -> Replicas:
         ignored = frozenset(id(p) for other in state._init_args[1] for p in other.parameters())
         group = state._init_kwargs.get("process_group") or state._init_kwargs.get("device_mesh")
         world = dist.get_world_size() if dist.is_initialized() else 1
-        return Replicas(group.size() if group else world, False, {}, {}, ignored, False, False)
+        return Replicas(
+            group.size() if group else world, False, {}, {}, ignored, False, frozenset()
+        )
 
 
 def policies(module: nn.Module) -> dict[str, str]:
@@ -129,10 +148,12 @@ class _Census:
         """The wrappers that hold any of these."""
         if not dist.is_initialized():
             return []
-        references = sys.getrefcount(dist.Reducer)
+        references = sys.getrefcount(Reducer)
         if self._stamp != (references, len(self._found)):
             self._search()
             self._stamp = (references, len(self._found))
+        if not self._found:
+            return []
         return [
             ddp
             for ddp, (held, inside) in self._found.items()

@@ -1,13 +1,14 @@
 """A module's own members, torch's wrappers, and the marks that torch's transforms leave."""
 
+import inspect
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.distributed._composable import checkpoint as checkpoint
-from torch.distributed._composable import replicate as replicate
+from torch.distributed._composable.checkpoint_activation import checkpoint as checkpoint
 from torch.distributed._composable.contract import REGISTRY_KEY
+from torch.distributed._composable.replicate import replicate as replicate
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as _activation
 from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -88,3 +89,19 @@ def versions(state_dict: object) -> dict[str, Any] | None:
 
 def set_versions(state_dict: Any, found: Iterable[tuple[str, Any]]) -> None:
     state_dict._metadata = dict(found)
+
+
+def compile_backend(module: nn.Module) -> str | None:
+    """The backend of a compile wrapper or of `Module.compile`: None if neither, "" if unknown."""
+    own = module.__dict__
+    if (compiled := own.get("_compiled_call_impl")) is not None:
+        closure = inspect.getclosurevars(compiled).nonlocals if inspect.isfunction(compiled) else {}
+        context = closure.get("self")
+    elif (context := own.get("dynamo_ctx")) is None:
+        return None
+    backend = getattr(context, "callback", "")
+    if backend is None:
+        return None  # `torch.compiler.disable` uses the same wrapper.
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    return str(getattr(backend, "compiler_name", ""))

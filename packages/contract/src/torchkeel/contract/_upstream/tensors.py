@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DeviceMesh, DTensor, Placement
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+
+LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 
 
 def is_lazy(tensor: Tensor) -> bool:
-    return isinstance(tensor, UninitializedTensorMixin)
+    return isinstance(tensor, LAZY)
 
 
 def shape(tensor: Tensor) -> tuple[int, ...] | None:

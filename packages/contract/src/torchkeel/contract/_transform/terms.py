@@ -1,0 +1,112 @@
+"""Apply a transform once, check what it changed, and undo it if it fails."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from torchkeel.contract import _ledger
+from torchkeel.contract._errors import ContractError
+from torchkeel.contract._transform import conflicts, effects
+from torchkeel.contract._tree import layers, one_module, several_modules
+from torchkeel.contract._upstream.capture import Backup, Scan
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    key: str
+    label: str
+    state_cls: type
+    allowed: frozenset[str]
+
+    def is_applied(self, module: nn.Module) -> bool:
+        return self.key in self._entries(module, "is_applied")
+
+    def state(self, module: nn.Module) -> object:
+        entries = self._entries(module, "state")
+        if self.key not in entries:
+            namesake = any(label == self.label for label, _, _ in entries.values())
+            raise ContractError(
+                f"{self.label}.state: {self.label} was never applied to this "
+                f"{type(module).__name__}; "
+                + (
+                    "another function of that name was: if they are one transform, give it name="
+                    if namesake
+                    else "apply it first, or ask is_applied"
+                )
+            )
+        state = entries[self.key][1]
+        if type(state).__name__ != self.state_cls.__name__ and not isinstance(
+            state, self.state_cls
+        ):
+            raise ContractError(
+                f"{self.label}.state: expected a {self.state_cls.__name__}, found a "
+                f"{type(state).__name__}; two transforms share this name, so rename one"
+            )
+        return state
+
+    def _entries(self, module: nn.Module, method: str) -> dict[str, _ledger.Entry]:
+        if not isinstance(module, nn.Module):
+            one_module(module, f"{self.label}.{method}")
+        return _ledger.read(layers(module)[-1])
+
+    def apply(self, target: object, call: Callable[[object], object]) -> object:
+        inputs = several_modules(target, self.label)
+        if not isinstance(target, nn.Module | Sequence):
+            target = list(inputs)  # Reading it has used up the caller's iterator.
+        chains = [layers(module) for module in inputs]
+        for index, chain in enumerate(chains):
+            if self.key in _ledger.read(chain[-1]):
+                which = f"item {index}, a" if len(inputs) > 1 else "this"
+                raise ContractError(
+                    f"{self.label}: already applied to {which} {type(chain[0]).__name__}; "
+                    "a transform applies once per module"
+                )
+        before = Scan(inputs)
+        backup = Backup(before)
+        if not conflicts.RESHAPING.isdisjoint(self.allowed):
+            conflicts.check_before(self.label, before, backup)
+        state = self.state_cls()
+        try:
+            for chain in chains:
+                entry = (self.label, state, _ledger.torch_transforms(chain))
+                _ledger.write(chain[-1], {**_ledger.read(chain[-1]), self.key: entry})
+            with conflicts.guard(self.label, before):
+                result = call(target)
+            if result is None:
+                result = target
+            outputs = several_modules(result, f"{self.label}: its result")
+            self._check(before, Scan(outputs), backup)
+        except BaseException:
+            backup.restore()
+            if isinstance(target, list):
+                target[:] = inputs
+            raise
+        for chain, output in zip(chains, outputs, strict=True):
+            if output is not chain[0]:
+                self._hand_over(chain[-1], layers(output)[-1])
+        return result if isinstance(result, nn.Module | Sequence) else outputs
+
+    def _hand_over(self, old: nn.Module, new: nn.Module) -> None:
+        """A replacement stands for the original, so it takes on the original's history."""
+        entries = _ledger.read(old)
+        _ledger.write(new, {**entries, **_ledger.read(new), self.key: entries[self.key]})
+
+    def _check(self, before: Scan, after: Scan, backup: Backup) -> None:
+        if len(after.roots) != len(before.roots):
+            raise ContractError(
+                f"{self.label}: expected it to return {len(before.roots)} module(s), found "
+                f"{len(after.roots)}; return one for each that it takes, or None"
+            )
+        if before.is_same(after):
+            return
+        old, new = effects.layout(before), effects.layout(after)
+        if broken := [c for c in effects.changes(old, new) if c.effect not in self.allowed]:
+            needed = list(dict.fromkeys(change.effect for change in broken))
+            raise ContractError(
+                f"{self.label}: made changes that it does not declare, and was undone:\n"
+                + "".join(f"  {change.description}\n" for change in broken)
+                + f"fix the transform, or add {needed} to allow",
+                dict.fromkeys(name for change in broken for name in change.names),
+            )
+        conflicts.check_after(self.label, before, after, backup, old, new)
