@@ -1,0 +1,1 @@
+"""Calls, futures, RRefs and shutdown: all that does not depend on the backend."""

@@ -1,0 +1,57 @@
+"""Which agent the module's functions address.
+
+A process has one worker, except with an in-process backend, where the context decides.
+"""
+
+from __future__ import annotations
+
+import os
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from torchkeel.rpc._errors import RpcError
+
+if TYPE_CHECKING:
+    from torchkeel.rpc._core.agent import Agent
+
+bound: ContextVar[Agent | None] = ContextVar("torchkeel.rpc.agent", default=None)
+served: ContextVar[bool] = ContextVar("torchkeel.rpc.served", default=False)
+"""Whether this runs on behalf of another worker."""
+default: Agent | None = None
+"""The agent of threads that are bound to none."""
+running: list[Agent] = []
+
+
+def find() -> Agent | None:
+    found = bound.get()
+    if found is not None:
+        # What still runs for a closed agent must not act as a later one.
+        return None if found.closed else found
+    return default or (running[0] if len(running) == 1 else None)
+
+
+def agent() -> Agent:
+    found = find()
+    if found is not None:
+        return found
+    if running and bound.get() is None:
+        raise RpcError(
+            "this thread belongs to none of the process's workers; "
+            "start it with target=contextvars.copy_context().run"
+        )
+    raise RpcError(
+        "RPC has not been initialized, or was shut down. Current RPC agent is not set! "
+        "Did you initialize the RPC framework in this process? Call init_rpc first."
+    )
+
+
+def _forget_in_child() -> None:
+    global default
+    for inherited in running:
+        inherited.closed = True
+    running.clear()
+    default = None
+    bound.set(None)
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

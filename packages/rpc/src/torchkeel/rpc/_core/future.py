@@ -1,0 +1,176 @@
+"""The future of a call: torch's, but awaitable, interruptible and true to error types."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import threading
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+import torch
+
+from torchkeel.rpc import _upstream
+from torchkeel.rpc._core.failure import Failure
+from torchkeel.rpc._core.threads import FOREVER, log
+from torchkeel.rpc._errors import RpcError
+
+T = TypeVar("T")
+S = TypeVar("S")
+
+_Callback = tuple[contextvars.Context, Callable[[Any], Any], "Future[Any] | None"]
+
+
+class Future(torch.futures.Future[T]):
+    """Callbacks run in order, each in a copy of the context in which it was added."""
+
+    failure: Failure | None = None
+    _value: Any = None
+    _done = False
+    _callbacks: list[_Callback] | None = None
+    _waiters: list[threading.Lock] | None = None
+
+    def __init__(self) -> None:
+        _upstream.init_future(self)
+        self._lock = threading.Lock()
+
+    def done(self) -> bool:
+        return self._done
+
+    def wait(self) -> T:
+        if not self._done:
+            self.join(FOREVER)
+        if self.failure is not None:
+            raise self.failure.error()
+        return self._value  # type: ignore[no-any-return]
+
+    def value(self) -> T:
+        if not self._done:
+            raise RpcError("the future is not done yet; call wait() instead of value()")
+        return self.wait()
+
+    def join(self, timeout: float) -> bool:
+        """Wait without raising. Returns whether it is done."""
+        with self._lock:
+            if self._done:
+                return True
+            waiter = threading.Lock()
+            waiter.acquire()
+            self._waiters = [*(self._waiters or ()), waiter]
+        if waiter.acquire(timeout=min(max(timeout, 0), FOREVER)):
+            return True
+        with self._lock:
+            self._waiters = [other for other in self._waiters or () if other is not waiter]
+        return self._done
+
+    def then(self, callback: Callable[[Any], S]) -> Future[S]:
+        child: Future[S] = Future()
+        self._add(callback, child)
+        return child
+
+    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
+        self._add(callback, None)
+
+    def set_result(self, result: T) -> None:
+        self._set(result, None)
+
+    def set_exception(self, result: Any) -> None:
+        if not isinstance(result, Exception):
+            raise TypeError(f"set_exception: expected an Exception, found {result!r}")
+        self._set(None, Failure(result))
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if not self._done:
+            loop, finished = asyncio.get_running_loop(), asyncio.Event()
+
+            def wake(_: object) -> None:
+                with contextlib.suppress(RuntimeError):  # The loop may have closed.
+                    loop.call_soon_threadsafe(finished.set)
+
+            self._add(wake, None)
+            yield from finished.wait().__await__()
+        return self.wait()
+
+    def settle(self, value: Any, failure: Failure | None = None) -> bool:
+        """Complete it and run the callbacks, unless it is done already."""
+        callbacks = self._mark(value, failure)
+        if callbacks:
+            _run(self, callbacks)
+        return callbacks is not None
+
+    def _set(self, value: Any, failure: Failure | None) -> None:
+        if not self.settle(value, failure):
+            raise RpcError("Future can only be marked completed once")
+
+    def _mark(self, value: Any, failure: Failure | None) -> list[_Callback] | None:
+        with self._lock:
+            if self._done:
+                return None
+            self._value, self.failure, self._done = value, failure, True
+        callbacks = self._callbacks
+        if callbacks:
+            self._callbacks = None
+        for waiter in self._waiters or ():
+            waiter.release()
+        _upstream.complete_future(self, value, failure and failure.throw)
+        return callbacks or []
+
+    def _add(self, callback: Callable[[Any], Any], child: Future[Any] | None) -> None:
+        if not callable(callback):
+            raise TypeError(f"incompatible function arguments: {callback!r} is not callable")
+        entry = (contextvars.copy_context(), callback, child)
+        with self._lock:
+            if not self._done:
+                if self._callbacks is None:
+                    self._callbacks = []
+                self._callbacks.append(entry)
+                return
+        _run(self, [entry])
+
+
+def _run(first: Future[Any], callbacks: list[_Callback]) -> None:
+    # A loop, since a chain of `then` may be longer than the stack allows.
+    work = [(first, entry) for entry in reversed(callbacks)]
+    while work:
+        future, (context, callback, child) = work.pop()
+        value = failure = None
+        try:
+            value = context.run(callback, future)
+        except Exception as error:
+            if child is None:
+                log.exception("a future's callback failed")
+            else:
+                failure = _callback_failure(error, future.failure)
+        if child is not None:
+            work.extend((child, entry) for entry in reversed(child._mark(value, failure) or ()))
+
+
+def _callback_failure(error: Exception, parent: Failure | None) -> Failure:
+    """A call's error keeps its type. The callback's own becomes a RuntimeError, as in torch."""
+    failure = Failure.caught(error, "in a future's callback")
+    if parent is not None and parent.is_like(error):
+        return parent
+    if not isinstance(error, RuntimeError) and not Failure.came_from_afar(error):
+        failure = Failure(RpcError(f"a callback raised {error!r}"), failure.origin)
+    failure.unseen = "a future's callback"
+    return failure
+
+
+def wait_all(futures: list[Any]) -> list[Any]:
+    """As `torch.futures.wait_all`, but a failed call of ours ends the wait at once."""
+    futures = list(futures)
+    over: Future[None] = Future()
+
+    def on_done(future: Future[Any]) -> None:
+        if future.failure is not None:
+            over.settle(None, future.failure)
+
+    collected = torch.futures.collect_all(futures)
+    for future in futures:
+        if isinstance(future, Future):
+            future.add_done_callback(on_done)
+    collected.add_done_callback(lambda _: over.settle(None))  # type: ignore[arg-type]
+    over.wait()
+    collected.wait()
+    return [future.wait() for future in futures]

@@ -1,0 +1,31 @@
+"""The mark of a function that answers with a future."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# torch's decorator sets the same attribute, so that either one works.
+_MARK = "_wrapped_async_rpc_function"
+
+
+def async_execution(fn: Callable[P, R]) -> Callable[P, R]:
+    """Mark a function that returns a `torch.futures.Future`: its caller gets the future's value.
+
+    No thread is held meanwhile. Put it below `@staticmethod` or `@classmethod`.
+    """
+
+    @functools.wraps(fn)
+    def marked(*args: P.args, **kwargs: P.kwargs) -> R:
+        return fn(*args, **kwargs)
+
+    setattr(marked, _MARK, fn)
+    return marked
+
+
+def is_async(fn: object) -> bool:
+    while type(fn) is functools.partial:
+        fn = fn.func
+    return hasattr(fn, _MARK)

@@ -1,0 +1,192 @@
+"""Values to buffers and back: pickle, or cloudpickle where pickle fails."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+import types
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from torchkeel.rpc import _upstream
+from torchkeel.rpc._core import tensors
+from torchkeel.rpc._errors import RpcError
+
+NO_TORCHSCRIPT = (
+    "TorchScript is out of scope for torchkeel.rpc: expected a Python function or module, "
+    "found {}; remove torch.jit.script, or call the scripted code from a plain function"
+)
+
+
+class Reference:
+    """The base of RRef. References travel beside the pickle, so they count even if it fails."""
+
+    __slots__ = ()
+
+
+class Linker(Protocol):
+    """Ties tensors to their copies on one other worker, for distributed autograd."""
+
+    def sending(self, tensor: Tensor) -> int | None: ...
+
+    def received(self, tensor: Tensor, link: int, leaf: bool) -> Tensor: ...
+
+
+class Cargo:
+    """What one message needs besides its pickle."""
+
+    __slots__ = ("buffers", "devices", "linker", "references")
+
+    def __init__(self, devices: tensors.DeviceMap | None, linker: Linker | None) -> None:
+        self.devices = devices
+        self.linker = linker
+        self.references: list[Any] = []
+        self.buffers: list[memoryview] = []
+
+    def keeps_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        view = buffer.raw()
+        if view.nbytes < tensors.OUT_OF_BAND:
+            return True
+        self.buffers.append(view)
+        return False
+
+
+_unpacking: ContextVar[Cargo | None] = ContextVar("torchkeel.rpc.cargo", default=None)
+
+
+def _reference(index: int) -> Any:
+    cargo = _unpacking.get()
+    assert cargo is not None
+    return cargo.references[index]
+
+
+def _dress(data: Tensor, device: str, kind: type | None, grad: bool, link: int | None) -> Tensor:
+    """Give bare data the device, class and place in autograd that its original had."""
+    cargo = _unpacking.get()
+    target = torch.device(device)
+    if target != data.device:
+        data = tensors.move(data, target)
+    linker = cargo.linker if cargo is not None and link is not None else None
+    # A parameter stays a leaf, so that a module that was sent can still be trained.
+    leaf = linker is None or (kind is not None and issubclass(kind, torch.nn.Parameter))
+    if leaf:
+        data = _upstream.make_leaf(kind, data, grad) if kind else data.requires_grad_(grad)
+    if linker is not None and link is not None:
+        data = linker.received(data, link, leaf)
+    return data.as_subclass(kind) if kind and not leaf else data
+
+
+def _set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+class _Reducers:
+    cargo: Cargo
+    _bare: Tensor | None = None
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is types.FunctionType or kind is type:
+            return NotImplemented
+        if isinstance(value, Tensor):
+            return self._tensor(value)
+        if isinstance(value, Reference):
+            self.cargo.references.append(value)
+            return _reference, (len(self.cargo.references) - 1,)
+        if isinstance(value, _upstream.SCRIPTED):
+            raise RpcError(NO_TORCHSCRIPT.format(f"a {kind.__name__}"))
+        if isinstance(value, _upstream.OPERATORS):
+            return _upstream.operator, (str(value),)
+        return NotImplemented
+
+    def _tensor(self, tensor: Tensor) -> Any:
+        kind, cargo, grad = type(tensor), self.cargo, tensor.requires_grad
+        if tensor is self._bare:
+            return tensors.reduce(tensor) if kind is Tensor else NotImplemented
+        if kind is Tensor and tensor.is_cpu and not (grad or cargo.devices or tensor.__dict__):
+            return tensors.reduce(tensor)
+        link = cargo.linker.sending(tensor) if grad and cargo.linker is not None else None
+        opaque = _upstream.pickles_itself(kind)
+        if opaque and link is None:
+            return NotImplemented
+        bare = tensor.detach() if opaque else _upstream.bare(tensor)
+        self._bare = bare if bare.is_meta else bare.cpu()
+        device = cargo.devices.get(tensor.device, tensor.device) if cargo.devices else tensor.device
+        args = (self._bare, str(device), None if opaque or kind is Tensor else kind, grad, link)
+        attributes = None if opaque else vars(tensor) or None
+        return _dress, args, attributes, None, None, _set_attributes
+
+
+class _Pickler(_Reducers, pickle.Pickler):
+    pass
+
+
+class _CloudPickler(_Reducers, cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | types.FunctionType) and _has_a_name(value):
+            # cloudpickle would copy what `__main__` defines, and the callee's own would go unused.
+            return NotImplemented
+        reduced = _Reducers.reducer_override(self, value)
+        if reduced is NotImplemented:
+            return cloudpickle.Pickler.reducer_override(self, value)
+        return reduced
+
+
+def _has_a_name(value: Any) -> bool:
+    if value.__module__ not in ("__main__", "__mp_main__"):
+        return False
+    found: object = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is value
+
+
+def dumps(value: object, cargo: Cargo) -> bytes:
+    """Large buffers and references go to `cargo`. The buffers are not copied."""
+    file = io.BytesIO()
+    pickler: _Pickler | _CloudPickler = _Pickler(file, 5, buffer_callback=cargo.keeps_in_band)
+    pickler.cargo = cargo
+    try:
+        pickler.dump(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        cargo.buffers.clear()
+        cargo.references.clear()
+        file = io.BytesIO()
+        pickler = _CloudPickler(file, 5, buffer_callback=cargo.keeps_in_band)
+        pickler.cargo = cargo
+        pickler.dump(value)
+    return file.getvalue()
+
+
+def dumps_plainly(value: object) -> bytes:
+    """One self-contained pickle, for `pickle.loads`."""
+    file = io.BytesIO()
+    pickler = _CloudPickler(file, 5)
+    pickler.cargo = Cargo(None, None)
+    pickler.dump(value)
+    if pickler.cargo.references:
+        raise pickle.PicklingError("an RRef cannot travel here")
+    return file.getvalue()
+
+
+def loads(data: Any, buffers: Sequence[Any], cargo: Cargo | None) -> Any:
+    if buffers:
+        buffers = [bytearray(part) if memoryview(part).readonly else part for part in buffers]
+    token = _unpacking.set(cargo)
+    try:
+        return pickle.loads(data, buffers=buffers)
+    except (AttributeError, ImportError) as error:
+        if isinstance(error, AttributeError) and "Can't get attribute" not in str(error):
+            raise
+        raise RpcError(
+            f"{error}; the RPC pickler does not serialize the code of a function or class that "
+            "has an importable name, so define it on both workers"
+        ) from error
+    finally:
+        _unpacking.reset(token)

@@ -1,0 +1,104 @@
+"""Tensors as pickle sees them: a few numbers, and the bytes, which stay out of band if many."""
+
+import ctypes
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from torchkeel.rpc import _upstream
+from torchkeel.rpc._errors import RpcError
+
+OUT_OF_BAND = 1 << 15
+"""From this many bytes on, a buffer is a part of its own, and its tensor uses it in place."""
+
+_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+# `Tensor.numpy()` would lack many dtypes, and forbid resizing the caller's tensor ever after.
+_Memory = ctypes.c_char * (1 << 46)
+_BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
+_BY_COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
+_LAYOUTS = {str(layout): layout for layout in (*_BY_ROWS, *_BY_COLUMNS)}
+_CPU = torch.device("cpu")
+
+DeviceMap = Mapping[torch.device, torch.device]
+
+
+def reduce(tensor: torch.Tensor) -> Any:
+    """For a plain CPU or meta tensor that needs no gradient."""
+    layout = tensor.layout
+    if layout is torch.strided and tensor.is_cpu and not (tensor.is_nested or tensor.is_quantized):
+        return _reduce_strided(tensor)
+    shape = None if tensor.is_nested else tuple(tensor.shape)
+    if layout is torch.sparse_coo:
+        return _coo, (*_upstream.coo_parts(tensor), shape, tensor.is_coalesced())
+    if layout in _BY_ROWS:
+        indices = (tensor.crow_indices(), tensor.col_indices())
+        return _compressed, (*indices, tensor.values(), shape, str(layout))
+    if layout in _BY_COLUMNS:
+        indices = (tensor.ccol_indices(), tensor.row_indices())
+        return _compressed, (*indices, tensor.values(), shape, str(layout))
+    if tensor.is_mkldnn:
+        return torch.Tensor.to_mkldnn, (tensor.to_dense(),)
+    return NotImplemented
+
+
+def _reduce_strided(tensor: torch.Tensor) -> Any:
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    size = tensor.nbytes
+    if size and not tensor.is_contiguous():
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        span = (1 + sum((length - 1) * step for length, step in steps)) * tensor.itemsize
+        if span > 2 * size + 1024:  # Such as a column of a large matrix.
+            tensor = tensor.contiguous()
+        else:
+            size = span
+    address = tensor.data_ptr()
+    data: object
+    if size and not address:
+        raise RpcError("cannot send a tensor whose storage is freed or absent")
+    if size < OUT_OF_BAND:
+        data = ctypes.string_at(address, size)
+    else:
+        memory = _Memory.from_address(address)
+        memory.owner = tensor  # type: ignore[attr-defined]
+        data = pickle.PickleBuffer(memoryview(memory).cast("B")[:size])
+    return _strided, (data, _NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride())
+
+
+def _strided(data: Any, name: str, shape: tuple[int, ...], stride: tuple[int, ...]) -> torch.Tensor:
+    dtype = _DTYPES[name]
+    if type(data) is bytes:
+        tensor = torch.empty_strided(shape, stride, dtype=dtype, device=_CPU)
+        ctypes.memmove(tensor.data_ptr(), data, len(data))
+        return tensor
+    tensor = torch.frombuffer(data, dtype=dtype)
+    if tensor.data_ptr() % 16:
+        tensor = torch.frombuffer(bytearray(data), dtype=dtype)
+    return tensor.as_strided_(shape, stride)
+
+
+def _coo(indices: Any, values: Any, shape: tuple[int, ...], coalesced: bool) -> torch.Tensor:
+    with torch.sparse.check_sparse_tensor_invariants(False):
+        return torch.sparse_coo_tensor(
+            indices, values, shape, device=values.device, is_coalesced=coalesced
+        )
+
+
+def _compressed(first: Any, second: Any, values: Any, shape: Any, layout: str) -> torch.Tensor:
+    with torch.sparse.check_sparse_tensor_invariants(False):
+        return torch.sparse_compressed_tensor(
+            first, second, values, shape, layout=_LAYOUTS[layout], device=values.device
+        )
+
+
+def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    try:
+        return tensor.to(device)
+    except (RuntimeError, AssertionError) as error:
+        raise RpcError(
+            f"a tensor is meant for {device}, which this worker cannot use ({error}); "
+            "send it from the CPU, or give the caller a device map"
+        ) from None

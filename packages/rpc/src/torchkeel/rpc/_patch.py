@@ -1,0 +1,164 @@
+"""Make torch's names for RPC point here, whether or not torch still has them."""
+
+from __future__ import annotations
+
+import enum
+import importlib
+import importlib.machinery
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from torchkeel.rpc import _api, _upstream
+from torchkeel.rpc._core import barrier, current, future
+from torchkeel.rpc._core.marks import async_execution
+from torchkeel.rpc._core.peers import WorkerInfo
+from torchkeel.rpc._core.rref import RRef
+from torchkeel.rpc._errors import RpcError
+from torchkeel.rpc._options import RpcBackendOptions, TensorPipeRpcBackendOptions
+from torchkeel.rpc._training import api as autograd
+from torchkeel.rpc._training.optimizer import DistributedOptimizer
+from torchkeel.rpc._training.remote_module import RemoteModule
+
+_RPC = "torch.distributed.rpc"
+_lock = threading.RLock()
+_patched = False
+
+
+class BackendType(enum.Enum):
+    TENSORPIPE = "socket"
+
+
+def patch_torch() -> None:
+    """Make torch's RPC, distributed autograd, `DistributedOptimizer` and `RemoteModule` ours.
+
+    Call it in each process, before `from torch.distributed.rpc import ...`; a module imported as
+    a whole is patched in place. Modules that torch lacks are supplied. It cannot be undone, and a
+    second call does nothing.
+    """
+    global _patched
+    with _lock:
+        if not _patched:
+            _patch_rpc()
+            _patch_training()
+            _upstream.tell_torchscript_of(RRef)
+            torch.futures.wait_all = future.wait_all
+            _patched = True
+
+
+def _patch_rpc() -> None:
+    functions = (_api.rpc_sync, _api.rpc_async, _api.remote, _api.shutdown, _api.get_worker_info)
+    api: dict[str, Any] = {function.__name__: function for function in functions}
+    api |= {"RRef": RRef, "PyRRef": RRef, "WorkerInfo": WorkerInfo}
+    api |= {"get_rpc_timeout": _api.get_rpc_timeout}
+    options = {"TensorPipeRpcBackendOptions": TensorPipeRpcBackendOptions}
+    # Private in torch, but used by its tutorials and by libraries.
+    private = {
+        "_is_current_rpc_agent_set": lambda: current.find() is not None,
+        "_get_current_rpc_agent": _AgentView,
+        "_set_rpc_timeout": lambda seconds: setattr(current.agent(), "rpc_timeout", seconds),
+    }
+    package = _module(_RPC)
+    backends = getattr(package, "BackendType", BackendType)
+    _put(
+        _RPC,
+        **api,
+        **options,
+        **private,
+        init_rpc=_api.init_rpc,
+        is_available=lambda: True,
+        RpcBackendOptions=RpcBackendOptions,
+        BackendType=backends,
+    )
+    collectives = {"_barrier": _barrier, "_wait_all_workers": _barrier, "_all_gather": _all_gather}
+    _put(f"{_RPC}.api", **api, **private, **collectives)
+    _put(f"{_RPC}.options", **options)
+    _put(f"{_RPC}.functions", async_execution=async_execution)
+    _put(
+        f"{_RPC}.constants",
+        DEFAULT_RPC_TIMEOUT_SEC=60.0,
+        DEFAULT_INIT_METHOD="env://",
+        DEFAULT_SHUTDOWN_TIMEOUT=0,
+        DEFAULT_NUM_WORKER_THREADS=16,
+        UNSET_RPC_TIMEOUT=-1.0,
+    )
+    _put(
+        f"{_RPC}.backend_registry",
+        BackendType=backends,
+        construct_rpc_backend_options=_construct_options,
+        register_backend=_refuse_torchs_registry,
+    )
+
+
+def _patch_training() -> None:
+    _put(
+        "torch.distributed.autograd",
+        context=autograd.context,
+        backward=autograd.backward,
+        get_gradients=autograd.get_gradients,
+        is_available=lambda: True,
+    )
+    for package, home, value in (
+        ("torch.distributed.optim", "optimizer", DistributedOptimizer),
+        ("torch.distributed.nn", "api.remote_module", RemoteModule),
+    ):
+        # torch's own would compile TorchScript against its RPC when imported.
+        if f"{package}.{home}" not in sys.modules or sys.modules[f"{package}.{home}"] is None:
+            vars(_supply(f"{package}.{home}"))[value.__name__] = value
+        _put(package, **{value.__name__: value})
+        _put(f"{package}.{home}", **{value.__name__: value})
+
+
+def _put(module: str, /, **values: object) -> None:
+    names = vars(_module(module))
+    names.update(values)
+    if "__all__" in names:
+        public = [name for name in values if not name.startswith("_")]
+        names["__all__"] = list(dict.fromkeys([*names["__all__"], *public]))
+
+
+def _module(name: str) -> types.ModuleType:
+    parent_name, _, child = name.rpartition(".")
+    parent = _module(parent_name) if parent_name != "torch" else torch
+    try:
+        module = importlib.import_module(name)
+    except (ImportError, AttributeError):
+        module = _supply(name)
+    setattr(parent, child, module)
+    return module
+
+
+def _supply(name: str) -> types.ModuleType:
+    module = sys.modules[name] = types.ModuleType(name, "Supplied by torchkeel.rpc.patch_torch().")
+    module.__spec__ = importlib.machinery.ModuleSpec(name, None, is_package=True)
+    module.__path__ = []
+    return module
+
+
+def _construct_options(
+    backend: object, rpc_timeout: float = 60.0, init_method: str = "env://", **options: Any
+) -> RpcBackendOptions:
+    return TensorPipeRpcBackendOptions(rpc_timeout=rpc_timeout, init_method=init_method, **options)
+
+
+def _refuse_torchs_registry(*args: object, **kwargs: object) -> None:
+    raise RpcError("torch's agents cannot run here; use torchkeel.rpc.register_backend")
+
+
+def _all_gather(
+    obj: object, worker_names: Iterable[str] | None = None, timeout: float = -1
+) -> dict[str, Any]:
+    return barrier.all_gather(current.agent(), obj, worker_names, timeout)
+
+
+def _barrier(worker_names: Iterable[str] | None = None, timeout: float = 0) -> None:
+    _all_gather(None, worker_names, timeout)
+
+
+class _AgentView:
+    get_worker_info: Callable[..., WorkerInfo] = staticmethod(_api.get_worker_info)
+    get_worker_infos: Callable[..., list[WorkerInfo]] = staticmethod(_api.list_workers)

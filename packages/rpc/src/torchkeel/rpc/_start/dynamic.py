@@ -1,0 +1,125 @@
+"""Joining a dynamic group.
+
+The store holds a roster of cards. A newcomer adds its own in one atomic step, and greets those who
+were there before; later ones will greet it. So every pair meets, and of two workers with one name
+the later gives way, unless the earlier turns out to be dead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+
+from torchkeel.rpc._core.agent import Agent
+from torchkeel.rpc._core.membership import ANNOUNCE, INTRODUCE
+from torchkeel.rpc._core.peers import Contact
+from torchkeel.rpc._core.threads import log
+from torchkeel.rpc._errors import InitError
+from torchkeel.rpc._start import card as cards
+from torchkeel.rpc._start.board import Board
+from torchkeel.rpc._start.card import Card
+
+_HEADING = "roster"
+_PATIENCE = 5.0
+"""For a member's answer. A slower one is busy or frozen, and reads the greeting when it can."""
+
+
+class Member:
+    def __init__(self, agent: Agent, board: Board, mine: Card, key: bytes) -> None:
+        self._agent = agent
+        self._board = board
+        self._mine = mine
+        self._key = key
+        self._text = mine.signed(key)
+        self._closed = threading.Event()
+        self._rejoining: threading.Thread | None = None
+
+    def join(self) -> None:
+        board, mine, membership = self._board, self._mine, self._agent.membership
+        earlier: dict[str, Card] = {}
+
+        def enlist(lines: list[str]) -> list[str]:
+            earlier.clear()
+            for line in lines:
+                if line != self._text and not cards.read(line).is_dead():
+                    earlier[line] = cards.accept(line, mine, self._key)
+            return [*earlier, self._text]
+
+        self._edit(enlist)
+        known = {
+            line: membership.add(card.peer, named=False)
+            for line, card in earlier.items()
+            if card.incarnation not in membership.former
+        }
+        contacts = list(known.values())
+        rivals = [c for c in contacts if c.peer.name == mine.name or c.peer.rank == mine.rank]
+        membership.greet(contacts, INTRODUCE)
+        silent = membership.await_answers(rivals, INTRODUCE, board.deadline)
+        for rival in rivals:
+            if not rival.lost:
+                what = (
+                    f"name {mine.name!r}" if rival.peer.name == mine.name else f"rank {mine.rank}"
+                )
+                state = "is silent, but not yet lost" if rival in silent else "is alive"
+                raise InitError(f"the {what} is not unique: {rival} has it and {state}")
+        silent = membership.await_answers(contacts, INTRODUCE, self._soon())
+        membership.greet(contacts, ANNOUNCE)
+        answering = [contact for contact in contacts if contact not in silent]
+        membership.await_answers(answering, ANNOUNCE, self._soon())
+        for contact in contacts:
+            membership.name_if_free(contact)
+        if dead := {line for line in earlier if line not in known or known[line].lost}:
+            self._edit(lambda lines: [line for line in lines if line not in dead])
+        board.rest()
+
+    def on_loss(self, contact: Contact) -> None:
+        """Rank 0 may have taken the store with it. Its successor must find us in the new one."""
+        if contact.peer.rank == 0 and self._board.place.master and not self._board.hosts:
+            if self._rejoining is None or not self._rejoining.is_alive():
+                self._rejoining = threading.Thread(
+                    target=self._rejoin, name="torchkeel-rpc-rejoin", daemon=True
+                )
+                self._rejoining.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._rejoining is not None:
+            self._rejoining.join(5)
+        board = self._board
+        board.deadline = time.monotonic()
+        if self._rejoining is None or not self._rejoining.is_alive():
+            with contextlib.suppress(InitError):
+                if board.is_open and board.is_reachable():
+                    left = self._edit(lambda lines: [x for x in lines if x != self._text])
+                    board.close(abandon=not left)
+            board.close()
+
+    def _rejoin(self) -> None:
+        place = self._board.place
+        while not self._closed.wait(0.2):
+            self._board.close()
+            if not self._board.is_reachable():
+                continue
+            try:
+                self._board = Board(place, time.monotonic() + 1)
+                self.join()
+            except InitError as error:
+                log.debug("%s could not yet rejoin the roster: %s", self._agent.me, error)
+            else:
+                return
+
+    def _soon(self) -> float:
+        return time.monotonic() + _PATIENCE
+
+    def _edit(self, change: Callable[[list[str]], list[str]]) -> list[str]:
+        found = self._board.get("roster") or ""
+        while True:
+            lines = change(found.splitlines()[1:])
+            wanted = "\n".join([_HEADING, *lines])
+            if (now := self._board.swap("roster", found, wanted)) == wanted:
+                return lines
+            if time.monotonic() > self._board.deadline + 2:
+                raise InitError(f"the roster in {self._board} kept changing; try again")
+            found = now

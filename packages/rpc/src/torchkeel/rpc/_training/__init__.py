@@ -1,0 +1,1 @@
+"""Distributed autograd, the distributed optimizer and remote modules."""

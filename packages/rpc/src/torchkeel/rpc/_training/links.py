@@ -1,0 +1,115 @@
+"""The two ends of a tensor's crossing, as nodes in each worker's local graph.
+
+Each tensor has a link of its own, so an unused result costs nothing in backward and gives no zero
+gradient. A link's number is a logical time: it exceeds that of every link that it depends on.
+"""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torchkeel.rpc import _upstream
+from torchkeel.rpc._core.peers import Contact
+from torchkeel.rpc._errors import RpcError
+
+if TYPE_CHECKING:
+    from torchkeel.rpc._training.contexts import Context
+
+_CPU = torch.device("cpu")
+
+running = threading.local()
+"""`running.part` is the backward pass that this thread's engine is in."""
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a received tensor's gradient goes."""
+
+    context_id: int
+    sender: Contact
+    link: int
+
+    def foreign(self) -> RpcError:
+        return RpcError(
+            f"backward reached a tensor that came from {self.sender} in autograd context "
+            f"{self.context_id}; use autograd.backward with that context, or detach the tensor"
+        )
+
+
+class Send(torch.autograd.Function):
+    """Its output is only a handle. In backward, it waits for the receiver's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, link: int) -> Tensor:
+        ctx.link, ctx.device = link, tensor.device
+        return torch.empty((), device=_CPU)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, None]:
+        gradient = running.part.take(ctx.link)
+        return None if gradient is None else gradient.to(ctx.device), None
+
+
+class Receive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, boxed: list[Tensor], origin: Origin) -> Tensor:
+        # Boxed, so that the result is no view of an input, and may be changed in place.
+        ctx.origin = origin
+        ctx.set_materialize_grads(False)
+        return boxed[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None, None]:
+        part = getattr(running, "part", None)
+        if part is None or part.context.id != ctx.origin.context_id:
+            raise ctx.origin.foreign()
+        part.give(ctx.origin, gradient)
+        return None, None, None
+
+
+class Linker:
+    """For one call, on either side: ties the tensors of the question and of the answer."""
+
+    __slots__ = ("_context", "_grad", "_other")
+
+    def __init__(self, context: Context, other: Contact, grad: bool) -> None:
+        self._context = context
+        self._other = other
+        self._grad = grad
+
+    def describe(self) -> tuple[int, int, bool]:
+        """Call this once the call is certain to be sent."""
+        self._context.count_call(self._other)
+        return self._context.id, self._context.creator, self._grad
+
+    def sending(self, tensor: Tensor) -> int | None:
+        context = self._context
+        if not self._grad or context.closed:
+            return None
+        link = context.tick()
+        if torch.is_grad_enabled():
+            handle = Send.apply(tensor, link)
+        else:
+            with torch.enable_grad():
+                handle = Send.apply(tensor, link)
+        _upstream.set_priority(handle.grad_fn, link)
+        context.sends[link] = (handle, self._other)
+        # If nothing has come in yet, nothing can lie upstream on another worker.
+        return link if context.has_received else -link
+
+    def received(self, tensor: Tensor, link: int, leaf: bool) -> Tensor:
+        context = self._context
+        context.witness(abs(link))
+        origin = Origin(context.id, self._other, link)
+        if leaf:
+            context.received_leaves[tensor] = origin
+            return tensor
+        if torch.is_grad_enabled():
+            return Receive.apply(context.anchor, [tensor], origin)  # type: ignore[no-any-return]
+        with torch.enable_grad():
+            return Receive.apply(context.anchor, [tensor], origin)  # type: ignore[no-any-return]

@@ -1,0 +1,5 @@
+"""Decorators for functions that are called remotely."""
+
+from torchkeel.rpc._core.marks import async_execution
+
+__all__ = ["async_execution"]

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _a_key_that_is_not_in_the_home_folder(monkeypatch):
+    monkeypatch.setenv("TORCHKEEL_RPC_KEY", "a key for tests, long enough to need no stretching")
