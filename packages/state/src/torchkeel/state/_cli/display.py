@@ -1,0 +1,110 @@
+"""What the command prints. Text from files and names is always shown as text."""
+
+import contextlib
+import itertools
+import json
+import re
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+from rich.text import Text
+
+from torchkeel.state._errors import StateError
+from torchkeel.state._values import spans
+
+
+def plain(text: object) -> str:
+    """With arguments spelt as options, and control characters spelt out."""
+    options = re.sub(r"`([a-z_]+)`", lambda m: "--" + m[1].replace("_", "-"), str(text))
+    options = options.replace("--sampler-drop-last as true or false", "--[no-]sampler-drop-last")
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in options)
+
+
+def say(text: object, style: str = "", stderr: bool = False) -> None:
+    Console(stderr=stderr, soft_wrap=True).print(Text(plain(text), style))
+
+
+def emit(result: dict[str, Any]) -> None:
+    print(json.dumps(result, indent=2))
+
+
+@contextlib.contextmanager
+def running() -> Iterator[Callable[[str, int, int], None]]:
+    """Show progress and warnings, turn a refusal into exit code 2, and clean up on SIGTERM."""
+    console = Console(stderr=True)
+    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
+    task = bar.add_task("starting", total=None)
+
+    def advance(label: str, done: int, total: int) -> None:
+        bar.update(task, description=label, completed=done, total=total)
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            stack.callback(signal.signal, signal.SIGTERM, before)
+        caught = stack.enter_context(warnings.catch_warnings(record=True))
+        warnings.simplefilter("always", UserWarning)
+        warnings.filterwarnings("ignore", ".*set_vital.*")
+        try:
+            with bar if console.is_terminal else contextlib.nullcontext():
+                yield advance
+        except StateError as error:
+            say(f"error: {error}", "red", stderr=True)
+            raise typer.Exit(2) from None
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        say(f"warning: {message}", "yellow", stderr=True)
+
+
+def show_loader(loader: dict[str, Any]) -> None:
+    facts = [
+        loader["dataset"],
+        loader["sampler"],
+        loader["world_size"] and f"{loader['world_size']} ranks",
+        loader["epoch"] is not None and f"epoch {loader['epoch']}",
+        loader["samples_consumed"] is not None and f"{loader['samples_consumed']} samples consumed",
+    ]
+    say(f"{loader['key']}: {', '.join(fact for fact in facts if fact)}", "bold")
+    table = Table("ranks", "batches", "samples", "workers")
+    for cells, ranks in itertools.groupby(loader["ranks"], _cells):
+        names = spans(rank["rank"] for rank in ranks)
+        table.add_row(names, *(Text("\n".join(map(plain, cell))) for cell in cells))
+    Console().print(table)
+    show_notes("assumed", loader["assumptions"])
+    show_notes("problem", loader["problems"], "red")
+
+
+def _cells(rank: dict[str, Any]) -> list[list[str]]:
+    batches = str(rank["batches_yielded"])
+    if rank["finished"]:
+        batches += " (finished)"
+    elif rank["steps_since_snapshot"]:
+        batches += f" ({rank['steps_since_snapshot']} since the snapshot)"
+    workers = []
+    for worker in rank["workers"]:
+        parts = [
+            worker["batches"] is not None and f"{worker['batches']} batches",
+            worker["ended"] and "ended",
+            worker["state"],
+        ]
+        name = worker["id"] if rank["num_workers"] else "none"
+        workers.append(f"{name}: {', '.join(part for part in parts if part)}")
+    return [[batches], ["?" if rank["samples"] is None else str(rank["samples"])], workers]
+
+
+def show_notes(label: str, notes: list[str], style: str = "") -> None:
+    for note in notes:
+        say(f"{label}: {note}", style)
+
+
+def show_counts(counts: dict[str, Any]) -> None:
+    table = Table(*counts)
+    table.add_row(*map(str, counts.values()))
+    Console().print(table)

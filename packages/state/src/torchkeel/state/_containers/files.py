@@ -1,0 +1,134 @@
+"""Files that `torch.save` or `pickle.dump` wrote."""
+
+import contextlib
+import io
+import mmap
+import pickle
+import warnings
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchkeel.state import _upstream
+from torchkeel.state._containers import pickles
+from torchkeel.state._errors import StateError
+from torchkeel.state._model.loader import MARKER
+
+_ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
+_OLD_TORCH = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)[2:-1]
+MAX_PICKLE_BYTES = 2**31
+
+
+@contextlib.contextmanager
+def reading(place: object) -> Iterator[None]:
+    """Turn whatever a damaged or hostile file provokes into a `StateError`."""
+    try:
+        yield
+    except StateError:
+        raise
+    except pickles.ForbiddenError as error:
+        raise StateError(
+            f"loading it needs {error}, which could run code",
+            "pass `trust` if you know where the file came from",
+            str(place),
+        ) from None
+    except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
+        raise StateError(
+            f"cannot be read: {error.strerror}", "check the path", str(place)
+        ) from None
+    except ImportError as error:
+        raise StateError(
+            f"{error}", "run where the job's code can be imported", str(place)
+        ) from None
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}".splitlines()[0][:160]
+        raise StateError(
+            f"the file is truncated or damaged ({reason})",
+            "copy it again, or use another checkpoint",
+            str(place),
+        ) from error
+
+
+def warn_if_unsafe(trust: bool) -> None:
+    if not trust and _upstream.weights_only_is_unsafe():
+        warnings.warn(
+            "before 2.10, torch cannot load untrusted files safely (CVE-2026-24747); upgrade "
+            "torch, or pass trust=True for files of your own",
+            stacklevel=4,
+        )
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(32)
+
+
+def may_hold_state(path: Path) -> bool:
+    """Decided without unpickling, so that the weights beside a state cost nothing."""
+    marker = MARKER.encode()
+    with contextlib.suppress(OSError, zipfile.BadZipFile, RuntimeError):
+        if (head := _head(path)).startswith(_ZIP):
+            with zipfile.ZipFile(path) as archive:
+                for entry in archive.infolist():
+                    if entry.filename.endswith("/data.pkl") and entry.file_size <= MAX_PICKLE_BYTES:
+                        return marker in archive.read(entry)
+        elif head.startswith(_PICKLE):
+            with (
+                path.open("rb") as file,
+                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as raw,
+            ):
+                return raw.find(marker) >= 0
+    return False
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """A file's content. It is written back the way that it was saved."""
+
+    path: Path
+    tree: Any
+    plain_pickle: bool = False
+
+    def write(self, tree: Any, target: Path) -> None:
+        with target.open("xb") as file:
+            if self.plain_pickle:
+                pickle.dump(tree, file)
+            else:
+                torch.save(tree, file)
+
+
+def read_file(path: Path, trust: bool) -> File:
+    with reading(path):
+        if not path.is_file():
+            path.stat()
+            raise StateError("expected a file or a folder", "check the path", str(path))
+        head = _head(path)
+        if head.startswith(_ZIP):
+            with zipfile.ZipFile(path) as archive:
+                sizes = [e.file_size for e in archive.infolist() if e.filename.endswith(".pkl")]
+            _limit(max(sizes, default=0), path)
+            return File(path, pickles.torch_load(path, trust))
+        if not head.startswith(_PICKLE):
+            found = "another format" if head else "an empty one"
+            raise StateError(
+                f"expected a file of torch.save or pickle, found {found}",
+                "pass the checkpoint itself, uncompressed",
+                str(path),
+            )
+        _limit(path.stat().st_size, path)
+        if _OLD_TORCH in head:
+            return File(path, pickles.torch_load(io.BytesIO(path.read_bytes()), trust))
+        return File(path, pickles.loads(path.read_bytes(), trust), plain_pickle=True)
+
+
+def _limit(size: int, path: Path) -> None:
+    if size > MAX_PICKLE_BYTES:
+        raise StateError(
+            f"it holds a pickle of {size} bytes, over the limit of {MAX_PICKLE_BYTES}",
+            "save it with torch.save, which keeps tensors outside the pickle",
+            str(path),
+        )

@@ -1,0 +1,207 @@
+"""From paths to the loaders that they hold, each with its states by rank."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torchkeel.state._containers import naming, trees
+from torchkeel.state._containers.dcp import METADATA, Distributed, read_distributed
+from torchkeel.state._containers.files import File, may_hold_state, read_file, reading
+from torchkeel.state._containers.naming import Pattern
+from torchkeel.state._containers.trees import KeyPath
+from torchkeel.state._errors import StateError
+from torchkeel.state._values import brief
+
+StrPath = str | os.PathLike[str]
+Progress = Callable[[str, int, int], object]
+Document = File | Distributed
+MAX_FOLDER_DEPTH = 3
+_CHECKPOINT_SUFFIXES = {".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle"}
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """One saved state. `digits` is its rank as the name spells it, or empty."""
+
+    document: Document
+    digits: str
+    state: Any
+    pickled: bool
+    place: str
+
+
+@dataclass(frozen=True, slots=True)
+class Loader:
+    """One loader's states. The rank is in the files' names, in a last key, or nowhere."""
+
+    files: Pattern
+    path: KeyPath
+    last_key: Pattern | type[int] | None
+    members: list[Member] = field(default_factory=list, compare=False)
+
+    @property
+    def key(self) -> str:
+        inner = trees.dotted(self.path)
+        name = str(self.files).removesuffix(METADATA).rstrip("/")
+        return f"{name}:{inner}" if name and inner else name or inner
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    root: Path
+    is_folder: bool
+    """A whole folder was given, so all else in it belongs to the checkpoint too."""
+    loaders: list[Loader]
+    counts: dict[Pattern, int]
+    """How many files each pattern has, with or without a state."""
+
+
+def search(paths: Sequence[StrPath], trust: bool, progress: Progress | None = None) -> Checkpoint:
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise StateError(f"expected paths of files or of a folder, found {brief(paths)}")
+    given = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100 - links keep their names
+    if len(given) == 1 and given[0].name == METADATA:
+        given = [given[0].parent]
+    if len(given) == 1 and given[0].is_dir():
+        root, is_folder = given[0], True
+        groups = _scan(root)
+    else:
+        root, is_folder = Path(os.path.commonpath([path.parent for path in given])), False
+        groups = _listed(given, root)
+    loaders: dict[Loader, Loader] = {}
+    names = [(pattern, *entry) for pattern, entries in groups.items() for entry in entries]
+    for done, (pattern, name, digits) in enumerate(names):
+        read = read_distributed if Path(name).name == METADATA else read_file
+        document = read(root / name, trust)
+        with reading(document.path):
+            found = list(_members(document, pattern, digits, trust))
+        if not found and not is_folder:
+            raise _nothing_in(document.path)
+        for loader, member in found:
+            loaders.setdefault(loader, loader).members.append(member)
+        if progress:
+            progress("reading", done + 1, len(names))
+    if not loaders:
+        raise _nothing_in(root)
+    return Checkpoint(root, is_folder, list(loaders), {p: len(e) for p, e in groups.items()})
+
+
+def _nothing_in(path: Path) -> StateError:
+    return StateError(
+        "no loader state was found",
+        "pass the checkpoint that holds a StatefulDataLoader's state_dict()",
+        str(path),
+    )
+
+
+def _listed(given: list[Path], root: Path) -> dict[Pattern, list[tuple[str, str]]]:
+    """Named files. Leaving out a rank that lies beside them is almost surely a mistake."""
+    names = []
+    for path in given:
+        with reading(path):
+            if path.is_dir():
+                inside = sorted(filter(may_hold_state, filter(Path.is_file, path.iterdir())))
+                if not inside:
+                    raise _nothing_in(path)
+            else:
+                inside = [path]
+                path.stat()
+        names += [file.relative_to(root).as_posix() for file in inside]
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise StateError("the file is given twice", "pass each rank's once", str(root / twice))
+    groups = naming.by_pattern(names)
+    for pattern, entries in groups.items():
+        if pattern.after is not None:
+            width = naming.width(digits for _, digits in entries)
+            following = root / pattern.name(max(int(digits) for _, digits in entries) + 1, width)
+            if following.exists():
+                raise StateError(
+                    "this rank's file was left out",
+                    "pass the files of all ranks, or their folder",
+                    str(following),
+                )
+    return groups
+
+
+def _scan(root: Path) -> dict[Pattern, list[tuple[str, str]]]:
+    """The files of the shallowest level that may hold a state."""
+    level, unread = [root], []
+    for _ in range(MAX_FOLDER_DEPTH + 1):
+        with reading(root):
+            entries = sorted(entry for folder in level for entry in folder.iterdir())
+        entries = [e for e in entries if e.name == METADATA or not e.name.startswith(".")]
+        files = [e.relative_to(root).as_posix() for e in entries if not e.is_dir()]
+        groups = naming.by_pattern(name for name in files if not name.endswith(".distcp"))
+        # All files of a pattern are read if one has a state, so that no damaged rank is missed.
+        found = {
+            pattern: members
+            for pattern, members in groups.items()
+            if any(_is_candidate(root / name) for name, _ in members)
+        }
+        if found:
+            return found
+        unread += [name for name in files if Path(name).suffix.lower() in _CHECKPOINT_SUFFIXES]
+        level = [entry for entry in entries if entry.is_dir()]
+    return naming.by_pattern(unread[:16])  # Reading these shows what is wrong with them.
+
+
+def _is_candidate(path: Path) -> bool:
+    return path.is_file() and (path.name == METADATA or may_hold_state(path))
+
+
+def _members(
+    document: Document, files: Pattern, digits: str, trust: bool
+) -> Iterator[tuple[Loader, Member]]:
+    if not trees.is_searchable(document.tree):
+        return
+    name = str(document.path.parent if isinstance(document, Distributed) else document.path)
+    for path, state, pickled in trees.find_states(document.tree, name, trust):
+        place = f"{name}[{trees.dotted(path)}]" if path else name
+        loader, rank = Loader(files, path, None), digits
+        if path and (named := naming.named_rank(str(path[-1]))):
+            loader, rank = Loader(files, path[:-1], named[0]), named[1]
+        elif path and not digits and _lists_ranks(path):
+            loader, rank = Loader(files, path[:-1], int), str(path[-1])
+        yield loader, Member(document, rank, state, pickled, place)
+
+
+def _lists_ranks(path: KeyPath) -> bool:
+    """A list of states is one that was gathered from the ranks, except for Lightning's loaders."""
+    return type(path[-1]) is int and path[-2:-1] != ("combined_loader",)
+
+
+def choose(checkpoint: Checkpoint, key: str | None) -> Loader:
+    """The loader that `key` names: by its whole key, its path, or any run of their parts."""
+    loaders = checkpoint.loaders
+    if key is not None:
+        wanted = _words(key)
+        for matches in (
+            lambda loader: loader.key == key,
+            lambda loader: _words(trees.dotted(loader.path)) == wanted,
+            lambda loader: _words(_stem(loader.files)) == wanted,
+            lambda loader: wanted in _words(f"{_stem(loader.files)}.{trees.dotted(loader.path)}"),
+            lambda loader: f" {key} " in re.sub(r"[\W_]+", " ", f" {loader.key} "),
+        ):
+            if loaders := list(filter(matches, checkpoint.loaders)):
+                break
+    if len(loaders) == 1:
+        return loaders[0]
+    keys = [repr(loader.key) for loader in loaders or checkpoint.loaders]
+    problem = f"it holds {len(loaders)} loaders" if loaders else f"no loader is called {key!r}"
+    listed = ", ".join(keys[:20]) + (", ..." if len(keys) > 20 else "")
+    raise StateError(problem, f"pass `key` as one of {listed}", str(checkpoint.root))
+
+
+def _words(text: str) -> str:
+    return re.sub(r"[./:\[\]]+", " ", f".{text}.")
+
+
+def _stem(files: Pattern) -> str:
+    """`train` for train_dp_rank_*.pt, and for train.pt."""
+    if files.after is None:
+        return str(Path(files.before).with_suffix("")).removesuffix(METADATA)
+    return re.sub(r"(?i)[_\-.]*((dp[_-]?)?rank)?[_\-=. ]?$", "", files.before)

@@ -1,0 +1,74 @@
+"""A loader as an item of `torch.distributed.checkpoint`."""
+
+import pickle
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.stateful import Stateful
+
+from torchkeel.state._containers import pickles
+from torchkeel.state._containers.files import reading
+from torchkeel.state._errors import StateError
+from torchkeel.state._indexed.repair import repair
+from torchkeel.state._live import look_at
+from torchkeel.state._model.loader import parse
+from torchkeel.state._values import checked
+
+
+def for_dcp(
+    loader: StatefulDataLoader[Any],
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    trust: bool = False,
+) -> Stateful:
+    """An item for `dcp.save` that keeps each data-parallel rank's state apart, as torchtitan does.
+
+    Restore it at any size with `resume(loader, load(folder, key=...))`. `dcp.load` works too, at
+    the same size. `rank` and `world_size` default to the sampler's or stream's; `trust` is as in
+    `load`.
+    """
+    live = look_at(loader)
+    for name, given, shown in (
+        ("rank", rank, live.rank),
+        ("world_size", world_size, live.world_size),
+    ):
+        if given is None and shown is None:
+            raise StateError(
+                "the loader's sampler and dataset do not show their place in the job",
+                "pass the data-parallel `rank` and `world_size`",
+            )
+        if given is not None and shown not in (None, given):
+            raise StateError(f"`{name}` is {given}, but the loader's is {shown}", "leave it out")
+    world_size = checked("world_size", live.world_size if world_size is None else world_size)
+    rank = checked("rank", live.rank if rank is None else rank, 0, world_size - 1)
+    return _Item(loader, f"dp_rank_{rank}", world_size, live.batch_size, trust)
+
+
+@dataclass(frozen=True, slots=True)
+class _Item:
+    loader: StatefulDataLoader[Any]
+    key: str
+    world_size: int
+    batch_size: int | None
+    trust: bool
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = self.loader.state_dict()
+        state = parse(saved)
+        if state.steps_since_snapshot or state.sampler.samples_yielded is None:
+            saved = replace(state, batch_size=self.batch_size).to_dict()
+        # As bytes, since dcp would take a dict apart and mix the ranks' fields.
+        return {self.key: pickle.dumps(saved), "world_size": self.world_size}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("world_size") != self.world_size or self.key not in state_dict:
+            raise StateError(
+                f"the loader was saved on {state_dict.get('world_size')} ranks, and dcp.load gives "
+                f"each of these {self.world_size} only its own state",
+                "leave it out of dcp.load, and call resume(loader, load(folder, key=...))",
+            )
+        with reading(self.key):
+            saved = pickles.loads(state_dict[self.key], self.trust)
+        self.loader.load_state_dict(repair(saved))

@@ -1,0 +1,1 @@
+"""Map-style datasets, where the consumed samples are a prefix of one order."""

@@ -1,0 +1,257 @@
+"""Turn the old ranks' map-style states into new ones."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from torchkeel.state._errors import StateError
+from torchkeel.state._indexed import position
+from torchkeel.state._indexed.repair import mend
+from torchkeel.state._model.job import Job, Plan, Shape
+from torchkeel.state._model.loader import LoaderState, WorkerState, with_workers
+from torchkeel.state._model.sampler import SamplerState
+from torchkeel.state._values import same
+
+Convert = Callable[[SamplerState], SamplerState]
+
+
+def in_step(job: Job, shares_generator: bool = False) -> Job:
+    """The job with its states mended, if all were saved at one step."""
+    job.require_same("the ranks were saved at different steps", describe_step)
+    pairs = zip(job.states, job.places, strict=True)
+    return replace(job, states=tuple(mend(*pair, shares_generator)[0] for pair in pairs))
+
+
+def describe_step(state: LoaderState) -> str:
+    return "finished" if state.finished else f"step {state.batches_yielded}"
+
+
+def plan(job: Job, shape: Shape, convert: Convert | None = None, elastic: bool = False) -> Plan:
+    """Plan for a job that is `in_step`.
+
+    `convert` gives the new loader's kind of sampler state, and `elastic` says that this is an
+    ElasticSampler's. By default the kind stays.
+    """
+    kind = job.first.sampler.kind
+    if kind in ("shuffle", "custom") and shape.changes_world(job):
+        sampler = "shuffle=True" if kind == "shuffle" else "a custom sampler's state"
+        raise StateError(
+            f"with {sampler} the ranks share no known order, so their number cannot change",
+            "keep it for this run, and use DistributedSampler or ElasticSampler from now on",
+            job.places[0],
+        )
+    if kind in ("shuffle", "custom") and len(job.states) > 1:
+        alone = replace(shape, world_size=None)
+        plans = [plan(job.only(rank), alone) for rank in range(len(job.states))]
+        counts = [each.consumed for each in plans if each.consumed is not None]
+        total = sum(counts) if counts else None
+        repeated = sum(each.repeated for each in plans)
+        return Plan(lambda r: plans[r].state_for(0), total, repeated, unit=plans[0].unit)
+
+    workers = _workers(job, shape, replays=convert is None and _can_replay(job, shape))
+    if kind == "custom":
+        moved = _keep_custom(job, shape)
+    elif job.first.finished:
+        moved = _next_epoch(job, shape, convert)
+    elif _can_replay(job, shape) and not job.batch_size:
+        moved = Plan(job.template, None)
+    else:
+        moved = _move(job, shape, convert, elastic or (convert is None and kind == "elastic"))
+        if convert is None and _can_replay(job, shape):
+            moved = replace(moved, state_for=job.template)
+
+    def state_for(rank: int) -> LoaderState:
+        state = moved.state_for(rank)
+        if state.steps_since_snapshot or state.sampler.samples_yielded is None:
+            known = job.first.batch_size and (shape.batch_size or job.batch_size)
+            state = replace(state, batch_size=known)
+        return with_workers(state, shape.workers_for(state), workers(rank), rank)
+
+    return replace(moved, state_for=state_for)
+
+
+def _can_replay(job: Job, shape: Shape) -> bool:
+    """Whether torchdata can catch up from the snapshot by itself, as it does on any workers."""
+    return (
+        all(state.steps_since_snapshot and shape.workers_for(state) for state in job.states)
+        and not shape.changes_world(job)
+        and not shape.changes_batch(job)
+    )
+
+
+def _counts_samples(job: Job, shape: Shape) -> bool:
+    saved = job.first.sampler.samples_yielded is not None
+    return saved if shape.counts_samples is None else shape.counts_samples
+
+
+def _keep_custom(job: Job, shape: Shape) -> Plan:
+    """A sampler that we do not know can only be put back where it was saved."""
+    state = job.template(0)
+    if state.sampler.samples_yielded is None and shape.changes_batch(job):
+        raise StateError(
+            "a custom batch sampler wrote this state, and its batch size may be part of it",
+            "keep the batch size, and confirm that with `old_batch_size`",
+            job.places[0],
+        )
+    pending = 0 if state.finished else state.steps_since_snapshot
+    if pending and _can_replay(job, shape):
+        return Plan(job.template, None)
+    if pending and not shape.allow_repeats:
+        raise StateError(
+            f"a custom sampler cannot be moved over the {pending} batches since its snapshot",
+            "keep workers and the batch size (confirm it with `old_batch_size`), "
+            "or pass `allow_repeats` to go back to the snapshot",
+            job.places[0],
+        )
+    count = 0 if state.finished else state.sampler.samples_yielded
+    return Plan(lambda _: replace(state, steps_since_snapshot=0), count, pending, unit="batches")
+
+
+def _next_epoch(job: Job, shape: Shape, convert: Convert | None) -> Plan:
+    old = job.first.sampler
+    epoch = old.epoch
+    if epoch is not None and (job.first.batches_yielded or not old.elastic or old.elastic.position):
+        epoch += 1
+    counts_samples = _counts_samples(job, shape)
+
+    def state_for(rank: int) -> LoaderState:
+        state = replace(job.template(rank), steps_since_snapshot=0, uneven=False)
+        sampler = convert(state.sampler) if convert else state.sampler
+        if sampler.kind == "shuffle":
+            # It must stay finished, or its saved generator would deal the old order again.
+            steps = state.snapshot_step if counts_samples else sampler.count
+            sampler = sampler.at(sampler.count, steps, counts_samples)
+            return replace(state, sampler=sampler, snapshot_step=steps)
+        if sampler.elastic:
+            world = shape.world_size or job.world_size
+            start = replace(sampler.elastic, position=0, epoch=epoch, world_size=world)
+            sampler = sampler.with_elastic(start)
+        # Left finished, torchdata decides itself whether workers' states outlive the epoch.
+        finished = state.num_workers > 0 and any(worker.has_state for worker in state.workers)
+        sampler = sampler.at(0, 0, counts_samples)
+        return replace(state, sampler=sampler, snapshot_step=0, finished=finished)
+
+    return Plan(state_for, 0, epoch=epoch)
+
+
+def _move(job: Job, shape: Shape, convert: Convert | None, elastic: bool) -> Plan:
+    first = job.first
+    resized = shape.changes_world(job)
+    if first.uneven and len(job.states) == 1 and (resized or (job.known_world_size or 1) > 1):
+        raise StateError(
+            "an earlier reshard started the ranks at different offsets, so one state is not enough",
+            "pass the states of all ranks",
+            job.places[0],
+        )
+    old_world = job.known_world_size or 1
+    world = shape.world_size or old_world
+    counts_samples = _counts_samples(job, shape)
+    if position.is_unbatched(first) and shape.counts_samples is None:
+        if shape.batch_size not in (None, 1):
+            raise StateError(
+                "the state is of a loader with batch_size=None",
+                "leave `batch_size` out, or call resume() with the new loader",
+                job.places[0],
+            )
+        shape = replace(shape, batch_size=1)
+    shape = replace(shape, batch_size=shape.batch_size or job.batch_size)
+    whole_batches = not counts_samples or job.whole_batches
+    if whole_batches and shape.batch_size is None and first.sampler.samples_yielded is None:
+        return _move_batches(job, shape, old_world, world)
+    unit = 1
+    if whole_batches and first.batches_yielded:
+        unit = shape.batch_size or job.need_batch_size("this trainer counts only batches")
+
+    total, least_length = position.consumed(job, old_world)
+    if first.sampler.elastic:
+        shape = _checked_against(first, shape, job.places[0])
+    drops = position.possible_drop_lasts(job, old_world, shape, least_length)
+    if elastic:
+        # It pads the remainder itself, so any position will do.
+        size = shape.dataset_size or 0
+        done = total and position.rank_length(size - total, old_world, drops[0]) <= 0
+        total = size if done else total
+        start = position.Start(-(-total // world), at_end=total == size)
+    else:
+        start = position.deal(total, old_world, world, unit, job.shared, shape, drops)
+    steps = _steps(first.batches_yielded * old_world, world, start, shape.batch_size)
+
+    def state_for(rank: int) -> LoaderState:
+        state = job.template(rank)
+        sampler = convert(state.sampler) if convert else state.sampler
+        if sampler.elastic:
+            sampler = sampler.with_elastic(
+                replace(sampler.elastic, position=total, world_size=world)
+            )
+        sampler = sampler.at(start.offset + (rank < start.extra), steps, counts_samples)
+        uneven = bool(start.extra) or (state.uneven and old_world == 1)
+        return replace(
+            state, sampler=sampler, snapshot_step=steps, steps_since_snapshot=0, uneven=uneven
+        )
+
+    return Plan(
+        state_for, min(total, shape.dataset_size or total), start.repeated, first.sampler.epoch
+    )
+
+
+def _move_batches(job: Job, shape: Shape, old_world: int, world: int) -> Plan:
+    """With the batch size unchanged, a count of batches can be dealt without knowing it."""
+    steps, repeated = divmod(job.first.batches_yielded * old_world, world)
+    if repeated and not shape.allow_repeats:
+        raise StateError(
+            f"{steps * world + repeated} consumed batches do not divide among {world} ranks",
+            "pass `old_batch_size` and a `batch_size` at which they do, "
+            f"or `allow_repeats` to repeat {repeated} of them",
+            job.places[0],
+        )
+
+    def state_for(rank: int) -> LoaderState:
+        state = job.template(rank)
+        sampler = state.sampler.at(steps, steps, counts_samples=False)
+        return replace(state, sampler=sampler, snapshot_step=steps, steps_since_snapshot=0)
+
+    return Plan(state_for, None, repeated, unit="batches")
+
+
+def _checked_against(state: LoaderState, shape: Shape, place: str) -> Shape:
+    saved = state.sampler.elastic
+    assert saved is not None
+    if shape.dataset_size not in (None, saved.size):
+        raise StateError(
+            f"the dataset has {shape.dataset_size} samples, but had {saved.size} when saved",
+            "resume on the same dataset, or start a new epoch without the state",
+            place,
+        )
+    drop_last = saved.drop_last if shape.sampler_drop_last is None else shape.sampler_drop_last
+    return replace(shape, dataset_size=saved.size, sampler_drop_last=drop_last)
+
+
+def _steps(old_batches: int, world: int, start: position.Start, batch_size: int | None) -> int:
+    """The step at which a run of the new shape would be, rounded so that none is cut off."""
+    count, per_step = (start.offset, batch_size) if batch_size else (old_batches, world)
+    return min(-(-count // per_step) if start.at_end else count // per_step, start.offset)
+
+
+def _workers(job: Job, shape: Shape, replays: bool) -> Callable[[int], Sequence[WorkerState]]:
+    """The dataset's states for each new rank. They are kept, or dropped only on request."""
+
+    def count(rank: int) -> int:
+        return max(1, shape.workers_for(job.template(rank)))
+
+    held = [[worker.dataset_state for worker in state.workers] for state in job.states]
+    every = [value for values in held for value in values]
+    if shape.drop_worker_states or all(value is None for value in every):
+        return lambda rank: [WorkerState()] * count(rank)
+    behind = not job.first.finished and any(state.steps_since_snapshot for state in job.states)
+    if replays or not behind:
+        same_count = all(count(rank) == len(values) for rank, values in enumerate(held))
+        alike = len(held) > 1 and all(same(held[0], values) for values in held)
+        if same_count and (alike or not shape.changes_world(job)):
+            return lambda rank: job.template(rank).workers
+        if len(every) > 1 and all(same(every[0], value) for value in every):
+            return lambda rank: [job.first.workers[0]] * count(rank)
+    raise StateError(
+        "the dataset saved a state in each worker (dataset_state), which cannot be dealt to "
+        "the new shape",
+        "pass `drop_worker_states` to start it afresh; set_worker_states() can put others in",
+        job.places[0],
+    )

@@ -1,0 +1,187 @@
+"""`ElasticStream`, and the pass of one consumer over its shares."""
+
+import operator
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import IterableDataset, get_worker_info
+
+from torchkeel.state._blocks import BlockIterator
+from torchkeel.state._epochs import Epoch
+from torchkeel.state._errors import StateError
+from torchkeel.state._model.stream import Consumer, Origin, Share, read_consumer
+from torchkeel.state._streams.plan import deal
+from torchkeel.state._streams.reader import Reader
+from torchkeel.state._streams.running import MakeDataset, Recipe
+from torchkeel.state._values import MAX_RANKS, brief, checked, optional
+
+T = TypeVar("T")
+
+
+class ElasticStream(IterableDataset[T]):
+    """Lets `resume` move an iterable dataset to any number of ranks and workers.
+
+    `make_dataset(rank, world_size)` builds the dataset as the job always did, and the dataset
+    splits itself among workers with `get_worker_info()`. With `streams=n` it is instead called
+    as `make_dataset(i, n)` for each of n streams, which see no worker info. After a resume it
+    is called with the old job's numbers, until that epoch ends.
+
+    Each stream has its own state of Python's, numpy's and torch's global generators. Given that,
+    the dataset must repeat its rows; a violation that shows raises `StateError`. Turn
+    `check_rows` off if only their content differs, as with unseeded augmentation.
+    """
+
+    def __init__(
+        self,
+        make_dataset: MakeDataset,
+        *,
+        rank: int,
+        world_size: int,
+        streams: int | None = None,
+        seed: int = 0,
+        check_rows: bool = True,
+    ) -> None:
+        if not callable(make_dataset):
+            raise StateError(
+                f"`make_dataset` should be a function, found {brief(make_dataset)}",
+                "pass one that takes a rank and a world size, and builds the dataset",
+            )
+        self.make_dataset = make_dataset
+        self.world_size = checked("world_size", world_size, most=MAX_RANKS)
+        self.rank = checked("rank", rank, 0, self.world_size - 1)
+        self.streams = optional("streams", streams, most=MAX_RANKS)
+        self.seed = checked("seed", seed, None, 2**64 - 1)
+        self.check_rows = check_rows
+        # Shared, so that `set_epoch` reaches persistent workers.
+        self._epoch = Epoch(torch.zeros(3, dtype=torch.int64, device="cpu").share_memory_())
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that was last set or restored."""
+        return self._epoch.value
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the streams' random states, and pass the epoch on to datasets that take one."""
+        self._epoch.set(epoch)
+
+    def __iter__(self) -> Iterator[T]:
+        return BlockIterator.over(_Pass(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._epoch.cells.share_memory_()  # A copy has memory of its own.
+
+    def state_dict(self) -> None:
+        """Nothing: the position is the iterator's, and part of the loader's state."""
+
+    def load_state_dict(self, state_dict: object) -> None:
+        """Refuse another dataset's state, which torchdata would otherwise drop silently."""
+        raise StateError(
+            "this state was not saved by an ElasticStream",
+            "restore it with resume(loader, states) instead of loader.load_state_dict",
+        )
+
+
+class _Pass:
+    """Merges the shares' rows by index, then by stream, an order that needs no state of its own."""
+
+    def __init__(self, stream: ElasticStream[Any]) -> None:
+        self._stream = stream
+        info = get_worker_info()
+        worker = (info.id, info.num_workers) if info else ()
+        self._place = Origin(stream.rank, stream.world_size, *worker)
+        self._begin(Consumer(self._place, None, stream.seed, 0, None))
+
+    def _begin(self, consumer: Consumer) -> None:
+        if consumer.shares is None:
+            shares = tuple(self._fresh_shares())
+            consumer = replace(consumer, shares=shares, cursors=(0,) * len(shares))
+        self._saved = replace(consumer, shares=()).to_dict()
+        self._epoch, self._rows = consumer.epoch, consumer.rows
+        self._readers = [Reader(share) for share in consumer.shares or ()]
+        self._cursors = list(consumer.cursors)
+        self._set_block([], np.empty(0, np.int64), None, 0)
+
+    def _fresh_shares(self) -> Iterator[Share]:
+        if (count := self._stream.streams) is None:
+            yield Share(self._place)
+        else:
+            for index, slots in deal(count, self._place):
+                yield Share(Origin(index, count), slots)
+
+    def _set_block(
+        self, rows: list[Any], indices: NDArray[np.int64], owners: Any, horizon: int
+    ) -> None:
+        self._rest, self._indices, self._owners, self._horizon = (
+            iter(rows),
+            indices,
+            owners,
+            horizon,
+        )
+
+    def blocks(self) -> Iterator[Iterator[Any]]:
+        stream = self._stream
+        epoch = stream._epoch.start()
+        epoch = self._epoch = epoch if self._epoch is None else self._epoch
+        recipe = Recipe(stream.make_dataset, stream.seed, epoch, stream.check_rows)
+        while True:
+            # Not when loading: torchdata loads a finished state only to discard it.
+            stream._epoch.require(epoch)
+            self._cursors, self._rows = self._progress()
+            self._set_block([], self._indices[:0], None, 0)
+            live = {
+                number: reader
+                for number, reader in enumerate(self._readers)
+                if reader.fill(recipe, self._cursors[number])
+            }
+            if not live:
+                return
+            horizon = min(reader.stop for reader in live.values())
+            parts = [reader.take(horizon) for reader in live.values()]
+            indices, rows = parts[0]
+            owners = np.repeat(list(live), [len(part) for _, part in parts])
+            if len(parts) > 1:
+                indices = np.concatenate([part for part, _ in parts])
+                order = indices.argsort(kind="stable")
+                joined = [row for _, part in parts for row in part]
+                rows, indices, owners = (
+                    [joined[i] for i in order.tolist()],
+                    indices[order],
+                    owners[order],
+                )
+            self._set_block(rows, indices, owners, horizon)
+            yield self._rest
+
+    def _progress(self) -> tuple[list[int], int | None]:
+        """The cursors and the count of rows, given how much of the block was taken."""
+        taken = len(self._indices) - operator.length_hint(self._rest)
+        index, owner = self._horizon, 0
+        if taken < len(self._indices):
+            index, owner = self._indices.item(taken), self._owners.item(taken)
+        cursors = [max(at, index + (n < owner)) for n, at in enumerate(self._cursors)]
+        return cursors, None if self._rows is None else self._rows + taken
+
+    def state_dict(self) -> dict[str, Any]:
+        cursors, rows = self._progress()
+        return {
+            **self._saved,
+            "epoch": self._stream.epoch if self._epoch is None else self._epoch,
+            "rows": rows,
+            "shares": [reader.saved for reader in self._readers],
+            "cursors": cursors,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        consumer = read_consumer(state_dict, None)
+        if (consumer.place, consumer.seed) != (self._place, self._stream.seed):
+            raise StateError(
+                f"the state is of {consumer.place} with seed {consumer.seed}, but this is "
+                f"{self._place} with seed {self._stream.seed}",
+                "keep the seed, and call resume(loader, states) with the states of all ranks",
+            )
+        self._stream._epoch.adopt(consumer.epoch)
+        self._begin(consumer)
