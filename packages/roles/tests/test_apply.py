@@ -43,7 +43,7 @@ def test_the_public_names_are_these():
         ("port_map.a.b=80", "port_map", {"a.b": 80}),
         ("resource.gpu=8", "resource", specs.Resource(-1, 8, -1)),
         ("resource.devices.a.com/b=2", "resource", specs.Resource(-1, -1, -1, {}, {"a.com/b": 2})),
-        ("resource=gpu.small", "resource", specs.named_resources["gpu.small"]),
+        ("resource=gpu.small", "resource", specs.resource(h="gpu.small")),
         ("mounts+=type=bind,src=/a,dst=/b", "mounts", [BIND]),
         ("mounts+={type: bind, src: /a, dst: /b}", "mounts", [BIND]),
         ("mounts=[{src_path: /a, dst_path: /b}]", "mounts", [BIND]),

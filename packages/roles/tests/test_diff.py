@@ -43,6 +43,7 @@ def test_diff_gives_the_old_value_the_new_one_and_its_source(tmp_path):
         "trainer.args=[--token, s3cr3t]",
         "trainer.args.1=s3cr3t2",
         "~trainer.args.0",
+        "trainer.env.X=hf_s3cr3t0123456789abcdef",
         "~trainer.env",
         {"trainer.metadata.db": {"dbPassword": "s3cr3t"}},
         {"trainer.pod.containers.0.env+": {"name": "TOKEN", "value": "s3cr3t"}},

@@ -88,6 +88,7 @@ BAD = [
     ("a.json", '{"trainer": {"image": "a",\n"image": "b"}}', "line 2: duplicate key"),
     ("a.toml", "[trainer]\nimage = 'a'\nimage = 'b'\n", "line 3: .*duplicate key"),
     ("a.yaml", "trainer:\n  image: a\n image: b", "line 3: invalid YAML"),
+    ("a.yaml", "trainer:\n  env.A: a\n  env: {A: b}", "line 3: .*duplicate key, first on line 2"),
     ("a.yaml", "*:\n  image: a", "line 1: .*quote a glob"),
     ("a.yaml", "trainer: {}\n---\nreader: {}", "line 3: a second document"),
     ("a.yaml", "trainer: !!python/object/apply:os.getcwd []", "unsupported tag"),

@@ -153,6 +153,12 @@ def test_a_resize_that_would_hang_is_refused_and_the_remedy_works(command, reaso
     assert apply(single(*command), {"main": by_hand}).roles[0].args == command[1:]
 
 
+def test_torchrun_as_another_programs_argument_is_left_alone():
+    app = single("python", "main.py", "--launcher", "torchrun")
+    role = apply(app, "*.num_replicas=2", "*.args+=x").roles[0]
+    assert role.args == ["main.py", "--launcher", "torchrun", "x"]
+
+
 def test_appending_reaches_the_program_behind_a_shell():
     assert script(apply(single("sh", "-c", "python t.py"), "*.args+=a b")) == "python t.py 'a b'"
     assert script(apply(single("sh", "-c", 'python t.py "$@"', "sh"), "*.args+=a b")) == "a b"

@@ -120,6 +120,7 @@ class Submission:
     workspace: str | None = None
     parent_run_id: str | None = None
     folder: Path | None = None
+    request: Any = None
 
     def options(self) -> specs.runopts:
         known = self.runner.scheduler_backends()
@@ -152,7 +153,8 @@ class Submission:
 
     def submit(self, app: specs.AppDef) -> specs.AppHandle:
         snapshot, workspace = self._place(app)
-        request = self._request(app, workspace)
+        dryrun_info = self._request(app, workspace)
+        self.request = dryrun_info.request
         if snapshot and self.folder:
             check_out(snapshot, self.folder)
             log.info("the job runs in %s", printable(str(self.folder)))
@@ -160,8 +162,8 @@ class Submission:
             with explained(f"{self.scheduler} did not take the job"):
                 if self.scheduler == "slurm" and self.cfg.get("job_dir"):
                     Path(self.cfg["job_dir"]).mkdir(parents=True, exist_ok=True)
-                _check_programs(request.request)
-                return self.runner.schedule(request)
+                _check_programs(self.request)
+                return self.runner.schedule(dryrun_info)
         except OverrideError as error:
             # After any other error of Slurm's, the job may be queued and need its folder.
             refused = isinstance(error.__cause__, subprocess.CalledProcessError | FileNotFoundError)

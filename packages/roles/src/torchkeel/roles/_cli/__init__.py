@@ -49,7 +49,8 @@ StoreOption = Annotated[
 ]
 Scheduler = Annotated[str | None, Option("--scheduler", "-s", help="As for torchx run.")]
 Cfg = Annotated[
-    str | None, Option("-cfg", "--scheduler_args", metavar="K=V,...", help="Scheduler options.")
+    list[str] | None,
+    Option("-cfg", "--scheduler_args", metavar="K=V,...", help="Scheduler options."),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
@@ -120,7 +121,7 @@ def run_command(
             workspace,
             parent_run_id or given.get("parent_run_id"),
         )
-        config.fill(submission, cfg)
+        config.fill(submission, ",".join(filter(None, cfg or ())))
         submission.check()
         if "component_name" in given:
             words = [given["component_name"], *given.get("component_args_str", ())]

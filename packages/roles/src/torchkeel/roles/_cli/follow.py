@@ -52,6 +52,10 @@ def _logs(
         stem = f"slurm-{specs.parse_app_handle(handle)[2]}-{role}-{replica}"
         return [_tail(folder / f"{stem}.{stream}", ended) for stream in ("out", "err")]
 
+    if params := getattr(submission.request, "role_params", None):
+        # TorchX's reader can stop while another thread is still flushing the last lines.
+        return [_tail(Path(params[role][replica].combined), ended)]
+
     def lines() -> Iterator[str]:
         yield from submission.runner.log_lines(handle, role, replica, should_tail=True)
 
@@ -59,12 +63,12 @@ def _logs(
 
 
 def _tail(path: Path, ended: threading.Event) -> Iterator[str]:
-    while not path.exists() and not ended.wait(0.5):
+    while not path.exists() and not ended.wait(0.2):
         pass
     with path.open(errors="replace", newline="\n") as file:
         rest, last = "", False
         while not last:
-            last = ended.wait(0.5)
+            last = ended.wait(0.2)
             *lines, rest = (rest + file.read()).split("\n")
             yield from lines
         if rest:

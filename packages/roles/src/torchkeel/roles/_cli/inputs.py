@@ -39,15 +39,13 @@ class Config:
         with explained(".torchxconfig"):
             return config.get_configs(prefix, name, self.folders)
 
-    def fill(self, submission: Submission, text: str | None) -> None:
+    def fill(self, submission: Submission, text: str) -> None:
         """Give the submission the options of `-cfg`, and then those of the files."""
         options = submission.options()
         with explained("-cfg"):
-            submission.cfg.update(options.cfg_from_str(text or ""))
+            submission.cfg.update(options.cfg_from_str(text))
             # 0.7.0 drops an unknown key in silence; keep it for `Submission.check` to name.
-            submission.cfg.update(
-                {k: v for k, v in to_dict(text or "").items() if not options.get(k)}
-            )
+            submission.cfg.update({k: v for k, v in to_dict(text).items() if not options.get(k)})
         with explained(".torchxconfig"):
             config.apply(submission.scheduler, submission.cfg, self.folders)
 

@@ -1,5 +1,6 @@
 """Find the program that a role's arguments are meant for, behind a shell and behind torchrun."""
 
+import functools
 import re
 import shlex
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ _MODULES = {"torch.distributed.run", "torch.distributed.launch"}
 _MENTION = re.compile(r"(?<![\w.-])(torchrun|torch\.distributed\.(run|launch))(?![\w./-])")
 _ONLY_MENTIONS = {"echo", "printf", "which", "type", "command", "hash", "test", "[", "ls", "grep"}
 _SWITCHES = ("standalone", "module", "no_python", "run_path", "use_env", "virtual_local_rank")
+_PROGRAM = re.compile(r"(.*/)?(python|pip)[0-9.]*|.*\.(py|sh)")
 _POSITIONAL = re.compile(r"\$\{?[0-9@*]")
 BY_HAND = "set entrypoint and args to the whole new command"
 
@@ -30,7 +32,7 @@ class Option:
     prefix: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Command:
     """A role's command line, as a script: its shell's, or else its quoted words."""
 
@@ -54,19 +56,19 @@ class Command:
     def in_shell(self) -> bool:
         return self._script_index is not None
 
-    @property
+    @functools.cached_property
     def script(self) -> str:
         index = self._script_index
         return shlex.join((self.entrypoint, *self.args)) if index is None else self.args[index]
 
-    @property
+    @functools.cached_property
     def mentions_torchrun(self) -> bool:
         found = commands(self.script)
         if found is None:
             return bool(_MENTION.search(self.script))
-        # A word that holds a whole command line is a script for yet another shell.
-        return any(
-            _is_launcher(word) or (_MENTION.search(word.text) and re.search(r"\s-", word.text))
+        # A word that holds torchrun and its options is a script for yet another shell.
+        return any(map(_from_launcher, found)) or any(
+            _MENTION.search(word.text) and re.search(r"\s--(nnode|nproc|standalone)", word.text)
             for words in found
             if words[0].text not in _ONLY_MENTIONS
             for word in words
@@ -80,13 +82,7 @@ class Command:
 
     def torchrun(self) -> tuple[Word, list[Option], list[Word]]:
         """The launcher's last word, its options, and the script followed by its arguments."""
-        calls = [
-            words[index:]
-            for words in commands(self.script) or ()
-            if words[0].text not in _ONLY_MENTIONS
-            and (index := next((i for i, w in enumerate(words) if _is_launcher(w)), None))
-            is not None
-        ]
+        calls = list(filter(None, map(_from_launcher, commands(self.script) or ())))
         if len(calls) != 1:
             found = f"{len(calls)} calls" if calls else "a command that cannot be edited safely"
             raise Invalid(f"expected one plain call of torchrun, found {found}; {BY_HAND}")
@@ -140,8 +136,18 @@ class Command:
         return shlex.quote(macros.for_torchrun(argument) if self.mentions_torchrun else argument)
 
 
-def _is_launcher(word: Word) -> bool:
-    return PurePosixPath(word.text).name == "torchrun" or word.text.removeprefix("-m") in _MODULES
+def _from_launcher(words: list[Word]) -> list[Word]:
+    """The command's words from its call of torchrun on, behind any wrapper; none without one."""
+    texts = [word.text for word in words]
+    if texts[0] in _ONLY_MENTIONS:
+        return []
+    for at, text in enumerate(texts):
+        if PurePosixPath(text).name == "torchrun" or text.removeprefix("-m") in _MODULES:
+            # In `python main.py --launcher torchrun` it is only a value.
+            is_value = text.endswith("torchrun") and any(map(_PROGRAM.fullmatch, texts[:at]))
+            if not is_value or any(later.startswith("--nnode") for later in texts[at:]):
+                return words[at:]
+    return []
 
 
 def _is_switch(flag: str, name: str) -> bool:

@@ -29,6 +29,8 @@ class Word:
     @property
     def text(self) -> str:
         """The word without its quotes. Expansions stay as written."""
+        if not re.search(r"['\"\\]", self.raw):
+            return self.raw
         try:
             (text,) = shlex.split(self.raw)
         except ValueError:

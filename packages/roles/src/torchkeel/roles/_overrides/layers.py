@@ -47,7 +47,7 @@ def entries(layer: object, number: int, roles: Sequence[Schema]) -> Iterator[Ent
         yield from _mapping(layer, "", source, roles)
     elif isinstance(layer, os.PathLike):
         path = Path(layer)
-        yield from _mapping(read_file(path), "", f"{path}, line 1", roles)
+        yield from map(_without_repeats, _mapping(read_file(path), "", f"{path}, line 1", roles))
     else:
         remedy = "; unpack it with *" if isinstance(layer, list | tuple) else ""
         raise OverrideError(
@@ -55,6 +55,17 @@ def entries(layer: object, number: int, roles: Sequence[Schema]) -> Iterator[Ent
             f"found {type(layer).__name__}{remedy}",
             source=source,
         )
+
+
+def _without_repeats(entry: Entry) -> Entry:
+    """`env.A` beside `env: {A: ...}` is a duplicate key that no file format can see."""
+    for edits in entry.values():
+        first: dict[object, Edit] = {}
+        for edit in edits:
+            if edit.op is Op.SET and (earlier := first.setdefault(edit.path, edit)) is not edit:
+                line = earlier.source.rpartition(", ")[2]
+                raise edit.error(f"duplicate key, first on {line}; keep one of them")
+    return entry
 
 
 def _assignment(text: str, source: str, roles: Sequence[Schema]) -> Entry:

@@ -38,6 +38,7 @@ class RequestPatch:
         found = vars(role).get("pre_proc")
         if not isinstance(found, cls):
             found = vars(role)["pre_proc"] = cls(role, found)
+        found.role = role  # after `copy.copy`, it is still the original
         return found
 
     def pod_value(self, path: KeyPath) -> Any:

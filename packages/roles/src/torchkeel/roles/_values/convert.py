@@ -214,9 +214,9 @@ def _record(kind: Record, value: Any, depth: int) -> Any:
     text = _spelling(value)
     if cls is specs.Resource and text is not None:
         try:
-            value = specs.named_resources[text]
+            value = specs.resource(h=text or "?")
         except KeyError as error:
-            hint = str(error.args[0]).partition("`. ")[2]
+            hint = re.sub(r"^.*?`\. ", "", str(error.args[0]))
             raise Invalid(f"no named resource {text!r}; {hint[:1].lower()}{hint[1:]}") from None
     elif text is not None and hasattr(cls, "from_str") and not kind.is_model:
         value = cls.from_str(text)

@@ -11,7 +11,12 @@ from torchkeel.roles._errors import Invalid, OverrideError, suggest
 from torchkeel.roles._values.convert import default_of
 from torchkeel.roles._values.kinds import ANY, Key, KeyPath, Kind, Record, child, dotted, solid
 
-ABSENT: Any = enum.Enum("Absent", "ABSENT")["ABSENT"]  # survives a deep copy
+
+class _Absent(enum.Enum):
+    ABSENT = enum.auto()  # unlike `object()`, it survives a deep copy
+
+
+ABSENT: Any = _Absent.ABSENT
 
 
 class Op(enum.Enum):

@@ -9,12 +9,15 @@ HIDDEN = "<hidden>"
 _NAME = re.compile(
     r"secret|passw(or)?d|passphrase|credential|authorization|token(?![a-z])"
     r"|(api|access|private)key|(?<![a-z])(pass|pwd|pat|auth|dsn|cookie|webhook)(?![a-z])"
-    r"|[^a-z]keys?(?![a-z])",
+    r"|[^a-z]keys?(?![a-z])|(?-i:^KEY$)",
     re.IGNORECASE,
 )
 _PAIR = re.compile(r"""(?<![\w.-])([\w.-]++)([=:] ?)(?!//)|(?<!\S)(--?[\w.-]++)( +)(?!-)""")
 _VALUE = re.compile(r"""'[^']*'|"[^"]*"|(?:Bearer |Basic )?[^\s&]+""")
-_USER = re.compile(r"(?<=://)[^/\s]+(?=@)")
+# A URL's user and password, and the tokens of well-known services.
+_TELLTALE = re.compile(
+    r"(?<=://)[^/\s]+(?=@)|\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox.-|AKIA)[\w-]{16,}"
+)
 
 
 def is_secret(name: str) -> bool:
@@ -54,4 +57,4 @@ def _hide_within(text: str) -> str:
         secret = pair.start() >= start and is_secret(pair[1] or pair[3])
         if secret and (value := _VALUE.match(text, pair.end())):
             shown, start = shown + text[start : pair.end()] + HIDDEN, value.end()
-    return _USER.sub(HIDDEN, shown + text[start:])
+    return _TELLTALE.sub(HIDDEN, shown + text[start:])
