@@ -1,0 +1,226 @@
+"""Values on torch's own threads, in loader workers and in other processes."""
+
+import asyncio
+import contextlib
+import multiprocessing
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from integration_tests.harness import run_ranks
+from torchkeel.debuginfo import (
+    DebugInfoError,
+    Key,
+    NonFiniteError,
+    bind_loader,
+    current,
+    export,
+    install,
+    instrument,
+    push,
+    scope,
+)
+from torchkeel.debuginfo._doctor.paths import backward_on_a_device_thread, prepare_device
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+LAYER = Key("paths.layer", int)
+
+
+def in_backward(look=lambda: dict(current())):
+    found = []
+    backward_on_a_device_thread(lambda: found.append((threading.get_ident(), look())))
+    assert found[0][0] != threading.get_ident()
+    return found[0][1]
+
+
+def test_a_device_thread_sees_each_callers_values_and_keeps_none(ranks):
+    def nested():
+        found = []
+        with torch.enable_grad(), scope(inner=True):
+            x = torch.ones(1, requires_grad=True)
+            x.register_hook(lambda _: found.append(dict(current())))
+            x.sum().backward()
+        return found[0], dict(current())
+
+    def push_and_fail():
+        push(LAYER, 1)
+        raise KeyError
+
+    def body(rank):
+        prepare_device()
+        with scope(step=1):
+            assert in_backward(nested) == ({"step": 1, "inner": True}, {"step": 1})
+            with contextlib.suppress(KeyError):
+                in_backward(push_and_fail)
+        with scope(step=2):
+            assert in_backward() == {"step": 2}
+        assert in_backward() == {}
+
+    ranks.run(body, 1, process_group=False)
+
+
+@pytest.mark.parametrize("installed", [False, True])
+def test_requests_that_share_a_device_thread_never_see_each_other(ranks, installed):
+    async def request(number):
+        with scope(request=number) if number % 4 else contextlib.nullcontext():
+            found = set()
+            for _ in range(5):
+                await asyncio.sleep(0)
+                found.add(in_backward().get("request"))
+                found.add((await asyncio.to_thread(in_backward)).get("request"))
+            return found
+
+    async def serve():
+        return await asyncio.gather(*map(request, range(24)))
+
+    def body(rank):
+        prepare_device()
+        with install() if installed else contextlib.nullcontext(), ThreadPoolExecutor(3) as pool:
+            return list(pool.map(lambda _: asyncio.run(serve()), range(3)))
+
+    for results in ranks.run(body, 1, process_group=False)[0]:
+        for number, found in enumerate(results):
+            own = number if number % 4 else None
+            assert found == {own} if installed else found <= {own, None}
+
+
+def test_ddp_hooks_and_their_futures_see_the_step(ranks):
+    def body(rank):
+        seen = []
+
+        def hook(state, bucket):
+            seen.append(current()["step"])
+            future = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
+            return future.then(lambda done: (seen.append(current()["step"]), done.value()[0])[1])
+
+        model = DistributedDataParallel(torch.nn.Linear(2, 2).to(rank.device))
+        model.register_comm_hook(None, hook)
+        with install():
+            for step in range(3):
+                with scope(step=step):
+                    model(torch.ones(2, device=rank.device)).sum().backward()
+        return seen
+
+    assert ranks.run(body, 2) == [[0, 0, 1, 1, 2, 2]] * 2
+
+
+def test_under_ddp_the_rank_that_made_the_nan_names_it(ranks):
+    class Root(torch.nn.Module):
+        def forward(self, x):
+            return (x * self.scale).abs().sqrt()
+
+    def body(rank):
+        layers = torch.nn.Sequential(torch.nn.Linear(2, 2), Root()).to(rank.device)
+        model = DistributedDataParallel(layers)
+        instrument(model)
+        for step in range(3):
+            layers[1].scale = 0 if (rank.index, step) == (1, 2) else 1
+            try:
+                with scope(step=step):
+                    model(torch.ones(2, device=rank.device)).sum().backward()
+            except NonFiniteError as error:
+                return error.module, error.phase, error.step, error.rank
+        return None
+
+    with ranks.start(body, 2) as job:
+        assert job.outcomes([1])[0].value == ("module.1", "backward", 2, 1)
+
+
+class Indexed(Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return type(getattr(get_worker_info(), "dataset", self)).__name__, export()
+
+
+class Streamed(IterableDataset):
+    def __iter__(self):
+        at_start = export()
+        yield from [(at_start, export())] * 2
+
+
+def epochs(loader, count=3):
+    found = []
+    for epoch in range(count):
+        with scope(epoch=epoch, step=0):
+            iterator = iter(loader)
+        found.append(list(iterator))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "persistent", "adapter"),
+    [
+        (DataLoader, "fork", False, "bind_loader"),
+        (DataLoader, "fork", True, "bind_loader"),
+        (DataLoader, "fork", True, "install"),
+        (DataLoader, "fork", True, "both"),
+        (StatefulDataLoader, "fork", True, "bind_loader"),
+        (DataLoader, "spawn", True, "bind_loader"),
+    ],
+)
+def test_workers_see_each_epoch_and_sample_but_no_step(kind, method, persistent, adapter):
+    def body(rank):
+        options = {"multiprocessing_context": method, "persistent_workers": persistent}
+        loader = kind(Indexed(), batch_size=None, num_workers=1 + (method == "fork"), **options)
+        if adapter != "bind_loader":
+            install()
+        if adapter != "install":
+            loader = bind_loader(loader)
+        with Key("paths.token", str, secret=True).scope("hunter2"):
+            if kind is StatefulDataLoader:
+                with scope(epoch=0):
+                    loader.state_dict()
+            return len(loader), epochs(loader)
+
+    expected = [
+        [["Indexed", {"paths.token": "<secret>", "epoch": e, "sample_index": i}] for i in range(4)]
+        for e in range(3)
+    ]
+    assert run_ranks(body, 1, process_group=False) == [(4, expected)]
+
+
+def test_a_streaming_dataset_and_the_users_init_function_see_the_epoch():
+    def start(worker_id):
+        assert current() == {"epoch": 0}
+
+    def body(rank):
+        loader = DataLoader(
+            Streamed(),
+            batch_size=None,
+            num_workers=1,
+            persistent_workers=True,
+            worker_init_fn=start,
+        )
+        return epochs(bind_loader(loader), 2), loader.worker_init_fn is start
+
+    expected = [[[{"epoch": e}] * 2] * 2 for e in range(2)]
+    assert run_ranks(body, 1, process_group=False) == [(expected, True)]
+
+
+def test_workers_that_are_already_running_are_refused():
+    def body(rank):
+        loader = DataLoader(range(2), num_workers=1, persistent_workers=True)
+        list(loader)
+        with pytest.raises(DebugInfoError, match="before its first epoch"):
+            bind_loader(loader)
+
+    run_ranks(body, 1, process_group=False)
+
+
+def test_a_process_pool_carries_values_and_their_secrecy():
+    def body(rank):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool, install():
+            with scope(request="first"):
+                pool.submit(export).result()
+            with Key("paths.later", str, secret=True).scope("hunter2"):
+                return pool.submit(export).result()
+
+    assert run_ranks(body, 1, process_group=False) == [{"paths.later": "<secret>"}]

@@ -1,0 +1,417 @@
+"""Real ranks get stuck in each way, and `status` names the right one, or nobody."""
+
+import contextlib
+import ctypes
+import json
+import signal
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from integration_tests.harness import start_ranks, wait_until
+from packages.debuginfo.tests.helper import command, status, suspects
+from torchkeel.debuginfo import bind, current, record, scope
+
+QUICK = "--stalled-after=0.5"
+STEPS, BAD_STEP = 5, 3
+
+
+def fall_asleep():
+    time.sleep(600)
+
+
+def hold_the_gil():
+    ctypes.PyDLL(None).sleep(600)
+
+
+def get_killed():
+    signal.raise_signal(signal.SIGKILL)
+
+
+def get_stopped():
+    signal.raise_signal(signal.SIGSTOP)
+
+
+def get_terminated():
+    signal.raise_signal(signal.SIGTERM)
+
+
+def fail():
+    raise ValueError("bad batch")
+
+
+def skip():
+    return True
+
+
+def ddp(rank, trouble, group=None):
+    model = DistributedDataParallel(torch.nn.Linear(4, 4).to(rank.device), process_group=group)
+
+    def step():
+        loss = model(torch.ones(2, 4, device=rank.device)).sum()
+        trouble()
+        loss.backward()
+
+    return step
+
+
+def ddp_stuck_in_backward(rank, trouble):
+    model = DistributedDataParallel(torch.nn.Linear(4, 4))
+
+    def step():
+        output = model(torch.ones(2, 4))
+        output.register_hook(lambda _: trouble())
+        output.sum().backward()
+
+    return step
+
+
+def impatient_ddp(rank, trouble):
+    group = dist.new_group()
+    step = ddp(rank, lambda: (shorten(), trouble()), group)
+
+    def shorten():
+        if current().get("step") == BAD_STEP:
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=4), group)
+
+    return step
+
+
+def all_reduce(rank, trouble):
+    return lambda: trouble() or dist.all_reduce(torch.ones(1, device=rank.device))
+
+
+def polled(rank, trouble):
+    def step():
+        trouble()
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        while not work.is_completed():
+            time.sleep(0.01)
+
+    return step
+
+
+def in_a_thread(rank, trouble):
+    def step():
+        thread = threading.Thread(target=bind(all_reduce(rank, trouble)))
+        thread.start()
+        thread.join()
+
+    return step
+
+
+def mesh(rank, trouble):
+    grid = init_device_mesh(rank.device.type, (2, 2), mesh_dim_names=("dp", "tp"))
+
+    def step():
+        if not trouble():
+            dist.all_reduce(torch.ones(1, device=rank.device), group=grid.get_group("tp"))
+        dist.all_reduce(torch.ones(1, device=rank.device), group=grid.get_group("dp"))
+
+    return step
+
+
+def dtensor_mesh(rank, trouble):
+    grid = init_device_mesh("cpu", (2, 2))
+
+    def step():
+        trouble()
+        partial = DTensor.from_local(torch.ones(1), grid, [Partial(), Partial()])
+        (partial.redistribute(grid, [Replicate(), Replicate()]).to_local() + 1).item()
+
+    return step
+
+
+def pipeline(rank, trouble, send=dist.send, recv=dist.recv):
+    x, index = torch.ones(1, device=rank.device), rank.index
+    first, last = index == 0, index == rank.world_size - 1
+
+    def step():
+        first or recv(x, index - 1)
+        trouble()
+        last or (send(x, index + 1), recv(x, index + 1))
+        first or send(x, index - 1)
+
+    return step
+
+
+def async_pipeline(rank, trouble):
+    return pipeline(
+        rank,
+        trouble,
+        lambda x, to: dist.isend(x, to).wait(),
+        lambda x, of: dist.irecv(x, of).wait(),
+    )
+
+
+def torch_pipeline(rank, trouble):
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    layer = torch.nn.Linear(4, 4)
+    layer.register_forward_hook(lambda *_: trouble())
+    stage = PipelineStage(layer, rank.index, rank.world_size, rank.device)
+    schedule = ScheduleGPipe(stage, 2, loss_fn=torch.nn.functional.mse_loss)
+    inputs = [torch.ones(2, 4)] if rank.index == 0 else []
+    return lambda: schedule.step(*inputs, target=torch.ones(2, 4))
+
+
+def train(rank, folder, layout, culprit, fault, scoped, barrier):
+    def trouble():
+        if rank.index == culprit and number == BAD_STEP:
+            (folder / ".in-trouble").touch()
+            return fault()
+        return None
+
+    step = layout(rank, trouble)
+    with record(folder / f"node{rank.index % 2}"):
+        dist.barrier()
+        for number in range(STEPS):
+            with scope(step=number) if scoped else contextlib.nullcontext():
+                step()
+        if barrier:
+            dist.barrier()
+
+
+@pytest.fixture
+def nodes(tmp_path):
+    return [tmp_path / "node0", tmp_path / "node1"]
+
+
+@pytest.fixture
+def run(tmp_path):
+    with contextlib.ExitStack() as stack:
+
+        def start(layout, size, culprit, fault, scoped=True, barrier=True, start=start_ranks):
+            job = start(train, size, tmp_path, layout, culprit, fault, scoped, barrier)
+            job = stack.enter_context(job)
+            if fault is not None:
+                wait_until((tmp_path / ".in-trouble").exists, "the fault", 100)
+            return job
+
+        yield start
+
+
+def settled(nodes, culprit, words=""):
+    """The first view that names anybody for that reason, which must be the culprit alone."""
+    views = []
+
+    def named():
+        time.sleep(0.1)
+        views.append(status(*nodes, QUICK))
+        return suspects(views[-1]) == [culprit] and words in views[-1]["suspects"][0]["reason"]
+
+    try:
+        wait_until(named, "a suspect", 30)
+    except TimeoutError:
+        pytest.fail(command("status", *nodes, QUICK).stdout + json.dumps(views[-1], indent=1))
+    assert views[-1]["exit_code"] == 1
+    return views[-1]
+
+
+@pytest.mark.parametrize(
+    ("layout", "size", "culprit"),
+    [(ddp, 3, 1), (mesh, 4, 3), (pipeline, 4, 2)],
+    ids=["ddp", "mesh", "pipeline"],
+)
+def test_a_sleeping_rank_is_named_with_its_scopes_and_stack(
+    ranks, run, nodes, layout, size, culprit
+):
+    run(layout, size, culprit, fall_asleep, start=ranks.start)
+    view = settled(nodes, culprit, "for it")
+    process = view["processes"][culprit]
+    assert view["verdict"] == "stalled"
+    assert process["scopes"] == {"step": BAD_STEP}
+    assert process["stack"][-1].endswith("in fall_asleep")
+    table = command("status", *nodes, QUICK).stdout
+    assert f"suspect: rank {culprit}" in table
+    assert "in fall_asleep" in table
+
+
+@pytest.mark.parametrize(
+    ("layout", "size", "culprit"),
+    [
+        (ddp, 3, 0),
+        (ddp_stuck_in_backward, 3, 2),
+        (polled, 3, 1),
+        (in_a_thread, 2, 1),
+        (dtensor_mesh, 4, 1),
+        (async_pipeline, 3, 1),
+        (torch_pipeline, 3, 1),
+    ],
+    ids=lambda value: getattr(value, "__name__", None),
+)
+def test_a_sleeping_rank_is_named_in_a_program_with_no_scope(run, nodes, layout, size, culprit):
+    if layout is polled and torch.__version__ < "2.10":
+        pytest.skip("gloo's flight recorder is off")
+    run(layout, size, culprit, fall_asleep, scoped=False)
+    settled(nodes, culprit)
+
+
+@pytest.mark.parametrize(
+    ("layout", "size", "fault", "words"),
+    [
+        (ddp, 3, hold_the_gil, "holds the GIL"),
+        (pipeline, 3, hold_the_gil, "holds the GIL"),
+        (mesh, 4, get_stopped, "SIGSTOP"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_silent_rank_is_named(run, nodes, layout, size, fault, words):
+    run(layout, size, 1, fault)
+    assert settled(nodes, 1, words)["processes"][1]["scopes"] == {"step": BAD_STEP}
+
+
+@pytest.mark.parametrize(
+    ("layout", "size", "fault", "words"),
+    [
+        (ddp, 3, get_killed, "without a farewell"),
+        (mesh, 4, get_killed, "without a farewell"),
+        (pipeline, 3, get_killed, "without a farewell"),
+        (ddp, 3, fail, "ValueError: bad batch"),
+        (ddp, 3, get_terminated, "SIGTERM"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_the_first_to_die_is_named_after_the_others_crashed(run, nodes, layout, size, fault, words):
+    run(layout, size, 1, fault).outcomes()
+    view = status(*nodes)
+    assert (view["verdict"], suspects(view)) == ("failed", [1])
+    assert words in view["suspects"][0]["reason"]
+    assert view["processes"][1]["scopes"] == {"step": BAD_STEP}
+
+
+@pytest.mark.parametrize(("fault", "words"), [(fall_asleep, "for it"), (hold_the_gil, "GIL")])
+def test_ranks_that_timed_out_are_not_blamed_for_their_exceptions(run, nodes, fault, words):
+    job = run(impatient_ddp, 3, 1, fault)
+    assert all(outcome.error for outcome in job.outcomes([0, 2]))
+    assert suspects(status(*nodes)) == [1]
+    job.send_signal(1, signal.SIGTERM)
+    job.outcomes()
+    view = status(*nodes)
+    assert (suspects(view), view["processes"][1]["state"]) == ([1], "terminated")
+    assert words in view["suspects"][0]["reason"]
+    assert view["processes"][1]["stack"][-1].endswith(fault.__name__)
+
+
+@pytest.mark.parametrize(
+    ("layout", "size", "scoped"), [(all_reduce, 3, False), (mesh, 4, False), (mesh, 4, True)]
+)
+def test_a_rank_that_skipped_a_collective_and_waits_in_another_is_named(
+    run, nodes, layout, size, scoped
+):
+    run(layout, size, 1, skip, scoped)
+    settled(nodes, 1, "skipped a collective")
+
+
+def test_of_two_ranks_the_one_at_a_later_step_skipped(run, nodes):
+    def layout(rank, trouble):
+        groups = [dist.new_group() for _ in range(STEPS)]
+        return lambda: trouble() or dist.all_reduce(torch.ones(1), group=groups[current()["step"]])
+
+    run(layout, 2, 0, skip)
+    settled(nodes, 0, "it is at step 4")
+
+
+def test_a_rank_that_skipped_a_backward_pass_is_named(run, nodes):
+    def layout(rank, trouble):
+        model = DistributedDataParallel(torch.nn.Linear(4, 4))
+        return lambda: trouble() or model(torch.ones(2, 4)).sum().backward()
+
+    run(layout, 3, 2, skip, scoped=False)
+    settled(nodes, 2, "skipped a collective")
+
+
+def test_a_rank_that_skipped_a_collective_and_exited_is_named(run, nodes):
+    run(all_reduce, 3, 1, skip, barrier=False).outcomes()
+    view = status(*nodes)
+    assert suspects(view) == [1]
+    assert "has exited" in view["suspects"][0]["reason"]
+
+
+def test_views_of_nodes_merge_and_one_alone_is_never_healthy(run, nodes, tmp_path):
+    run(mesh, 4, 3, fall_asleep)
+    settled(nodes, 3, "for it")
+    files = []
+    for node in nodes:
+        files.append(tmp_path / f"{node.name}.json")
+        files[-1].write_text(command("status", node, "--json").stdout)
+    assert (status(files[0])["verdict"], status(files[0])["missing_ranks"]) == ("partial", [1, 3])
+    assert suspects(status(files[0], QUICK)) == []
+    for sources in (files, [files[0], nodes[1]], [*files, *nodes]):
+        view = status(*sources, QUICK)
+        assert (suspects(view), view["missing_ranks"], len(view["processes"])) == ([3], [], 4)
+
+
+def test_a_slow_rank_and_a_finished_job_accuse_nobody(run, nodes, tmp_path):
+    def dawdle():
+        wait_until((tmp_path / "go").exists, "the test")
+
+    job = run(pipeline, 3, 1, dawdle)
+    view = status(*nodes, "--stalled-after=100")
+    assert (view["verdict"], view["suspects"], view["exit_code"]) == ("healthy", [], 0)
+    (tmp_path / "go").touch()
+    job.results()
+    view = status(*nodes, "--stalled-after=0")
+    assert (view["verdict"], view["suspects"], view["exit_code"]) == ("finished", [], 0)
+
+
+def busy(rank, folder, layout, pause):
+    step = layout(rank, lambda: None)
+    with record(folder):
+        for _ in range(3):
+            step()
+        (folder / f".ready{rank.index}").touch()
+        while True:
+            time.sleep(pause)
+            step()
+
+
+def wait_until_ready(folder, size):
+    wait_until(lambda: len(list(folder.glob(".ready*"))) == size, "the ranks", 100)
+
+
+def test_a_pipeline_that_pauses_accuses_nobody_though_its_counts_differ(tmp_path):
+    with start_ranks(busy, 3, tmp_path, pipeline, 600):
+        wait_until_ready(tmp_path, 3)
+        wait_until(lambda: "no rank waits" in status(tmp_path, QUICK)["summary"], "the pause")
+        view = status(tmp_path, "--stalled-after=0.5")
+    assert [p["groups"][0]["count"] for p in view["processes"]] == [6, 12, 6]
+    assert view["suspects"] == []
+
+
+def test_a_healthy_job_accuses_nobody_even_once_it_is_terminated(tmp_path):
+    with start_ranks(busy, 3, tmp_path, ddp, 0.01) as job:
+        wait_until_ready(tmp_path, 3)
+        assert status(tmp_path, "--stalled-after=60")["verdict"] == "healthy"
+        for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGCONT):  # All at one moment.
+            for index in range(3):
+                job.send_signal(index, number)
+        job.outcomes()
+    view = status(tmp_path, "--stalled-after=60")
+    assert view["suspects"] == []
+
+
+def test_loader_workers_do_not_pass_for_their_rank(run, nodes):
+    def layout(rank, trouble):
+        loader = DataLoader(range(2), num_workers=1)
+        return lambda: (list(loader), all_reduce(rank, trouble)())
+
+    run(layout, 2, 1, fall_asleep)
+    view = settled(nodes, 1, "for it")
+    helpers = [(p["rank"], p["state"]) for p in view["processes"] if p["helper"]]
+    assert helpers == [(0, "finished"), (1, "finished")]
+
+
+def test_a_restart_in_the_same_folder_starts_with_a_clean_slate(run, nodes):
+    run(ddp, 3, 2, get_killed).outcomes()
+    run(ddp, 2, None, None).results()
+    view = status(*nodes)
+    assert (view["verdict"], view["earlier_records"]) == ("finished", 3)

@@ -1,0 +1,1 @@
+"""Adapters that take values to other threads, tasks and processes."""

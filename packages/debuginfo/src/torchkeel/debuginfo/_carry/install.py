@@ -1,0 +1,129 @@
+"""Opt-in patches, after which values follow work without a `bind` at each call."""
+
+import asyncio
+import concurrent.futures
+import multiprocessing.pool
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from torchkeel.debuginfo import _torch
+from torchkeel.debuginfo._carry import loader
+from torchkeel.debuginfo._carry.bind import Bound
+from torchkeel.debuginfo._carry.transfer import Adopted
+from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._errors import warn_once
+from torchkeel.debuginfo._handle import Handle, Patches, SharedPatches
+
+Original = Callable[..., Any]
+
+
+def _bind_argument(original: Original, self: object, /, *args: Any, **kwargs: Any) -> Any:
+    """Bind the function that a method takes first, by position or by name."""
+    frame = frames.top()
+    if args:
+        args = (Bound(args[0], frame), *args[1:])
+    else:
+        for name in kwargs.keys() & {"fn", "func", "callback"}:
+            kwargs[name] = Bound(kwargs[name], frame)
+    return original(self, *args, **kwargs)
+
+
+def _without_values(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    """A pool's workers outlive the request that happens to start them."""
+    with Adopted(None):
+        return original(*args, **kwargs)
+
+
+def _submit(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    return _bind_argument(lambda *a, **k: _without_values(original, *a, **k), *args, **kwargs)
+
+
+def _submit_to_pool(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    frame = frames.top()
+    for name in ("callback", "error_callback"):
+        if kwargs.get(name) is not None:
+            kwargs[name] = Bound(kwargs[name], frame)
+    return _bind_argument(original, *args, **kwargs)
+
+
+def _start_thread(original: Original, thread: threading.Thread) -> None:
+    frame = frames.top()
+    if frame is not None and frame.values and thread.ident is None:
+        run = Bound(thread.run, frame)
+
+        def run_once() -> None:
+            del thread.run  # Or the thread would refer to itself.
+            run()
+
+        thread.run = run_once  # type: ignore[method-assign]
+    original(thread)
+
+
+def _run_handle(original: Original, handle: Any) -> None:
+    """Every step of every task runs through here, so here the mirror follows the task."""
+    saved = frames.saved_mirror()
+    frames.mirror(frames.in_context(handle._context))
+    try:
+        original(handle)
+    finally:
+        frames.restore_mirror(saved)
+
+
+def _create_task(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    """An eager task takes its first step inside this call."""
+    saved = frames.saved_mirror()
+    try:
+        return original(*args, **kwargs)
+    finally:
+        frames.restore_mirror(saved)
+
+
+def _set_loops_refresh(on: bool) -> None:
+    frames.loops_refresh = on
+    if asyncio._get_running_loop() is not None:
+        frames.mirror(None)  # This step began under the other rule.
+
+
+def _apply(patches: Patches) -> None:
+    patches.wrap(threading.Thread, "start", _start_thread)
+    patches.wrap(concurrent.futures.ThreadPoolExecutor, "submit", _submit)
+    patches.wrap(concurrent.futures.ProcessPoolExecutor, "submit", _submit)
+    patches.wrap(concurrent.futures.Future, "add_done_callback", _bind_argument)
+    patches.wrap(multiprocessing.pool.Pool, "__init__", _without_values)
+    for name in ("apply_async", "map_async", "starmap_async"):
+        patches.wrap(multiprocessing.pool.Pool, name, _submit_to_pool)
+    for name in ("map", "starmap", "imap", "imap_unordered"):
+        patches.wrap(multiprocessing.pool.Pool, name, _bind_argument)
+
+    patches.wrap(asyncio.Handle, "_run", _run_handle)
+    patches.wrap(asyncio.BaseEventLoop, "create_task", _create_task)
+    _set_loops_refresh(True)
+    patches.callback(_set_loops_refresh, False)
+
+    patches.wrap(DataLoader, "__iter__", loader.iterate_if_possible)
+    for site in (*_torch.FUTURE_CALLBACKS, *_torch.CHECKPOINTS):
+        if site is None:
+            warn_once(
+                "install",
+                "install: this torch hides its futures or checkpoints; bind() their functions, "
+                "and see `torchkeel-debuginfo doctor`",
+            )
+        else:
+            patches.wrap(*site, _bind_argument)
+
+
+_installed = SharedPatches(_apply)
+
+
+def install() -> Handle:
+    """Have values follow work by themselves, until the handle is closed.
+
+    It patches threads, thread and process pools, callbacks of `concurrent.futures` and torch
+    futures, asyncio's event loop, activation checkpointing and `DataLoader`. A thread keeps the
+    values of its `start()` for life, so start long-lived threads outside any request's scope.
+    Calls may overlap: the patches go with the last handle.
+    """
+    return _installed.acquire()

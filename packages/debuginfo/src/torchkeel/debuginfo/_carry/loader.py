@@ -1,0 +1,179 @@
+"""Take values to a DataLoader's workers, anew for each epoch.
+
+A worker learns of a new epoch only by making a new fetcher. So a `worker_init_fn` hooks that, in
+the worker alone, and reads the epoch's values from shared memory. The dataset is left as it is:
+`get_worker_info().dataset`, and a stateful loader's saved state, do not change.
+"""
+
+import ctypes
+import multiprocessing
+import struct
+import weakref
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+from torch.utils.data import DataLoader
+
+from torchkeel.debuginfo import _torch
+from torchkeel.debuginfo._carry import transfer
+from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._core.scopes import Scope
+from torchkeel.debuginfo._errors import BadInputError, WrongTypeError, warn_once
+from torchkeel.debuginfo._handle import Patches
+
+T = TypeVar("T")
+_HEAD = struct.Struct("<II")
+_MAILBOX_SIZE = 1 << 18
+
+
+class _Mailbox:
+    """The values of the present epoch, in memory that the workers share."""
+
+    def __init__(self) -> None:
+        self._memory = multiprocessing.RawArray(ctypes.c_char, _MAILBOX_SIZE)
+
+    def post(self) -> None:
+        values = dict((frames.top() or frames.NOTHING).values)
+        values.pop("step", None)  # Workers run ahead of it, for the whole epoch.
+        data = transfer.pack(values)
+        if len(data) > _MAILBOX_SIZE - _HEAD.size:
+            warn_once(
+                "mailbox",
+                f"DataLoader: the values should pickle to under {_MAILBOX_SIZE} bytes, found "
+                f"{len(data)}; the workers get none, so keep large objects out of scopes",
+            )
+            data = transfer.pack({})
+        message = _HEAD.pack(len(data), zlib.crc32(data)) + data
+        ctypes.memmove(self._memory, message, len(message))
+
+    def read(self) -> frames.Frame | None:
+        size, checksum = _HEAD.unpack_from(self._memory)
+        data = bytes(memoryview(self._memory)[_HEAD.size : _HEAD.size + size])
+        # It is torn only if yet another epoch is beginning, which drops this one's batches.
+        return transfer.unpack(data) if zlib.crc32(data) == checksum else None
+
+
+class _Indexed:
+    """Stands for a map-style dataset, and says which sample is being read."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset._dataset if isinstance(dataset, _Indexed) else dataset
+        if not getattr(self._dataset, "__getitems__", None):
+            self.__getitems__ = None  # type: ignore[assignment,method-assign]
+
+    def __getitem__(self, index: Any) -> Any:
+        with Scope({"sample_index": index}):
+            return self._dataset[index]
+
+    def __getitems__(self, indices: Any) -> Any:
+        with Scope({"sample_indices": indices}):
+            return self._dataset.__getitems__(indices)
+
+
+class _StartWorker:
+    def __init__(self, mailbox: _Mailbox, then: Callable[[int], None] | None) -> None:
+        self._mailbox = mailbox
+        self._then = then
+
+    def __call__(self, worker_id: int) -> None:
+        assert _torch.CREATE_FETCHER is not None
+        Patches().wrap(*_torch.CREATE_FETCHER, self._create_fetcher)
+        frames.adopt(self, self._mailbox.read())
+        if self._then is not None:
+            self._then(worker_id)
+
+    def _create_fetcher(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if frames.above(self) == []:  # Otherwise a dataset is running a loader of its own.
+            frames.leave(self)
+            frames.adopt(self, self._mailbox.read())
+        fetcher = original(*args, **kwargs)
+        _torch.wrap_indexed_dataset(fetcher, _Indexed)
+        return fetcher
+
+
+_mailboxes: weakref.WeakKeyDictionary[Any, _Mailbox] = weakref.WeakKeyDictionary()
+"""Of the iterators that loaders keep, with their workers."""
+
+
+def _obstacle(loader: DataLoader[Any]) -> str | None:
+    if loader.num_workers and _torch.CREATE_FETCHER is None:
+        return "this torch hides its workers' fetchers; see `torchkeel-debuginfo doctor`"
+    kept = _torch.loader_iterator(loader)
+    if loader.persistent_workers and kept is not None and kept not in _mailboxes:
+        return "its persistent workers are already running; do this before its first epoch"
+    return None
+
+
+def _with_values(loader: DataLoader[Any], start: Callable[[], T]) -> T:
+    """Call `start`, which may start workers or an epoch, and have those see the present values."""
+    if isinstance(loader.worker_init_fn, _StartWorker):  # Both `install` and `bind_loader`.
+        return start()
+    if not loader.num_workers:
+        result = start()
+        _torch.wrap_indexed_dataset(_torch.fetcher_of(result), _Indexed)
+        return result
+    kept = _torch.loader_iterator(loader)
+    mailbox = _mailboxes.get(kept) if loader.persistent_workers and kept is not None else None
+    mailbox = mailbox or _Mailbox()
+    mailbox.post()
+    own = loader.worker_init_fn
+    loader.worker_init_fn = _StartWorker(mailbox, own)
+    try:
+        result = start()
+    finally:
+        loader.worker_init_fn = own
+    # The memory is reused once the mailbox is freed, so it must live as long as the workers.
+    for iterator in (result, _torch.loader_iterator(loader)):
+        if isinstance(iterator, Iterator):
+            _mailboxes.setdefault(iterator, mailbox)
+    return result
+
+
+def iterate_if_possible(original: Callable[[Any], T], loader: DataLoader[Any]) -> T:
+    if not isinstance(loader.worker_init_fn, _StartWorker) and (obstacle := _obstacle(loader)):
+        warn_once("loader", f"install: a DataLoader's workers keep stale values, as {obstacle}")
+        return original(loader)
+    return _with_values(loader, lambda: original(loader))
+
+
+class _BoundLoader(Generic[T]):
+    def __init__(self, loader: DataLoader[T]) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        _require_no_obstacle(self._loader)
+        return _with_values(self._loader, lambda: iter(self._loader))
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_loader":  # While being copied.
+            raise AttributeError(name)
+        found = getattr(self._loader, name)
+        if name == "state_dict" and _torch.loader_iterator(self._loader) is None:
+            # A StatefulDataLoader starts its workers in order to ask them.
+            return lambda: _with_values(self._loader, found)
+        return found
+
+
+def _require_no_obstacle(loader: DataLoader[Any]) -> None:
+    if obstacle := _obstacle(loader):
+        raise BadInputError(f"bind_loader: cannot reach the loader's workers, as {obstacle}")
+
+
+def bind_loader(loader: DataLoader[T]) -> DataLoader[T]:
+    """Return a stand-in for the loader, whose workers see the values present as each epoch begins.
+
+    It works with forked, spawned and persistent workers. They prefetch, so they do not get `step`.
+    A map-style dataset also sees `sample_index`, or `sample_indices` in `__getitems__`.
+    The stand-in iterates, has a length and forwards attribute reads, but is no `DataLoader`: where
+    a trainer needs one, call `install` instead.
+    """
+    if isinstance(loader, _BoundLoader):
+        return loader
+    if not isinstance(loader, DataLoader):
+        raise WrongTypeError(f"bind_loader: expected a DataLoader, found {type(loader).__name__}")
+    _require_no_obstacle(loader)
+    return _BoundLoader(loader)  # type: ignore[return-value]

@@ -1,0 +1,1 @@
+"""Frames, keys and scopes: the values of this thread or task."""

@@ -1,0 +1,302 @@
+"""The stack of values, and the two carriers that hold it.
+
+No one carrier reaches everywhere. A ContextVar follows asyncio tasks, but not torch's own threads,
+and C++ cannot read it without the GIL. torch's thread-local stash reaches both, but is shared by
+all the tasks of a thread. So frames in a ContextVar are the truth, and the stash mirrors the top
+one. Python reads the stash only where the ContextVar is empty and another thread wrote it.
+
+Another request's value is worse than none: in an event loop that does not refresh the mirror for
+each task (see `install`), the mirror is left empty.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from contextvars import Context, ContextVar
+from threading import get_ident
+from typing import Any, Protocol
+
+from torchkeel.debuginfo import _torch
+from torchkeel.debuginfo._core import values as encoding
+from torchkeel.debuginfo._text import pairs, without_markup
+from torchkeel.debuginfo._torch import backward_id, get_stashed, has_stashed, never_compiled, stash
+
+STASH_KEY = "torchkeel.debuginfo.1"
+"""Operators compiled against the header read `(bytes, (bytes, ...) | None, ...)` under it."""
+NOTE_PREFIX = "debuginfo: "
+_DEEP = 64
+_running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
+
+
+class Frame:
+    """One entry of a scope. Its values never change."""
+
+    __slots__ = (
+        *("values", "own", "plain", "link", "parent", "depth", "since"),
+        *("owner", "outer", "hidden", "thread", "runner", "sync", "valid"),
+        *("line", "secrets", "__weakref__"),
+    )
+
+    values: Mapping[str, object]  # All that is visible here.
+    own: Mapping[str, object]  # What this frame added,
+    plain: bool  # and whether its encoding is fit for the record as it is.
+    link: tuple[bytes, Any]  # That encoding, and the parent's link.
+    parent: "Frame | None"  # Where the other values come from.
+    depth: int
+    since: int
+
+    owner: object  # Who may leave the frame.
+    outer: "Frame | None"  # What the ContextVar held before,
+    hidden: object  # and the stash.
+    thread: int
+    runner: int  # The id of the task, or else of the thread.
+    sync: bool  # No other task can run before the frame is left.
+    valid: Callable[[], bool] | None  # For a frame that an exception may leave behind.
+
+    line: bytes  # The record's cache,
+    secrets: int  # made while so many names were secret.
+
+
+class Observer(Protocol):
+    def entered(self, frame: Frame) -> None: ...
+    def left(self, frame: Frame) -> None: ...
+    def unwound(self, frame: Frame, note: str) -> None: ...
+    def secrets_grew(self) -> None: ...
+
+
+_top: ContextVar[Frame | None] = ContextVar("torchkeel.debuginfo", default=None)
+_get, _set = _top.get, _top.set
+observers: tuple[Observer, ...] = ()
+loops_refresh = False
+
+
+def observe(observer: Observer) -> None:
+    global observers
+    observers += (observer,)
+
+
+def ignore(observer: Observer) -> None:
+    global observers
+    observers = tuple(o for o in observers if o is not observer)
+
+
+def make_secret(name: str) -> None:
+    if name not in encoding.secret_names:
+        encoding.secret_names.add(name)
+        for observer in observers:
+            observer.secrets_grew()
+
+
+@never_compiled
+def top() -> Frame | None:
+    """The frame whose values are visible here."""
+    frame = _get()
+    if frame is not None and frame.valid is not None:
+        frame = _first_valid(frame)
+    return borrowed() if frame is None else frame
+
+
+def _first_valid(frame: Frame | None) -> Frame | None:
+    while frame is not None and frame.valid is not None and not frame.valid():
+        frame = frame.outer
+    return frame
+
+
+def borrowed() -> Frame | None:
+    """On one of torch's threads, the frame of the thread that it works for."""
+    frame: Frame | None = None
+    if backward_id() != -1 and (context := _torch.context_of_backward()) is not None:
+        frame = context.get(_top)  # Right even where a loop keeps the mirror empty.
+    if frame is None and has_stashed(STASH_KEY) and (mirror := get_stashed(STASH_KEY)):
+        frame = mirror[2]
+    return frame if frame is not None and frame.thread != get_ident() else None
+
+
+def detached(own: Mapping[str, object], parent: Frame | None = None) -> Frame:
+    """A frame that nobody has entered, to be the parent of others."""
+    frame = Frame()
+    frame.values = own if parent is None else {**parent.values, **own}
+    frame.own, frame.plain, frame.parent = own, False, parent
+    frame.link = (encoding.encode(own), parent and parent.link)
+    frame.depth = parent.depth + 1 if parent else 0
+    frame.since = time.time_ns()
+    frame.owner = frame.outer = frame.hidden = frame.valid = None
+    frame.thread = frame.runner = frame.secrets = -1
+    frame.sync = False
+    return frame
+
+
+NOTHING = detached({})
+NO_VALUES: Mapping[str, object] = {}
+
+
+@never_compiled
+def enter(
+    owner: object,
+    own: Mapping[str, object],
+    encoded: bytes,
+    plain: bool,
+    parent: Frame | None = None,
+    sync: bool = False,
+) -> Frame:
+    """Put `own` on top of the present values, or on top of `parent` in their place."""
+    outer = _get()
+    if outer is not None and outer.valid is not None:
+        outer = _first_valid(outer)
+    if parent is None:
+        parent = borrowed() if outer is None else outer
+
+    frame = Frame()
+    frame.thread = frame.runner = get_ident()
+    loop = _running_loop()
+    if loop is not None and (task := asyncio.current_task(loop)) is not None:
+        frame.runner = id(task)
+    if parent is None:
+        frame.values = own
+        frame.link = (encoded, None)
+        frame.depth = 0
+    else:
+        if parent.depth >= _DEEP:
+            parent, outer = _shortened(parent, outer, frame.runner)
+        frame.values = {**parent.values, **own}
+        frame.link = (encoded, parent.link)
+        frame.depth = parent.depth + 1
+    frame.own = own
+    frame.plain = plain
+    frame.parent = parent
+    frame.since = time.time_ns()
+    frame.owner = owner
+    frame.outer = outer
+    frame.valid = None
+    frame.secrets = -1
+    frame.sync = sync = sync or loop is None
+    frame.hidden = get_stashed(STASH_KEY) if sync and has_stashed(STASH_KEY) else None
+
+    _set(frame)
+    if sync or _refreshes(loop):
+        stash(STASH_KEY, (encoded, frame.link[1], frame))
+    else:
+        restore_mirror(None)
+    for observer in observers:
+        observer.entered(frame)
+    return frame
+
+
+def _shortened(parent: Frame, outer: Frame | None, runner: int) -> tuple[Frame, Frame | None]:
+    """Work that hands itself on for ever must not keep all its ancestors alive."""
+    if parent is outer and outer.runner == runner and parent.depth < 2 * _DEEP:
+        return parent, outer  # It is still open here, so wait for the next hand-over.
+    flat = detached(parent.values)
+    flat.since = parent.since
+    return flat, flat if outer is not None and outer.runner != runner else outer
+
+
+def adopt(owner: object, frame: Frame | None, sync: bool = True) -> Frame:
+    """Make `frame`'s values, and only those, visible until `leave(owner)`."""
+    if frame is not None and frame.own is NO_VALUES:
+        frame = frame.parent
+    return enter(owner, NO_VALUES, b"", True, frame or NOTHING, sync)
+
+
+@never_compiled
+def leave(owner: object, error: BaseException | None = None) -> None:
+    """Leave the owner's innermost frame, and any that were left open above it."""
+    frame = _get()
+    if error is not None and frame is not None:
+        _add_note(error, frame)
+    if frame is not None and frame.owner is owner:
+        _leave_top(frame)
+    elif (inner := above(owner)) is not None:
+        for frame in inner:
+            _leave_top(frame)
+        leave(owner)
+
+
+def _leave_top(frame: Frame) -> None:
+    _set(frame.outer)
+    if not frame.sync:
+        mirror(frame.outer if _refreshes(_running_loop()) else None)
+    elif frame.thread != get_ident():  # A generator that moved, with its context, between threads.
+        restore_mirror(None)
+    elif frame.hidden is None:
+        # Freeing a stashed object when its thread ends needs the GIL, and can deadlock.
+        _torch.unstash(STASH_KEY)
+    else:
+        stash(STASH_KEY, frame.hidden)
+    for observer in observers:
+        observer.left(frame)
+
+
+def entered_last() -> Frame | None:
+    """The top of this context's own stack, never a borrowed frame."""
+    return _get()
+
+
+def above(owner: object) -> list[Frame] | None:
+    """The frames above the owner's, innermost first. None if it has no frame in this context."""
+    inner = []
+    frame = _get()
+    while frame is not None and frame.owner is not owner:
+        inner.append(frame)
+        frame = frame.outer
+    return None if frame is None else inner
+
+
+def enter_again(inner: list[Frame]) -> None:
+    """Put frames that `above` returned, and that have been left, on the present values."""
+    for frame in reversed(inner):
+        enter(frame.owner, frame.own, frame.link[0], frame.plain)
+
+
+def _add_note(error: BaseException, frame: Frame) -> None:
+    if isinstance(error, StopIteration | StopAsyncIteration) or not frame.values:
+        return
+    if not isinstance(error, Exception | KeyboardInterrupt) or note_of(error) is not None:
+        return
+    note = NOTE_PREFIX + without_markup(pairs(encoding.shown(frame.values)))
+    try:
+        error.add_note(note)
+    except (AttributeError, TypeError):  # It is frozen.
+        return
+    for observer in observers:
+        observer.unwound(frame, note)
+
+
+def note_of(error: BaseException) -> str | None:
+    notes = getattr(error, "__notes__", None)
+    for note in notes if isinstance(notes, list) else ():
+        if isinstance(note, str) and note.startswith(NOTE_PREFIX):
+            return note
+    return None
+
+
+def _refreshes(loop: asyncio.AbstractEventLoop | None) -> bool:
+    return loops_refresh and isinstance(loop, asyncio.BaseEventLoop)
+
+
+def in_context(context: Context) -> Frame | None:
+    return context.get(_top)
+
+
+def saved_mirror() -> object:
+    return get_stashed(STASH_KEY) if has_stashed(STASH_KEY) else None
+
+
+def is_mirrored(frame: Frame | None) -> bool:
+    """Whether the mirror shows this frame, or one entered inside it."""
+    saved: Any = saved_mirror()
+    shown = saved and saved[2]
+    while shown is not None and shown is not frame:
+        shown = shown.outer
+    return shown is frame
+
+
+def restore_mirror(saved: object) -> None:
+    if saved is not None:
+        stash(STASH_KEY, saved)
+    elif has_stashed(STASH_KEY):
+        _torch.unstash(STASH_KEY)
+
+
+def mirror(frame: Frame | None) -> None:
+    restore_mirror(frame and (*frame.link, frame))

@@ -1,0 +1,149 @@
+"""What is declared about each name, and how values are shown and encoded.
+
+The encoding is `name NUL tag text NUL` for each value. The tags are `i` int, `f` float, `b` bool,
+`s` str, `x` a str with a NUL in it (as hex), `n` None, and `o` anything else, with no text.
+The C++ header and the record both read it.
+"""
+
+import numbers
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from torchkeel.debuginfo._core.inference import InferenceContext
+from torchkeel.debuginfo._errors import WrongTypeError
+from torchkeel.debuginfo._text import cut
+
+Shown = str | int | float | bool | None
+
+SECRET = "<secret>"
+LONGEST_SHOWN = 200
+_INT64 = 1 << 63
+
+declared: dict[str, Any] = {}
+"""The class, or classes, that a declared name's values have."""
+secret_names: set[str] = set()
+"""It only grows: a name that was secret anywhere is secret wherever its value arrives."""
+
+
+def check(name: str, value: object) -> None:
+    kind = declared.get(name)
+    if kind is None or isinstance(value, kind):
+        return
+    if isinstance(value, int) and isinstance(0.0, kind):  # As type checkers allow.
+        return
+    found = type(value).__name__
+    if name not in secret_names:
+        found += f" {show(value)!r}"
+    raise WrongTypeError(
+        f"key {name!r}: the value should be {describe(kind)}, found {found}; convert it"
+    )
+
+
+def describe(kind: Any) -> str:
+    return " | ".join(k.__name__ for k in kind) if isinstance(kind, tuple) else str(kind.__name__)
+
+
+def encode_plain(values: Mapping[str, object]) -> bytes | None:
+    """Check and encode ints and short strings, the usual values. None if there are others."""
+    text = ""
+    for name, value in values.items():
+        kind = type(value)
+        if declared.get(name, kind) is not kind or "\0" in name or not name:
+            return None
+        if type(value) is int and -_INT64 <= value < _INT64:
+            text += f"{name}\0i{value}\0"
+        elif type(value) is str and len(value) <= LONGEST_SHOWN and "\0" not in value:
+            text += f"{name}\0s{value}\0"
+        else:
+            return None
+    return text.encode("utf-8", "backslashreplace")
+
+
+def encode(values: Mapping[str, object]) -> bytes:
+    """Encode values in full, secrets too. No `repr` is called."""
+    text = "".join(
+        f"{name.replace(chr(0), '?') or '?'}\0{_tagged(value)}\0" for name, value in _flat(values)
+    )
+    return text.encode("utf-8", "backslashreplace")
+
+
+def _tagged(value: object) -> str:
+    if isinstance(value, str):
+        return (
+            "x" + value.encode("utf-8", "backslashreplace").hex() if "\0" in value else "s" + value
+        )
+    if value is None:
+        return "n"
+    if isinstance(value, bool):
+        return "b1" if value else "b0"
+    number = _number(value)
+    if number is None:
+        return "o"
+    return f"i{number}" if isinstance(number, int) else f"f{number!r}"
+
+
+def _number(value: object) -> int | float | None:
+    """The plain number for an int or float of Python or numpy, if 64 bits hold it."""
+    try:
+        if isinstance(value, numbers.Integral):
+            return int(value) if -_INT64 <= int(value) < _INT64 else None
+        return float(value) if isinstance(value, numbers.Real) else None
+    except (OverflowError, TypeError):
+        return None
+
+
+def _flat(values: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+    for name, value in values.items():
+        if isinstance(value, InferenceContext):
+            yield f"{name}.request_id", value.request_id
+            yield f"{name}.model", value.model
+            yield f"{name}.version", value.version
+            yield f"{name}.deadline", None if value.deadline is None else float(value.deadline)
+        else:
+            yield name, value
+
+
+def shown(values: Mapping[str, object]) -> dict[str, Shown]:
+    """Values as they may leave the process: secrets hidden, all others short and plain."""
+    result: dict[str, Shown] = {}
+    for name, value in values.items():
+        if name in secret_names:
+            result[name] = SECRET
+        elif isinstance(value, InferenceContext):
+            result |= {n: show(v) for n, v in _flat({name: value}) if v is not None}
+        else:
+            result[name] = show(value)
+    return result
+
+
+def show(value: object) -> Shown:
+    if isinstance(value, str):
+        return cut(str.__str__(value), LONGEST_SHOWN)
+    if value is None or isinstance(value, bool):
+        return value
+    if (number := _number(value)) is not None:
+        return number
+    try:
+        return cut(_brief.repr(value), LONGEST_SHOWN)
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+class _Brief(reprlib.Repr):
+    def repr1(self, x: Any, level: int) -> str:
+        if isinstance(x, torch.Tensor):
+            # Reading a GPU tensor would wait for the device, which may be what hangs.
+            if x.device.type == "cpu" and x.numel() == 1:
+                return f"tensor({x.item()})"
+            return f"tensor(shape={tuple(x.shape)}, device={x.device})"
+        if isinstance(x, bytes | bytearray):
+            return repr(x[:40]) + ("..." if len(x) > 40 else "")
+        return super().repr1(x, level)
+
+
+_brief = _Brief()
+_brief.maxlevel = 3
+_brief.maxother = _brief.maxstring = LONGEST_SHOWN

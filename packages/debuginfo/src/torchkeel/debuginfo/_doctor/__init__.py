@@ -1,0 +1,1 @@
+"""Try each path that values must travel."""

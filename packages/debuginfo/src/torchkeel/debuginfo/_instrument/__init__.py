@@ -1,0 +1,1 @@
+"""Scopes for a model's modules, and the search for its first NaN."""

@@ -1,0 +1,1 @@
+"""Write this process's record."""

@@ -1,0 +1,116 @@
+"""Learn how the process ends: by returning, by an exception or by SIGTERM."""
+
+import atexit
+import contextlib
+import ctypes
+import faulthandler
+import multiprocessing
+import multiprocessing.process
+import multiprocessing.util
+import signal
+import sys
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+
+class ExitWatch:
+    """Calls `failed(error)` at an uncaught exception, and `ending()` at any orderly end.
+
+    There is one for the life of the process, since most of these hooks cannot be taken back.
+    """
+
+    def __init__(self, failed: Callable[[BaseException], None], ending: Callable[[], None]) -> None:
+        self._failed, self._ending = failed, ending
+        self._previous_hook = sys.excepthook
+        sys.excepthook = self._excepthook
+        atexit.register(self._at_exit)
+        self._watch_child()
+        # A multiprocessing child forgets the finalizers that it inherits.
+        multiprocessing.util.register_after_fork(self, ExitWatch._watch_child)
+        if sys.version_info >= (3, 12):
+            self._monitor_bootstrap()
+
+    def _excepthook(
+        self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        if _is_uncaught(error):
+            self._failed(error)
+        self._previous_hook(kind, error, traceback)
+
+    def _at_exit(self) -> None:
+        # typer, rich and others replace the excepthook and do not call the old one.
+        error = getattr(sys, "last_value", None)
+        if isinstance(error, BaseException) and _is_uncaught(error):
+            self._failed(error)
+        self._ending()
+
+    def _watch_child(self) -> None:
+        """A multiprocessing child calls neither the excepthook nor, if forked, `atexit`."""
+        multiprocessing.util.Finalize(None, self._child_ends, exitpriority=-1000)
+
+    def _child_ends(self) -> None:
+        if multiprocessing.parent_process() is not None:
+            if (error := sys.exception()) is not None:
+                self._failed(error)
+            self._ending()
+
+    def _monitor_bootstrap(self) -> None:
+        """Newer Pythons run finalizers only after the child's exception is handled and gone."""
+        monitoring: Any = getattr(sys, "monitoring")  # noqa: B009 - mypy checks for Python 3.11
+        code = vars(multiprocessing.process.BaseProcess)["_bootstrap"].__code__
+        for tool in (4, 3):  # The ids that are not set aside for debuggers and the like.
+            if monitoring.get_tool(tool) is None:
+                monitoring.use_tool_id(tool, "torchkeel.debuginfo")
+                monitoring.register_callback(tool, monitoring.events.LINE, self._in_bootstrap)
+                monitoring.set_local_events(tool, code, monitoring.events.LINE)
+                return
+
+    def _in_bootstrap(self, code: object, line: int) -> None:
+        error = sys.exception()
+        # A child forked inside an `except` block sees that block's exception, too.
+        if error and error.__traceback__ and error.__traceback__.tb_frame.f_code is code:
+            self._failed(error)
+
+
+def _is_uncaught(error: BaseException) -> bool:
+    """Whether it ends the program. A prompt goes on, and pytest keeps errors that it caught."""
+    traceback = error.__traceback__
+    if traceback is None or hasattr(sys, "ps1"):
+        return False
+    outermost = traceback.tb_frame
+    return outermost.f_back is None and outermost.f_globals.get("__name__") in ("__main__", "runpy")
+
+
+class TerminationWatch:
+    """Has SIGTERM write a stack to a descriptor, then do what it did before.
+
+    A Python handler would not run in a process that is stuck; faulthandler's does.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._register()
+
+    def _register(self) -> None:
+        self._handler = signal.getsignal(signal.SIGTERM)
+        faulthandler.register(signal.SIGTERM, self._descriptor, all_threads=False, chain=True)
+
+    def stay_in_front(self) -> None:
+        """Trainers install a handler later, in place of ours."""
+        if signal.getsignal(signal.SIGTERM) != self._handler:
+            self.close()
+            self._register()
+
+    def close(self) -> None:
+        if signal.getsignal(signal.SIGTERM) == self._handler:
+            faulthandler.unregister(signal.SIGTERM)
+            return
+        # Unregistering would put the first handler back over the new one. Only libc can restore
+        # that from any thread. The buffer is larger than any system's struct sigaction.
+        with contextlib.suppress(AttributeError, OSError):
+            sigaction = ctypes.PyDLL(None).sigaction
+            action = ctypes.create_string_buffer(512)
+            if sigaction(signal.SIGTERM, None, action) == 0:
+                faulthandler.unregister(signal.SIGTERM)
+                sigaction(signal.SIGTERM, action, None)

@@ -1,0 +1,98 @@
+"""Describe the exception that ends a process, and whose fault it is."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._core.values import SECRET, secret_names
+from torchkeel.debuginfo._record import waits
+from torchkeel.debuginfo._text import cut
+
+_TIMEOUT = re.compile(r"timed out|timeout|failed to pass monitoredBarrier", re.I)
+_PEER_LOST = re.compile(
+    r"connection (closed|reset|refused)|broken pipe|socket \w* ?closed|failed to recv"
+    r"|remote process exited|communicator was aborted",
+    re.I,
+)
+_BACKEND = re.compile(r"gloo|nccl", re.I)
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    error: BaseException
+    cause: str
+    """`own`; or `timeout`, `peer_lost` or `interrupt`, which are not this rank's doing."""
+    stack: list[waits.Place]
+    wait: dict[str, Any] | None
+
+
+def failure_of(error: BaseException | None) -> Failure | None:
+    """None for a clean exit."""
+    chain: list[BaseException] = []
+    while error is not None and not any(error is seen for seen in chain):
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    if not chain or (isinstance(chain[0], SystemExit) and chain[0].code in (None, 0)):
+        return None
+    chain = [e for e in chain if not isinstance(e, SystemExit)] or chain
+    # A barrier in a `finally` fails because of the first error; a wrapper only repeats it.
+    first = _classify(chain[-1])
+    if first.cause != "own":
+        return first
+    return next(f for f in map(_classify, chain) if f.cause == "own")
+
+
+def _classify(error: BaseException) -> Failure:
+    stack = []
+    traceback = error.__traceback__
+    while traceback is not None:
+        stack.append(waits.Place(traceback.tb_frame, traceback.tb_lasti, traceback.tb_lineno))
+        traceback = traceback.tb_next
+    wait = waits.wait_of(stack)
+    if isinstance(error, KeyboardInterrupt):
+        return Failure(error, "interrupt", stack, wait)
+    message = _message(error)
+    certain = wait is not None and wait["kind"] != "possible"
+    if isinstance(error, RuntimeError) and (
+        certain or isinstance(error, getattr(dist, "DistError", ())) or _BACKEND.search(message)
+    ):
+        for cause, pattern in (("peer_lost", _PEER_LOST), ("timeout", _TIMEOUT)):
+            if pattern.search(message):
+                if not certain:
+                    operation = wait["operation"] if wait else "communication"
+                    wait = {"kind": "unknown", "operation": operation, "group": None, "peer": None}
+                return Failure(error, cause, stack, wait)
+    return Failure(error, "own", stack, None)
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return ""
+
+
+def spell(error: BaseException, *places: frames.Frame | None) -> str:
+    """The type and message, less the secrets of those frames, which a message may quote."""
+    message = _message(error)
+    for frame in places:
+        while frame is not None:
+            for name in secret_names.intersection(frame.own):
+                message = _without(frame.own[name], message)
+            frame = frame.parent
+    return type(error).__name__ + (f": {cut(message, 600)}" if message else "")
+
+
+def _without(secret: object, message: str) -> str:
+    try:
+        forms = [repr(secret).strip("'\""), str(secret)]
+        if isinstance(secret, bytes):
+            forms.append(secret.decode(errors="replace"))
+    except Exception:
+        return SECRET
+    for form in filter(None, forms):
+        message = message.replace(form, SECRET)
+    return message

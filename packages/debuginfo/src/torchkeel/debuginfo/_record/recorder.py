@@ -1,0 +1,241 @@
+"""The record of this process: its heartbeat, its farewell, and a new one after a fork."""
+
+import contextlib
+import contextvars
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from torchkeel.debuginfo import _layout
+from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._errors import WrongTypeError, warn_once
+from torchkeel.debuginfo._handle import Handle
+from torchkeel.debuginfo._record import failure
+from torchkeel.debuginfo._record.exits import ExitWatch, TerminationWatch
+from torchkeel.debuginfo._record.file import RecordFile
+from torchkeel.debuginfo._record.journal import Journal
+from torchkeel.debuginfo._record.sampler import PARENT_VARIABLE, Sampler
+
+_PATIENCE = 5.0
+"""The longest wait for the heartbeat thread, which a hung file server can hold."""
+
+
+class Recorder:
+    def __init__(self, directory: Path, forked: bool) -> None:
+        identifier = os.urandom(6).hex()
+        self.directory = directory
+        self._file = RecordFile(directory, identifier)
+        self._journal = Journal(self._file.memory)
+        self._sampler = Sampler(identifier, forked)
+        self._facts = self._sampler.facts
+        self._facts.update(inode=self._file.inode, locked=self._file.locked, ended=None)
+        self._facts.update(rank=None, world_size=None, helper=False, stack=[])
+        self._turn = 0
+        self.lock = threading.RLock()
+        self._stop = threading.Event()
+        self._beat()
+        self._file.publish()
+        self._outer_marker = os.environ.get(PARENT_VARIABLE)
+        os.environ[PARENT_VARIABLE] = self._sampler.marker
+        self._termination = TerminationWatch(self._file.descriptor)
+        if threading.current_thread() is threading.main_thread():
+            self._journal.show_on_main(frames.top())
+        frames.observe(self._journal)
+        self._thread = threading.Thread(target=self._run, name="debuginfo heartbeat", daemon=True)
+        # Under `install`, the thread would otherwise keep the present scopes open for ever.
+        contextvars.Context().run(self._thread.start)
+
+    def _run(self) -> None:
+        while self._pause():
+            with self.lock:
+                if self._stop.is_set():
+                    return
+                self._termination.stay_in_front()
+                self._journal.sweep()
+                self._beat()
+            self._file.send()
+
+    def _pause(self) -> bool:
+        due = time.monotonic() + _layout.BEAT_INTERVAL
+        # A process that dies soon after it learns its rank should not die nameless.
+        while self._sampler.may_join_soon() and time.monotonic() < due:
+            if self._stop.wait(0.02) or self._sampler.has_just_joined():
+                return not self._stop.is_set()
+        return not self._stop.wait(max(0, due - time.monotonic()))
+
+    def _beat(self) -> None:
+        if self._facts["ended"] is None:
+            self._sampler.sample()
+        self._write()
+
+    def _write(self) -> None:
+        data = _layout.block(_fitted(self._facts), time.time_ns())
+        offset = _layout.BEATS[self._turn]
+        self._file.memory[offset : offset + len(data)] = data
+        self._turn ^= 1
+
+    def fail(self, error: BaseException) -> None:
+        """Say farewell with this exception, unless it is a clean exit."""
+        with _briefly(self.lock):
+            found = failure.failure_of(error)
+            if found is None or self._facts["ended"] is not None:
+                return
+            self._beat()
+            note = frames.note_of(found.error) or ""
+            unwinding = self._journal.errors.get(note)
+            self._sampler.note(found.stack, found.wait)
+            known = [recent.frame for recent in self._journal.errors.values()]
+            # What a handler of SIGTERM raises is not the rank's own fault.
+            signalled = self._file.memory[_layout.SIGNAL] != 0
+            self._facts["ended"] = {
+                "kind": "terminated" if found.cause == "interrupt" else "failed",
+                "time": unwinding.time / 1e9 if unwinding else time.time(),
+                "cause": "interrupt" if signalled and found.cause == "own" else found.cause,
+                "error": failure.spell(found.error, frames.top(), *known),
+            }
+            self._journal.freeze_main(unwinding)
+            self._write()
+
+    def close(self) -> None:
+        # The thread must be gone before the interpreter is: it calls into C++, without the GIL.
+        self._stop.set()
+        self._thread.join(_PATIENCE)
+        with _briefly(self.lock):
+            self._beat()
+            if self._facts["ended"] is None:
+                self._facts.update(stack=[], other_stacks={}, wait=None)
+                self._facts["ended"] = {"kind": "finished", "time": time.time()}
+                self._write()
+            if (worker := get_worker_info()) is not None and self._facts["parent"]:
+                # Loaders start workers each epoch. Keep the last of each, not thousands.
+                name = f"worker{worker.id}-of-{self._facts['parent']}{_layout.SUFFIX}"
+                with contextlib.suppress(OSError):
+                    self._file.path.replace(self._file.path.with_name(name))
+            self._file.send()
+            self.abandon()
+            if self._outer_marker is None:
+                os.environ.pop(PARENT_VARIABLE, None)
+            else:
+                os.environ[PARENT_VARIABLE] = self._outer_marker
+
+    def abandon(self) -> None:
+        """Let go of the file and write nothing more, as a forked child must."""
+        frames.ignore(self._journal)
+        self._termination.close()
+        self._file.close()
+
+
+def _fitted(facts: dict[str, Any]) -> bytes:
+    """The facts as JSON, shortened visibly until a beat holds them."""
+    while True:
+        data = json.dumps(facts, separators=(",", ":")).encode()
+        if len(data) <= _layout.BEAT_SIZE - _layout.BLOCK.size:
+            return data
+        facts = {**facts, "other_stacks": {}}
+        stack, groups = facts["stack"], facts["groups"]
+        if len(stack) > 2 and len(json.dumps(stack)) > len(json.dumps(groups)):
+            facts["stack"] = ["...(outer frames were cut)", *stack[len(stack) // 2 + 1 :]]
+        elif groups:
+            facts.update(groups=groups[: len(groups) * 3 // 4], groups_cut=True)
+        else:
+            facts.update(stack=[], ended=facts["ended"] and {**facts["ended"], "error": "...(cut)"})
+
+
+@contextlib.contextmanager
+def _briefly(lock: "threading.RLock") -> Iterator[None]:
+    held = lock.acquire(timeout=_PATIENCE)
+    try:
+        yield
+    finally:
+        if held:
+            lock.release()
+
+
+class _Process:
+    """Owns the recorder, of which a process has at most one."""
+
+    def __init__(self) -> None:
+        self.recorder: Recorder | None = None
+        self._users: list[object] = []
+        self._exits: ExitWatch | None = None
+        self._forking: dict[int, Recorder] = {}
+
+    def record(self, directory: Path) -> Handle:
+        if self._exits is None:
+            self._exits = ExitWatch(self._fail, self._stop)
+            os.register_at_fork(
+                before=self._before_fork,
+                after_in_parent=self._in_parent,
+                after_in_child=self._in_child,
+            )
+        if self.recorder is None or self.recorder.directory != directory:
+            self._stop()
+            self._users = []
+            self._start(directory, forked=False)
+        user = object()
+        self._users.append(user)
+        return Handle(lambda error: self._release(user, error))
+
+    def _start(self, directory: Path, forked: bool) -> None:
+        try:
+            self.recorder = Recorder(directory, forked)
+        except (OSError, RuntimeError, ValueError) as error:
+            warn_once(
+                directory,
+                f"cannot keep a record in {str(directory)!r} ({error}); the job goes on without "
+                "one, so choose a folder that is writable and has room",
+            )
+
+    def _release(self, user: object, error: BaseException | None) -> None:
+        if self._users == [user]:
+            if error is not None:
+                self._fail(error)
+            self._stop()
+        self._users = [other for other in self._users if other is not user]
+
+    def _fail(self, error: BaseException) -> None:
+        if self.recorder is not None:
+            self.recorder.fail(error)
+
+    def _stop(self) -> None:
+        recorder, self.recorder = self.recorder, None
+        if recorder is not None:
+            recorder.close()
+
+    def _before_fork(self) -> None:
+        # In the middle of a beat, the thread may hold a lock of torch's that the child would need.
+        if (recorder := self.recorder) is not None and recorder.lock.acquire(timeout=_PATIENCE):
+            self._forking[threading.get_ident()] = recorder
+
+    def _in_parent(self) -> None:
+        if (recorder := self._forking.pop(threading.get_ident(), None)) is not None:
+            recorder.lock.release()
+
+    def _in_child(self) -> None:
+        self._forking.clear()
+        inherited, self.recorder = self.recorder, None
+        if inherited is not None:
+            inherited.abandon()
+            self._start(inherited.directory, forked=True)
+
+
+_process = _Process()
+
+
+def record(directory: str | os.PathLike[str]) -> Handle:
+    """Keep a record of this process in a folder, for `torchkeel-debuginfo status`.
+
+    The record can be read while the process is stuck, and after it was killed. Forked children keep
+    their own. A folder that is full or read-only costs one warning, and the job goes on. Closing
+    the handle marks the process as finished. A process has one record: naming another folder ends
+    the first.
+    """
+    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
+        raise WrongTypeError(f"record: expected the path of a folder, found {directory!r}")
+    return _process.record(Path(directory).expanduser().absolute())

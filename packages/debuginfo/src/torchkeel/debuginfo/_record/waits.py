@@ -1,0 +1,127 @@
+"""Tell from a stack whether a thread waits for other ranks, and for which."""
+
+import dis
+import functools
+import re
+import threading
+from collections.abc import Sequence
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from torchkeel.debuginfo import _torch
+
+_COLLECTIVE = re.compile(
+    r"_?(all_|reduce|gather|scatter|broadcast|barrier|monitored_barrier)(?!.*object)"
+)
+_SET_UP = re.compile(r"(init|new|_new|split|destroy)_.*group|_store_based_barrier")
+_DEVICE_WAITS = frozenset({"item", "cpu", "tolist", "synchronize", "_cuda_synchronize"})
+
+
+class Place(NamedTuple):
+    """Where one function of a stack stands."""
+
+    frame: FrameType
+    offset: int
+    line: int
+
+    @property
+    def module(self) -> str:
+        return str(self.frame.f_globals.get("__name__"))
+
+    @property
+    def function(self) -> str:
+        return self.frame.f_code.co_name
+
+
+def stack_of(frame: FrameType | None) -> list[Place]:
+    """Outermost first."""
+    places = []
+    while frame is not None:
+        places.append(Place(frame, frame.f_lasti, frame.f_lineno or 0))
+        frame = frame.f_back
+    return places[::-1]
+
+
+def wait_of(stack: Sequence[Place]) -> dict[str, Any] | None:
+    """The kind is one of these:
+
+    collective  in a collective of a known group
+    peer        in a send or a receive
+    unknown     waiting for some rank, as in `work.wait()`
+    possible    in a call that either waits for ranks or works, such as a backward pass
+    """
+    if not stack:
+        return None
+    place = stack[-1]
+    if place.module == "torch._ops" and len(stack) > 1:
+        place = stack[-2]
+    module, function = place.module, place.function
+    if module == "torch.distributed.distributed_c10d":
+        if function in ("send", "recv"):
+            return _wait("peer", function, place.frame)
+        if _COLLECTIVE.match(function):
+            return _wait("collective", function, place.frame)
+        if _SET_UP.match(function):
+            return _wait("unknown", "set-up of a process group")
+    if module == "torch.distributed.rendezvous":
+        return _wait("unknown", "set-up of a process group")
+    callee = _callee(place.frame.f_code, place.offset)
+    if callee == "run_backward":
+        return _wait("possible", "backward")
+    if callee in _DEVICE_WAITS or (callee == "wait" and module == "torch.futures"):
+        return _wait("possible", f"{callee}()")
+    if callee in _torch.COMMUNICATING_CALLS:
+        return _wait("unknown", callee.lstrip("_"))
+    if callee in ("wait", "wait_tensor") and place.frame is stack[-1].frame:
+        # Python's own `wait` methods have frames of their own, so this one is torch's, in C++.
+        in_pipeline = module.startswith("torch.distributed.pipelining")
+        return _wait("peer", "send or recv") if in_pipeline else _wait("unknown", "wait()")
+    return _wait("unknown", "wait()") if callee == "wait_tensor" else None
+
+
+def waits_for_a_thread(stack: Sequence[Place]) -> bool:
+    """Whether what matters is happening on another thread, as a GPU's backward pass does."""
+    return bool(stack) and (
+        stack[-1].module == threading.__name__
+        or _callee(stack[-1].frame.f_code, stack[-1].offset) == "run_backward"
+    )
+
+
+def _wait(kind: str, operation: str, call: FrameType | None = None) -> dict[str, Any]:
+    wait: dict[str, Any] = {"kind": kind, "operation": operation, "group": None, "peer": None}
+    if call is None:
+        return wait
+    arguments = dict(call.f_locals)
+    try:
+        group: Any = arguments.get("group") or dist.group.WORLD
+        wait["group"] = group.group_name
+        if kind == "peer":
+            side = "dst" if operation == "send" else "src"
+            peer, in_group = arguments.get(side), arguments.get(f"group_{side}")
+            if peer is None and in_group is not None:
+                peer = dist.get_global_rank(group, in_group)
+            wait["peer"] = None if peer is None else int(peer)
+    except (AttributeError, RuntimeError, TypeError, ValueError):  # The group is destroyed.
+        pass
+    if kind == "collective" and wait["group"] is None:
+        wait["kind"] = "unknown"
+    return wait
+
+
+@functools.lru_cache(maxsize=1024)
+def _callee(code: CodeType, offset: int) -> str:
+    """The name of the method that the instruction calls, from bytecode: there may be no source."""
+    before = [i for i in dis.get_instructions(code) if i.offset <= offset]
+    if not before or not before[-1].opname.startswith(("CALL", "PRECALL")):
+        return ""
+    call = before[-1].positions
+    for instruction in reversed(before[-64:]):
+        at = instruction.positions
+        if instruction.opname not in ("LOAD_METHOD", "LOAD_ATTR", "LOAD_SUPER_ATTR"):
+            continue
+        # `a.b` and `a.b(c.d)` begin in the same column; `c.d` does not.
+        if at and call and (at.lineno, at.col_offset) == (call.lineno, call.col_offset):
+            return str(instruction.argval)
+    return ""

@@ -1,0 +1,1 @@
+"""Read records and judge the job. Nothing here imports torch."""

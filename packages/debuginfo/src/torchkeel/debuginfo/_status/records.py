@@ -1,0 +1,182 @@
+"""Read one record file, which its process may be writing."""
+
+import fcntl
+import json
+import math
+import os
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from torchkeel.debuginfo import _layout, _machine
+from torchkeel.debuginfo._status import model
+from torchkeel.debuginfo._status.model import Process, Value
+
+_ATTEMPTS = 20
+_SIGNAL_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
+
+
+class UnreadableError(Exception):
+    """Says what is wrong with the file."""
+
+
+def read_record(descriptor: int) -> tuple[Process, bool]:
+    """The process, and whether the file was whole."""
+    # Ask first: a process that is dead now has written all that it will.
+    locked = _is_locked(descriptor)
+    for _ in range(_ATTEMPTS):
+        data = os.pread(descriptor, _layout.SIZE, 0)
+        _check_header(data)
+        beat, lanes, whole = _blocks(data)
+        if whole:
+            break
+        time.sleep(0.001 if locked else 0)  # The writer may have lost the processor in mid-write.
+    if beat is None:
+        raise UnreadableError("torn: neither copy of its heartbeat matches its checksum")
+    try:
+        raw = json.loads(beat[1])
+        raw.update(heartbeat=beat[0] / 1e9, observed=time.time())
+        _add_state(raw, data, locked, os.fstat(descriptor).st_ino)
+        _add_scopes(raw, lanes)
+        return model.from_json(raw), whole
+    except model.MALFORMED as error:
+        raise UnreadableError(f"damaged: {error}") from None
+
+
+def _check_header(data: bytes) -> None:
+    if len(data) >= _layout.HEADER.size:
+        version = _layout.HEADER.unpack_from(data)[1]
+        if version > _layout.VERSION:
+            raise UnreadableError(
+                f"newer: expected format {_layout.VERSION}, found {version}; "
+                "upgrade torchkeel-debuginfo"
+            )
+        if version < _layout.VERSION:
+            raise UnreadableError(f"damaged: there is no format {version}")
+    if len(data) < _layout.SIZE:
+        raise UnreadableError(f"truncated: expected {_layout.SIZE} bytes, found {len(data)}")
+
+
+def _is_locked(descriptor: int) -> bool:
+    """A zombie answers `kill(pid, 0)`, but holds no lock."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass
+    return False
+
+
+Block = tuple[int, bytes]
+
+
+def _blocks(data: bytes) -> tuple[Block | None, list[Block | None], bool]:
+    whole = True
+    beats: list[Block] = []
+    lanes: list[Block | None] = []
+    for offset in _layout.BEATS:
+        try:
+            if beat := _layout.read_block(data, offset, _layout.BEAT_SIZE):
+                beats.append(beat)
+        except _layout.TornError:
+            whole = False
+    for offset in _layout.LANES:
+        try:
+            if (lane := _layout.read_block(data, offset, _layout.LANE_SIZE)) is None:
+                break  # Lanes are first used in order.
+            lanes.append(lane)
+        except _layout.TornError:
+            lanes.append(None)
+            whole = False
+    return max(beats, default=None), lanes, whole and bool(lanes)
+
+
+def _add_state(raw: dict[str, Any], data: bytes, locked: bool, inode: int) -> None:
+    local = raw["machine"] == _machine.identity("pid")
+    alive: bool | None = True if locked else None
+    if local and not locked:
+        # A copy has no lock, and some file systems have none.
+        original = raw["locked"] and raw["inode"] == inode
+        alive = False if original or _kernel_state(raw["pid"]) in "ZX" else None
+    ended = raw["ended"] or {}
+    state = ended.get("kind") or ("killed" if alive is False else "running")
+    if data[_layout.SIGNAL]:
+        overdue = alive is None and raw["observed"] - raw["heartbeat"] > 4 * _layout.BEAT_INTERVAL
+        if not ended and (alive is False or overdue):
+            state = "terminated"
+            raw["stack"] = _signal_stack(data) or raw["stack"]
+        elif ended and ended.get("cause") not in ("own", "timeout"):
+            state = "terminated"
+    stale = raw["observed"] - raw["heartbeat"] > 2 * _layout.BEAT_INTERVAL
+    raw.update(
+        state=state,
+        remote=not local,
+        alive=alive,
+        stopped=bool(local and alive and stale and _kernel_state(raw["pid"]) in "Tt"),
+        ended=ended.get("time"),
+        cause=ended.get("cause"),
+        error=ended.get("error"),
+        groups_cut=raw.get("groups_cut", False),
+    )
+
+
+def _kernel_state(pid: int) -> str:
+    """The state in /proc: `X` if there is no such process, and `?` if it cannot be told."""
+    try:
+        return Path(f"/proc/{pid:d}/stat").read_bytes().rpartition(b")")[2].split()[0].decode()
+    except (IndexError, OSError):
+        pass
+    try:
+        os.kill(max(pid, 1), 0)
+    except ProcessLookupError:
+        return "X"
+    except OSError:
+        pass
+    return "?"
+
+
+def _signal_stack(data: bytes) -> list[str]:
+    """Where SIGTERM found the process: true even of one that held the GIL."""
+    text = data[_layout.SIGNAL :].partition(b"\0")[0].decode(errors="replace")
+    last = text.rpartition("Stack (most recent call first):")[2]
+    return [f"{file}:{line} in {name}" for file, line, name in _SIGNAL_FRAME.findall(last)][::-1]
+
+
+def _add_scopes(raw: dict[str, Any], lanes: list[Block | None]) -> None:
+    raw["changed"] = max([raw["changed"], *(lane[0] / 1e9 for lane in lanes if lane)])
+    over = raw["state"] != "running"
+    now = max(raw["heartbeat"], raw["changed"]) if over else raw["observed"]
+    main, *others = [_parse_lane(lane[1] if lane else b"", now) for lane in lanes or [None]]
+    raw.update(scopes=main["scopes"], scope_ages=main["scope_ages"])
+    raw["threads"] = [lane for lane in others if lane["scopes"]]
+
+
+def _parse_lane(payload: bytes, now: float) -> dict[str, Any]:
+    lane: dict[str, Any] = {"name": "", "scopes": {}, "scope_ages": {}}
+    parts = iter(payload.decode(errors="replace").split("\0"))
+    age = 0.0
+    for name, tagged in zip(parts, parts, strict=False):
+        tag, text = tagged[:1], tagged[1:]
+        if name:
+            if name.endswith(".request_id"):  # An inner request replaces all fields of an outer.
+                for field in ("model", "version", "deadline"):
+                    lane["scopes"].pop(name.removesuffix("request_id") + field, None)
+            lane["scopes"][name] = _value(tag, text)
+            lane["scope_ages"][name] = age
+        elif tag == _layout.SINCE_TAG:
+            age = round(now - int(text) / 1e9, 3)
+        elif tag == _layout.RUNNER_TAG:
+            lane["name"] = text
+    return lane
+
+
+def _value(tag: str, text: str) -> Value:
+    if tag == "i":
+        return int(text)
+    if tag == "f":
+        return float(text) if math.isfinite(float(text)) else text  # JSON has no NaN.
+    if tag == "x":
+        return bytes.fromhex(text).decode(errors="replace")
+    return text == "1" if tag == "b" else None if tag == "n" else text

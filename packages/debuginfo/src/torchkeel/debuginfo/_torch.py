@@ -1,0 +1,166 @@
+"""Every private name of torch that the package uses. A missing one costs a path, never a crash.
+
+`torchkeel-debuginfo doctor` shows which paths work on the installed torch.
+"""
+
+import contextlib
+import contextvars
+import ctypes
+import json
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import torch.utils.checkpoint
+import torch.utils.data
+
+F = TypeVar("F", bound=Callable[..., Any])
+_C: Any = torch._C
+
+# The stash: Python objects in torch's thread-local state, which torch copies to its own threads.
+
+has_stashed: Callable[[str], bool] = getattr(_C, "_is_key_in_tls", lambda key: False)
+get_stashed: Callable[[str], Any] = getattr(_C, "_get_obj_in_tls", lambda key: None)
+_stash: Callable[[str, object], None] = getattr(_C, "_stash_obj_in_tls", lambda key, value: None)
+
+
+def _stash_steals_a_reference() -> bool:
+    if hasattr(_C, "_remove_obj_from_tls") or not hasattr(_C, "_stash_obj_in_tls"):
+        return False
+    probe = object()
+    _add_reference(probe)  # The probe stays in the stash.
+    before = sys.getrefcount(probe)
+    _stash("torchkeel.debuginfo.probe", probe)
+    return sys.getrefcount(probe) == before
+
+
+def _add_reference(value: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def _stash_with_reference(key: str, value: object) -> None:
+    _add_reference(value)
+    _stash(key, value)
+
+
+# torch 2.9 takes no reference to what it stashes, yet drops one later, and cannot remove a key.
+_STEALS = _stash_steals_a_reference()
+stash = _stash_with_reference if _STEALS else _stash
+unstash: Callable[[str], None] = getattr(_C, "_remove_obj_from_tls", lambda key: stash(key, None))
+
+backward_id: Callable[[], int] = getattr(_C, "_current_graph_task_id", lambda: -1)
+"""-1 outside a backward pass."""
+
+
+def context_of_backward() -> contextvars.Context | None:
+    """In a backward pass, its caller's context variables. A nested backward loses them."""
+    if not _STEALS and has_stashed("context"):
+        context = get_stashed("context")
+        if isinstance(context, contextvars.Context):
+            return context
+    return None
+
+
+def never_compiled(function: F) -> F:
+    """Keep dynamo from compiling calls that it meets between graphs, and all that they call.
+
+    Unlike `torch.compiler.disable` this costs nothing per call, does not import dynamo, and lets
+    dynamo trace the function as part of a graph.
+    """
+    with contextlib.suppress(AttributeError, TypeError):
+        frames = _C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+# Process groups
+
+
+def process_groups() -> list[Any]:
+    if not dist.is_available():
+        return []
+    return list(getattr(getattr(dist.distributed_c10d, "_world", None), "pg_map", ()))
+
+
+def operation_count(group: Any) -> int | None:
+    """How many operations this rank has begun in the group. gloo counts sends and receives too."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def has_unfinished_gloo_collective() -> bool | None:
+    """What gloo's flight recorder says; None where it is off."""
+    try:
+        dump = _C._distributed_c10d._dump_fr_trace_json(False, True)
+        behind = [
+            int(group["last_completed_collective"]) < int(group["last_enqueued_collective"])
+            for group in json.loads(dump)["pg_status"].values()
+        ]
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+        return None
+    return any(behind) if behind else None
+
+
+COMMUNICATING_CALLS = frozenset(
+    {"_broadcast_coalesced", "_rebuild_buckets", "_verify_params_across_processes"}
+)
+"""DDP's own calls into C++ that wait for the other ranks."""
+
+# Places to patch: a class and the name of its method, or None where this torch lacks it.
+
+Site = tuple[type, str] | None
+
+
+def _site(module: object, owner: str, method: str) -> Site:
+    found = getattr(module, owner, None)
+    return (found, method) if found is not None and method in vars(found) else None
+
+
+FUTURE_CALLBACKS = [_site(_C, "Future", "then"), _site(_C, "Future", "add_done_callback")]
+CHECKPOINTS = [
+    _site(torch.utils.checkpoint, "CheckpointFunction", "forward"),
+    _site(torch.utils.checkpoint, "_CheckpointFrame", "__init__"),
+]
+"""Each takes the function to recompute as its second argument."""
+CREATE_FETCHER = _site(torch.utils.data, "_DatasetKind", "create_fetcher")
+"""A loader's worker calls it at the start of each epoch."""
+PROFILER_START = _site(torch.autograd.profiler, "profile", "_start_trace")
+
+profiler_enabled: Callable[[], bool] = getattr(_C._autograd, "_profiler_enabled", lambda: False)
+
+
+def loader_iterator(loader: object) -> object:
+    """The iterator that a loader keeps, with its workers, or None."""
+    return getattr(loader, "_iterator", None)
+
+
+def wrap_indexed_dataset(fetcher: Any, wrap: Callable[[Any], Any]) -> None:
+    """Replace a map-style dataset for this fetcher alone."""
+    if type(fetcher).__name__ == "_MapDatasetFetcher":
+        fetcher.dataset = wrap(fetcher.dataset)
+
+
+def fetcher_of(iterator: object) -> object:
+    """The fetcher of a loader that has no workers, or None."""
+    return getattr(iterator, "_dataset_fetcher", None)
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """How often the tensor was changed in place; None under inference mode."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def register_python_device(name: str) -> Callable[[], torch.Tensor]:
+    """Give autograd a device thread on a machine with no GPU, for the rest of the process.
+
+    Returns a function that makes a tensor of one element on that device.
+    """
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(name)
+    getattr(torch, name).get_amp_supported_dtype = lambda: [torch.float16]  # Checkpoints ask.
+    create = _C._acc.create_empty_tensor
+    return lambda: create((1,), torch.float32)

@@ -1,0 +1,244 @@
+import asyncio
+import multiprocessing.pool
+import pickle
+import random
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from torchkeel.debuginfo import Key, bind, current, install, scope
+from torchkeel.debuginfo._carry import transfer
+from torchkeel.debuginfo._core import frames
+
+WAIT = 60
+
+
+def seen(*_):
+    return dict(current())
+
+
+def mirrored():
+    """What a C++ operator would see."""
+    mirror = frames.saved_mirror()
+    return dict(mirror[2].values) if mirror else {}
+
+
+def test_a_bound_function_sees_its_values_and_only_those():
+    nothing = bind(seen)
+    with scope(a=1):
+        bound = bind(lambda: (seen(), mirrored()))
+    with scope(b=2):
+        assert bound() == ({"a": 1}, {"a": 1})
+        assert nothing() == {}
+        assert seen() == mirrored() == {"b": 2}
+
+
+def test_bind_covers_generators_and_coroutines():
+    def generator():
+        yield seen()
+
+    async def coroutine():
+        await asyncio.sleep(0)
+        return seen()
+
+    async def stream():
+        yield seen()
+
+    async def main():
+        with scope(b=2):
+            return [await bound[1](), *[item async for item in bound[2]()], seen()]
+
+    with scope(a=1):
+        bound = [bind(function) for function in (generator, coroutine, stream)]
+    assert list(bound[0]()) == [{"a": 1}]
+    assert asyncio.run(main()) == [{"a": 1}, {"a": 1}, {"b": 2}]
+
+
+def test_a_value_that_cannot_be_pickled_stays_behind_with_a_warning():
+    with scope(a=b"1", carry_lock=threading.Lock()), pytest.warns(match="'carry_lock'"):
+        data = pickle.dumps(bind(seen))
+    assert pickle.loads(data)() == {"a": b"1"}
+
+
+def test_the_propagator_sends_nothing_for_nothing_and_hides_the_callee_threads_values():
+    assert transfer.capture() is None
+    with scope(a=1):
+        data = transfer.capture()
+    with scope(b=2):
+        with transfer.restore(data):
+            assert seen() == {"a": 1}
+        with transfer.restore(None):
+            assert seen() == {}
+
+
+def test_install_is_opt_in_and_undone_by_its_last_handle():
+    def in_thread():
+        result = []
+        thread = threading.Thread(target=lambda: result.append(seen()))
+        with scope(a=1):
+            thread.start()
+        thread.join(WAIT)
+        return result[0]
+
+    originals = threading.Thread.start, vars(torch._C.Future)["then"]
+    assert in_thread() == {}
+    first, second = install(), install()
+    first.close()
+    first.close()
+    assert in_thread() == {"a": 1}
+    second.close()
+    assert (threading.Thread.start, vars(torch._C.Future)["then"]) == originals
+
+
+def test_a_pool_worker_does_not_keep_the_request_that_started_it():
+    at_start = []
+    with ThreadPoolExecutor(1, initializer=lambda: at_start.append(seen())) as pool:
+        with install(), scope(request="a"):
+            assert pool.submit(seen).result(WAIT) == {"request": "a"}
+        assert pool.submit(lambda: (seen(), mirrored())).result(WAIT) == ({}, {})
+    assert at_start == [{}]
+
+
+def test_multiprocessing_thread_pools_carry_values():
+    with install():
+        with scope(request="a"):
+            pool = multiprocessing.pool.ThreadPool(1)
+        with pool, scope(request="b"):
+            results = [pool.apply(seen), *pool.map(seen, [1]), *pool.imap(func=seen, iterable=[1])]
+    assert results == [{"request": "b"}] * 3
+
+
+def test_callbacks_see_who_added_them_not_who_completed_them():
+    results = []
+    future = torch.futures.Future()
+    with install():
+        with scope(request="a"):
+            chained = future.then(seen)
+            future.add_done_callback(lambda _: results.append(seen()))
+        unscoped = future.then(callback=seen)
+        with scope(request="b"):
+            future.set_result(0)
+    assert [chained.wait(), *results, unscoped.wait()] == [{"request": "a"}, {"request": "a"}, {}]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("adapter", ["bind", "install"])
+def test_recompute_sees_forwards_values(reentrant, adapter):
+    calls = []
+
+    def layer(x):
+        calls.append(seen())
+        return x.sin()
+
+    x = torch.ones(1, requires_grad=True)
+    with scope(phase="forward"):
+        if adapter == "bind":
+            y = checkpoint(bind(layer), x, use_reentrant=reentrant)
+        else:
+            with install():
+                y = checkpoint(layer, x, use_reentrant=reentrant)
+    with scope(phase="backward"):
+        y.backward()
+    assert calls == [{"phase": "forward"}] * 2
+    assert x.grad == x.cos()
+
+
+def test_without_install_interleaved_tasks_mirror_nothing_rather_than_each_other():
+    async def request(name):
+        with scope(request=name):
+            await asyncio.sleep(0)
+            return seen(), mirrored(), bind(mirrored)()
+
+    async def main():
+        return await asyncio.gather(request("a"), request("b"))
+
+    assert asyncio.run(main()) == [({"request": n}, {}, {"request": n}) for n in "ab"]
+
+
+def test_a_task_keeps_its_values_after_the_scope_ends():
+    async def later():
+        await asyncio.sleep(0)
+        return seen(), mirrored()
+
+    async def main():
+        with install():
+            with scope(a=1):
+                task = asyncio.create_task(later())
+            return await task, mirrored()
+
+    assert asyncio.run(main()) == (({"a": 1}, {"a": 1}), {})
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="eager tasks came with Python 3.12")
+def test_an_eager_task_does_not_leave_its_values_with_its_creator():
+    async def child():
+        with scope(request="b"):
+            await asyncio.sleep(0)
+
+    async def main():
+        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        with scope(request="a"):
+            task = asyncio.create_task(child())
+            found = mirrored()
+        await task
+        return found
+
+    with install():
+        assert asyncio.run(main()) == {"request": "a"}
+
+
+def test_no_value_reaches_another_request_under_load():
+    request = Key("carry.request", int)
+    chance = random.Random(0)
+
+    def look():
+        return request.get(None), mirrored().get(request.name)
+
+    def backward():
+        x = torch.ones(1, requires_grad=True)
+        found = []
+        x.register_hook(lambda _: found.append(look()))
+        x.sum().backward()
+        return found[0]
+
+    async def through_a_future():
+        future = torch.futures.Future()
+        chained = future.then(lambda _: look())
+        with request.scope(-1):
+            await asyncio.to_thread(future.set_result, 0)
+        return chained.wait()
+
+    async def hops():
+        loop = asyncio.get_running_loop()
+        ways = [
+            lambda: asyncio.to_thread(look),
+            lambda: asyncio.to_thread(backward),
+            lambda: loop.run_in_executor(pool, look),
+            lambda: asyncio.create_task(through_a_future()),
+        ]
+        return {(await chance.choice(ways)(), look(), backward()) for _ in range(5)}
+
+    async def serve(number):
+        if number is None:
+            return await hops()
+        with request.scope(number):
+            return await hops()
+
+    numbers = [None if n % 5 == 0 else n for n in range(200)]
+
+    async def main():
+        return await asyncio.gather(*map(serve, numbers))
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with install(), ThreadPoolExecutor(4) as pool, ThreadPoolExecutor(2) as loops:
+            runs = [loops.submit(asyncio.run, main()) for _ in range(2)]
+            for run in runs:
+                assert run.result(240) == [{((n, n),) * 3} for n in numbers]
+    finally:
+        sys.setswitchinterval(interval)

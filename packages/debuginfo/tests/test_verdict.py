@@ -1,0 +1,175 @@
+"""Cases that real ranks cannot show here: NCCL, thousands of ranks, other clocks, many attempts."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from packages.debuginfo.tests.helper import (
+    command,
+    group,
+    process,
+    status,
+    suspects,
+    wait,
+    write_view,
+)
+
+ALL_REDUCE = wait("collective", "all_reduce", "0")
+
+
+@pytest.fixture(scope="module")
+def judge(tmp_path_factory):
+    file = tmp_path_factory.mktemp("views") / "view.json"
+    return lambda *processes: status(write_view(file, processes))
+
+
+def mesh(rows, columns, stuck, backend):
+    """Each step is a collective along the row, then one along the column."""
+    for rank in range(rows * columns):
+        row, column = divmod(rank, columns)
+        held_in_row = row == stuck // columns
+        groups = [
+            group(
+                6 - (rank == stuck),
+                f"{row * columns}-{(row + 1) * columns - 1}",
+                f"r{row}",
+                backend,
+            ),
+            group(
+                6 - held_in_row, f"{column}-{rows * columns - 1}/{columns}", f"c{column}", backend
+            ),
+        ]
+        waiting = wait("collective", "all_reduce", f"r{row}" if held_in_row else f"c{column}")
+        if backend == "nccl":  # The call has returned, and the rank blocks somewhere later.
+            waiting = wait("possible", "item()") if rank % 2 == stuck % 2 else None
+        yield process(rank, rows * columns, groups=groups, wait=None if rank == stuck else waiting)
+
+
+@given(st.integers(2, 5), st.integers(2, 5), st.integers(0), st.sampled_from(["gloo", "nccl"]))
+def test_on_any_mesh_only_the_stuck_rank_is_named(judge, rows, columns, stuck, backend):
+    stuck %= rows * columns
+    assert suspects(judge(*mesh(rows, columns, stuck, backend))) == [stuck]
+
+
+@given(st.sets(st.integers(0, 8), min_size=1), st.sampled_from(["gloo", "nccl"]))
+def test_a_partial_view_never_names_the_innocent_or_says_healthy(judge, seen, backend):
+    view = judge(*[p for p in mesh(3, 3, 4, backend) if p["rank"] in seen])
+    assert set(suspects(view)) <= {4}
+    assert view["verdict"] == "stalled"
+    assert view["missing_ranks"] == sorted(set(range(9)) - seen)
+
+
+def test_thousands_of_ranks_fit_a_screen(tmp_path):
+    file = write_view(tmp_path / "view.json", list(mesh(64, 64, 1234, "gloo")))
+    table = command("status", file).stdout
+    assert "suspect: rank 1234" in table
+    assert len(table.splitlines()) < 20
+
+
+def test_ranks_that_nccls_watchdog_aborted_are_innocent(judge):
+    aborted = {"state": "killed", "wait": wait("possible", "item()")}
+    view = judge(
+        process(0, groups=[group(9, backend="nccl")], **aborted),
+        process(1, groups=[group(8, backend="nccl")], state="terminated"),
+        process(2, groups=[group(9, backend="nccl")], **aborted),
+    )
+    assert (view["verdict"], suspects(view)) == ("failed", [1])
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_a_paused_pipeline_accuses_nobody(judge, backend):
+    counts = [6, 11, 6]
+    view = judge(*[process(r, groups=[group(n, backend=backend)]) for r, n in enumerate(counts)])
+    assert (view["verdict"], suspects(view)) == ("stalled", [])
+
+
+def test_ranks_that_all_wait_alike_accuse_nobody(judge):
+    view = judge(*[process(r, groups=[group(9)], wait=ALL_REDUCE) for r in range(3)])
+    assert (view["verdict"], suspects(view), view["exit_code"]) == ("stalled", [], 1)
+
+
+def test_two_ranks_in_two_collectives_decide_nothing(judge):
+    waits = [ALL_REDUCE, wait("collective", "barrier", "0")]
+    view = judge(*[process(r, 2, groups=[group(9, "0,1")], wait=waits[r]) for r in range(2)])
+    assert suspects(view) == []
+
+
+def test_a_job_killed_all_at_once_accuses_nobody(judge):
+    view = judge(*[process(r, state="killed", changed=1000) for r in range(3)])
+    assert (view["verdict"], suspects(view)) == ("failed", [])
+
+
+def test_kills_that_follow_an_exception_are_the_launchers(judge):
+    error = {"state": "failed", "cause": "own", "error": "E", "ended": 970, "heartbeat": 970}
+    view = judge(process(0, state="killed"), process(1, **error), process(2, state="terminated"))
+    assert suspects(view) == [1]
+
+
+def test_the_earliest_of_several_exceptions_is_named(judge):
+    failed = [
+        process(r, state="failed", cause="own", error="E", ended=999 - r % 2) for r in range(3)
+    ]
+    assert suspects(judge(*failed)) == [1]
+
+
+def test_views_from_clocks_that_differ_are_judged_by_ages(judge):
+    def shifted(rank, by, quiet):
+        return process(rank, heartbeat=by, observed=by, changed=by - quiet)
+
+    assert (
+        judge(shifted(0, 1e3, 60), shifted(1, 1e6, 1), shifted(2, 5e6, 60))["verdict"] == "healthy"
+    )
+
+
+def attempt(start, ranks, size=3, state="killed"):
+    end = start + 50 if state == "killed" else 1000
+    times = {"started": start, "heartbeat": end, "changed": end}
+    return [process(rank, size, state=state, **times) for rank in ranks]
+
+
+@pytest.mark.parametrize(
+    ("records", "missing", "earlier"),
+    [
+        (attempt(0, [0, 1, 2]) + attempt(100, [0, 1, 2], state="running"), [], 3),
+        (attempt(0, range(4), 4) + attempt(100, [0, 1], 2, "running"), [], 4),
+        (attempt(0, [0, 1, 2]) + attempt(100, [1], state="running"), [0, 2], 3),
+        (
+            attempt(0, [0, 1, 2]) + attempt(100, [0, 1, 2]) + attempt(200, [0], 3, "running"),
+            [1, 2],
+            6,
+        ),
+        (attempt(0, [1]) + attempt(100, [0, 1, 2], state="running"), [], 1),
+        (
+            attempt(0, [1]) + attempt(1, [0, 2], 3, "running") + attempt(100, [1], 3, "running"),
+            [],
+            1,
+        ),
+        (attempt(0, [None], None) + attempt(100, [None], None, "running"), [], 1),
+    ],
+)
+def test_earlier_attempts_are_left_out(judge, records, missing, earlier):
+    view = judge(*records)
+    assert (suspects(view), view["missing_ranks"], view["earlier_records"]) == (
+        [],
+        missing,
+        earlier,
+    )
+    assert view["verdict"] == ("partial" if missing else "healthy")
+
+
+junk = (
+    st.none()
+    | st.integers()
+    | st.floats()
+    | st.text(max_size=3)
+    | st.lists(st.integers(), max_size=1)
+)
+
+
+@given(st.data(), junk)
+def test_a_damaged_view_never_crashes_the_command(tmp_path_factory, data, value):
+    ranks = list(mesh(2, 2, 3, "gloo"))
+    part = data.draw(st.sampled_from([ranks[0], ranks[0]["groups"][0], ranks[0]["wait"]]))
+    part[data.draw(st.sampled_from(sorted(part)))] = value
+    file = write_view(tmp_path_factory.mktemp("damaged") / "view.json", ranks)
+    assert command("status", file).exit_code in (0, 1)
