@@ -21,6 +21,7 @@ ROOT = Path(__file__).resolve().parent
 ENVS = ROOT / ".nox"
 PACKAGES = [
     "state",
+    "debuginfo",
     "rpc",
     "contract",
     "roles",
