@@ -138,7 +138,7 @@ def test_a_rank_that_never_calls_is_named_and_the_next_call_works():
     def body(rank):
         group_store = dist.distributed_c10d._get_process_group_store(dist.group.WORLD)
         if rank.index == 2:
-            wait_until(lambda: group_store.check(["torchkeel.contract/agree/1/rank/0"]), "rank 0")
+            wait_until(lambda: group_store.check(["torchkeel.contract/agree/0/rank/0"]), "rank 0")
         error = None if rank.index == 1 else error_of(net(), timeout=0.2 if rank.index else 100)
         dist.barrier()
         assert_ranks_agree(net())
@@ -147,6 +147,18 @@ def test_a_rank_that_never_calls_is_named_and_the_next_call_works():
     first, _, third = run_ranks(body, 3)
     assert first == third
     assert "rank 1 did not call it within 0.2 s" in first
+
+
+def test_a_late_rank_hears_that_it_was_given_up_on():
+    def body(rank):
+        errors = []
+        for caller in (0, 1):
+            if rank.index == caller:
+                errors.append(error_of(net(), timeout=0.1))
+            dist.barrier()
+        return errors[0]
+
+    assert "(the call before gave up on rank 1)" in run_ranks(body, 2)[1]
 
 
 def over_tcp(rank):

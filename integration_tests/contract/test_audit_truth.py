@@ -36,8 +36,8 @@ KNOWN = {
     "tp lora": ("fails", ["added-after-tensor-parallel"]),
     "tp lora_layer": ("fails", ["added-after-tensor-parallel"]),
     "tp replicate": ("fails", ["tensor-parallel-in-ddp"]),
-    "replicate fsdp_blocks fsdp": ("invalid", []),
-    "fsdp weight_norm": ("fails", ["added-after-fsdp", "detached-from-fsdp"]),
+    "replicate fsdp": ("fails", ["nothing-to-replicate"]),
+    "ddp weight_norm": ("fails", ["added-after-ddp", "unused-by-ddp"]),
     "checkpoint compile_aot": ("fails", ["checkpoint-inside-compile"]),
 }
 COMPILED = [

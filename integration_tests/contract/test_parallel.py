@@ -139,6 +139,29 @@ def undo(rank):
         contract(lambda m: m.double())(model)
     torch.testing.assert_close(model(x), expected)
 
+    # Once FSDP has started, it keeps its own pointers to the shards, and swaps them as it runs.
+    def calibrate(m):
+        m(x)
+        raise ValueError("late")
+
+    def wipe(m):
+        m.to_empty(device=rank.device)
+        raise ValueError("late")
+
+    model.reshard()
+    optimizer = SGD(model.parameters(), lr=0.01)
+    for failing in (calibrate, wipe, lambda m: m.double()):
+        with pytest.raises((ValueError, ContractError), match=r"late|dtype"):
+            contract(failing)(model)
+    with pytest.raises(ContractError, match="before fully_shard"):
+        contract(allow=["dtypes"])(lambda m: m.double())(model[1])
+    assert audit(model, optimizer).findings == ()
+    plain = mlp(rank)
+    for net, opt in ((model, optimizer), (plain, SGD(plain.parameters(), lr=0.01))):
+        step(rank, net)
+        opt.step()
+    torch.testing.assert_close(model(x), plain(x))
+
     # DDP's hooks hang on gradient accumulators, which a change of dtype drops.
     wrapper = DDP(mlp(rank))
     with pytest.raises(ContractError, match="dtype"):
@@ -170,6 +193,16 @@ def findings(rank):
     model = fully_shard(mlp(rank), mesh=mesh)
     model[0].bias = nn.Parameter(torch.ones(4, device=rank.device))
     assert found(model) == {"replaced-after-fsdp": ("0.bias",)}
+
+    model = fully_shard(mlp(rank), mesh=mesh)
+    step(rank, model)
+    model.zero_grad()
+    model[0].double().float()
+    assert found(model) == {"replaced-after-fsdp": both}
+
+    model = fully_shard(mlp(rank), mesh=mesh)
+    nn.utils.parametrizations.weight_norm(model[0])
+    assert "0.weight" in found(model)["detached-from-fsdp"]
 
     model = mlp(rank)
     model[1].weight = model[0].weight

@@ -78,9 +78,7 @@ def build(order, mesh):
             replicate(gpt)
         else:
             optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=5.0)
-    # A PeftModel calls its base model's `forward`, past any hooks on it.
-    hooked = "replicate" in order or order[0] == "fsdp"
-    return gpt if hooked else model, optimizer, before
+    return model, optimizer, before
 
 
 def train(model, optimizer, part, parts):

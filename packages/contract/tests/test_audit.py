@@ -90,6 +90,17 @@ def test_ties_are_followed_into_wrappers_and_wrapping_layers():
     assert found(model, before=before) == {"untied": ("embed.weight", "head.0.weight")}
 
 
+def test_ties_are_followed_when_the_model_is_put_inside_another():
+    net = Net()
+    before = snapshot(net)
+    outer = nn.ModuleDict({"base": nn.ModuleDict({"model": net}), "head": nn.Linear(1, 1)})
+    assert audit(outer, SGD(outer.parameters()), before=before).unchecked == ()
+    net.head.weight = nn.Parameter(torch.ones(6, 4))
+    assert found(outer, before=before) == {
+        "untied": ("base.model.embed.weight", "base.model.head.weight")
+    }
+
+
 def test_a_snapshot_keeps_nothing_alive_and_lets_tensors_be_swapped():
     net = Net()
     before = snapshot(net)

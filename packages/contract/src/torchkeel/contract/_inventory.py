@@ -103,7 +103,7 @@ def _enter(node: Node, scope: Scope, found: Inventory, sharded: set[int]) -> Sco
 
 def _shard_behind(tensor: Tensor, held: fsdp.Sharded) -> Tensor | None:
     if any(tensor is form for form in held.forms):
-        return held.shard
+        return held.shard if held.linked else None
     module, attribute = held.places[0]
     first = dict(modules.parameters(module)).get(attribute)
     like = (tensors.layout(held.shard), held.shard.shape)

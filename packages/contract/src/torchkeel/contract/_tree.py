@@ -13,6 +13,8 @@ from torchkeel.contract._upstream import modules as upstream
 def one_module(value: object, place: str) -> nn.Module:
     if not isinstance(value, nn.Module):
         raise ContractError(f"{place}: expected an nn.Module, found {_kind(value)}")
+    if not hasattr(value, "training"):
+        raise ContractError(f"{place}: this {_kind(value)} has not called super().__init__()")
     return value
 
 
@@ -23,7 +25,7 @@ def _kind(value: object) -> str:
 def several_modules(value: object, place: str) -> list[nn.Module]:
     """A module, or distinct modules in an order that is the same on every rank."""
     if isinstance(value, nn.Module):
-        return [value]
+        return [one_module(value, place)]
     if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping | Set | Tensor):
         raise ContractError(
             f"{place}: expected an nn.Module or a sequence of them, found {_kind(value)}"

@@ -16,7 +16,8 @@ from typing import Any
 from torchkeel.contract._errors import listed
 from torchkeel.contract._upstream.store import PrefixStore, Store
 
-PREFIX = "torchkeel.contract/agree"
+_PREFIX = "torchkeel.contract/agree"
+_TURN = f"{_PREFIX}/turn"
 # How long the first rank, which may host the store, stays for the others to read the verdict.
 LINGER = 5.0
 
@@ -55,12 +56,15 @@ class Meeting:
     ) -> Verdict:
         """Post `parts`. Ranks with an equal part share one copy, and `judge` gets one object."""
         deadline = time.monotonic() + self.timeout
-        room, missed = self._enter()
+        # The store counts the meetings, so a rank that missed one or was restarted is not behind.
+        turn = int(self.store.compare_set(_TURN, "", "0"))
+        room = self._room(turn)
         room.set(f"rank/{self.rank}", " ".join(_post(room, part) for part in parts))
-        last = room.add("arrived", 1) == len(self.ranks)
+        last = room.add("arrived", 1) >= len(self.ranks) and room.check(self._keys())
         if last or not _wait(lambda: room.check(["verdict"]), deadline):
-            room.compare_set("verdict", "", json.dumps(asdict(self._decide(room, judge, missed))))
+            room.compare_set("verdict", "", json.dumps(asdict(self._decide(turn, judge))))
         verdict = Verdict(**json.loads(room.get("verdict")))
+        self.store.compare_set(_TURN, str(turn), str(turn + 1))
         room.add("left", 1)
         if self.rank == self.ranks[0]:
             expected = len(self.ranks) - len(verdict.absent)
@@ -69,37 +73,26 @@ class Meeting:
                 self._clear(room)
         return verdict
 
-    def _enter(self) -> tuple[Store, Verdict | None]:
-        """This rank's next meeting, past any that gave up on it."""
-        missed = None
-        while True:
-            turn = self.store.add(f"{PREFIX}/turn/{self.rank}", 1)
-            room = PrefixStore(f"{PREFIX}/{turn}", self.store)
-            if not room.check(["verdict"]):
-                return room, missed
-            missed = Verdict(**json.loads(room.get("verdict")))
+    def _room(self, turn: int) -> Store:
+        return PrefixStore(f"{_PREFIX}/{turn}", self.store)
 
-    def _decide(
-        self,
-        room: Store,
-        judge: Callable[[dict[int, list[Any]]], Verdict],
-        missed: Verdict | None,
-    ) -> Verdict:
-        keys = {rank: f"rank/{rank}" for rank in self.ranks}
-        if not room.check(list(keys.values())) and (
+    def _keys(self) -> list[str]:
+        return [f"rank/{rank}" for rank in self.ranks]
+
+    def _decide(self, turn: int, judge: Callable[[dict[int, list[Any]]], Verdict]) -> Verdict:
+        room, keys = self._room(turn), dict(zip(self.ranks, self._keys(), strict=True))
+        if not room.check(self._keys()) and (
             absent := [rank for rank, key in keys.items() if not room.check([key])]
         ):
+            room.set("absent", on_ranks(absent))
             message = (
                 f"{on_ranks(absent)} did not call it within {self.timeout:g} s; every rank of the "
                 "group must, so look at where they are, or raise timeout="
             )
-            if missed:
-                message += (
-                    f". Rank {self.rank} was itself late for an earlier call, which gave up on "
-                    f"{on_ranks(missed.absent)}"
-                )
+            if (previous := self._room(turn - 1)).check(["absent"]):
+                message += f" (the call before gave up on {previous.get('absent').decode()})"
             return Verdict(message, absent=absent)
-        posted = [report.decode().split() for report in room.multi_get(list(keys.values()))]
+        posted = [report.decode().split() for report in room.multi_get(self._keys())]
         parts = {
             digest: json.loads(zlib.decompress(room.get(f"part/{digest}")))
             for digest in {digest for report in posted for digest in report}
@@ -107,7 +100,7 @@ class Meeting:
         return judge({r: [parts[d] for d in ds] for r, ds in zip(keys, posted, strict=True)})
 
     def _clear(self, room: Store) -> None:
-        keys = [f"rank/{rank}" for rank in self.ranks]
+        keys = self._keys()
         digests = {digest for report in room.multi_get(keys) for digest in report.decode().split()}
         keys += [f"{kind}/{digest}" for digest in digests for kind in ("part", "copies")]
         for key in (*keys, "arrived", "left", "verdict"):

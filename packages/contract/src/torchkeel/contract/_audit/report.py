@@ -54,7 +54,7 @@ WORDING: dict[Code, tuple[str, str]] = {
         "add layers and adapters before fully_shard",
     ),
     "replaced-after-fsdp": (
-        "replaced after fully_shard, so FSDP fails or writes its own tensors back over them",
+        "replaced or converted after fully_shard, so FSDP fails or goes on with its own tensors",
         "tie, convert and replace parameters before fully_shard",
     ),
     "detached-from-fsdp": (

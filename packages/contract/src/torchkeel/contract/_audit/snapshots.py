@@ -1,6 +1,6 @@
 """A model's structure at one moment, and what has become of its ties."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -58,15 +58,30 @@ def snapshot(model: nn.Module | Sequence[nn.Module]) -> Snapshot:
     )
 
 
+def _new_root(before: Snapshot, model: Inventory) -> str:
+    """The prefix of the recorded model, if it has been put inside another, as PEFT does."""
+    old = set(map(without_stage, before.names))
+    votes: Counter[str] = Counter({"": 0})
+    for slot in model.slots:
+        name, start = without_stage(slot.name), 0
+        while name[start:] not in old and (start := name.find(".", start) + 1):
+            pass
+        votes[name[:start]] += name[start:] in old
+    return votes.most_common(1)[0][0]
+
+
 def _successors(before: Snapshot, model: Inventory) -> dict[str, list[Slot]]:
     """Where each recorded parameter is now: under its name, or inside a layer that wraps it."""
     # A snapshot of the whole model also serves for its stages, if they keep their names.
     staged = any(name.startswith("[") for name in before.names) and len(model.stages) > 1
     key = str if staged else without_stage
+    root = "" if staged else _new_root(before, model)
     named, wrapped = defaultdict(list), defaultdict(list)
     for slot in model.slots:
-        named[name := key(slot.name)].append(slot)
-        *path, leaf = name.split(".")
+        if not (name := key(slot.name)).startswith(root):
+            continue
+        named[name[len(root) :]].append(slot)
+        *path, leaf = name[len(root) :].split(".")
         if path:
             wrapped[".".join([*path[:-1], leaf])].append(slot)
     return {

@@ -61,16 +61,17 @@ def check(model: Inventory, plan: dict[str, bool] | None, notes: Notes) -> None:
 
 def _check_plan(model: Inventory, plan: dict[str, bool], notes: Notes) -> None:
     """A path may be relative to any module, as when the plan is applied block by block."""
-    by_last = defaultdict(list)
+    by_name, by_last = defaultdict(list), defaultdict(list)
     for node in model.scopes:
         if not node.wrapper:
+            by_name[without_stage(node.name)].append(node)
             by_last[without_stage(node.name).rpartition(".")[2]].append(node)
     reached = {node for node, scope in model.scopes.items() if scope.parallelized}
     # A layer may have been wrapped, by LoRA say, since the plan reached it.
     reached |= {node.parent for node in reached if node.parent}
     for path, shards in plan.items():
         tokens = path.split(".")
-        matches = [
+        matches = by_name.get(path) or [
             node
             for last, nodes in by_last.items()
             if fnmatchcase(last, tokens[-1])

@@ -20,6 +20,7 @@ from torchkeel.contract._upstream import Unreadable, ddp, fsdp
 from torchkeel.contract._upstream.capture import Backup, Scan
 
 RESHAPING = frozenset({"add_parameters", "remove_parameters"})
+_SET_DATA = inspect.getattr_static(Tensor, "data").__set__
 _FSDP = ("FSDP", "fully_shard")
 _DDP = ("DDP", "DistributedDataParallel (or replicate's first forward)")
 
@@ -69,7 +70,7 @@ class _NoConversion(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> object:
-        if func == inspect.getattr_static(Tensor, "data").__set__:
+        if func == _SET_DATA:
             self._check(*args)
         return func(*args, **(kwargs or {}))
 
@@ -86,7 +87,7 @@ def check_after(
 ) -> None:
     try:
         if names := _lost_to_fsdp(after, backup, old):
-            raise _refusal(label, "replaces parameters or their modules", _FSDP, names)
+            raise _refusal(label, "replaces or converts parameters, or their modules", _FSDP, names)
         if _despite_garbage(lambda: bool(_lost_to_ddp(before, old, new))):
             does = "replaces, converts, freezes or unfreezes parameters"
             raise _refusal(label, does, _DDP, _lost_to_ddp(before, old, new))
@@ -104,15 +105,17 @@ def _lost_to_fsdp(after: Scan, backup: Backup, old: Layout) -> list[str]:
         for root in managed
         if isinstance(root, FSDPModule)
         for held in fsdp.unit(root).parameters
+        if held.linked
         for module, attribute in held.places
         for form in held.forms
     }
     lost = []
     for name, owner in _owned_by(managed, old).items():
-        attribute, tensor, shape, _, _ = old.parameters[name]
+        attribute, tensor, shape, dtype, _ = old.parameters[name]
         now = after.records[owner][1] if owner in after.records else ()
         if not any(
-            (r[0], r[1], r[2]) == (attribute, tensor, shape) or (owner, attribute, r[1]) in own
+            r[:4] == (attribute, tensor, shape, dtype)
+            or (r[2] == shape and (owner, attribute, r[1]) in own)
             for r in now
         ):
             lost.append(name)

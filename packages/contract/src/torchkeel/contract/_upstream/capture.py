@@ -136,7 +136,6 @@ class Backup:
                 object.__setattr__(module, "__class__", cls)
             module.__dict__.clear()
             module.__dict__.update(own)
-            fsdp.forget(module)
             for value in own.values():
                 if type(value) in _CONTAINERS:
                     value.clear()
@@ -144,6 +143,8 @@ class Backup:
                     refill(self._containers.get(id(value), ()))
         for saved in zip(self._scan.tensors, self._kinds, self._data, self._trained, strict=True):
             _restore_tensor(*saved)
+        for module in self._scan.modules:
+            fsdp.after_undo(module)
 
 
 def _restore_tensor(tensor: Tensor, cls: Any, data: Tensor, requires_grad: bool) -> None:
@@ -155,7 +156,7 @@ def _restore_tensor(tensor: Tensor, cls: Any, data: Tensor, requires_grad: bool)
         # Assigning `data` of another dtype drops the hooks of DDP, so only where it is needed.
         if cls not in _PLAIN or not _same_memory(tensor, data):
             _set_data(tensor, data)
-    elif (tensor.dtype, tensor.shape, tensor.device) != (data.dtype, data.shape, data.device):
+    elif not all(map(_same_memory, tensors.local_parts(tensor), tensors.local_parts(data))):
         _swap(tensor, data)
     if tensor.is_leaf:
         tensor.requires_grad = requires_grad
@@ -164,8 +165,8 @@ def _restore_tensor(tensor: Tensor, cls: Any, data: Tensor, requires_grad: bool)
 
 
 def _same_memory(a: Tensor, b: Tensor) -> bool:
-    if a.layout != torch.strided or a.is_meta or b.is_meta:
-        return (a.dtype, a.shape, a.device) == (b.dtype, b.shape, b.device)
+    if a.layout != torch.strided or a.is_nested or a.is_meta or b.is_meta:
+        return (a.dtype, tensors.shape(a), a.device) == (b.dtype, tensors.shape(b), b.device)
     return (a.dtype, a.device) == (b.dtype, b.device) and a.is_set_to(b)
 
 

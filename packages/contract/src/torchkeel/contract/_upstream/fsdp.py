@@ -1,5 +1,6 @@
 """What `fully_shard` holds."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,8 @@ class Sharded:
     tensor_parallel: bool
     adopts: bool
     """Until its first forward, FSDP takes over a like shard that it finds in the first place."""
+    linked: bool
+    """The memory that FSDP gathers is, or will be, the memory that the optimizer updates."""
     ranks: int
 
 
@@ -62,8 +65,16 @@ def _sharded(parameter: Any, group: Any, ranks: int) -> Sharded:
         origin=getattr(parameter, "_orig_param_uid", None),
         tensor_parallel=parameter.is_dtensor,
         adopts=not group._reset_sharded_params,
+        linked=not group._reset_sharded_params or _is_linked(parameter),
         ranks=ranks,
     )
+
+
+def _is_linked(parameter: Any) -> bool:
+    gathered, local = parameter._sharded_param_data, parameter.sharded_param._local_tensor
+    if type(local) is not Tensor or type(gathered) is not Tensor or not local.numel():
+        return True
+    return gathered.untyped_storage().data_ptr() == local.untyped_storage().data_ptr()
 
 
 def unit(module: nn.Module) -> Unit:
@@ -100,7 +111,19 @@ def policies(module: nn.Module, *, is_root: bool) -> dict[str, str]:
         }
 
 
-def forget(module: nn.Module) -> None:
-    """After an undo: torch's table of states would refuse to shard the module again."""
+def after_undo(module: nn.Module) -> None:
+    """Bring what FSDP keeps outside the module in line with the restored module."""
     if not isinstance(module, FSDPModule):
+        # An entry left here would refuse to shard the module again.
         getattr(_composable_state, "_module_state_mapping", {}).pop(module, None)
+        return
+    # The transform's own error matters more than a torch that has moved these.
+    with contextlib.suppress(AttributeError):
+        module.reshard()
+        for group in _groups(_state(module)):
+            for parameter in group.fsdp_params:
+                info = parameter._module_info
+                found = info.module._parameters.get(info.param_name)
+                if found is not None and found is getattr(parameter, "_unsharded_param", None):
+                    parameter._setattr_on_modules(parameter.sharded_param)
+                parameter.reset_sharded_param()
