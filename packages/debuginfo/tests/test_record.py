@@ -45,8 +45,12 @@ def test_every_entry_and_exit_shows_at_once(tmp_path):
     with scope(epoch=1), record(tmp_path / "new"):
         with scope(step=2, loss=float("nan"), done=False, note=None, text="é\0"):
             assert only(tmp_path / "new")["scopes"] == {
-                "epoch": 1, "step": 2, "loss": "nan",
-                "done": False, "note": None, "text": "é\0",
+                "epoch": 1,
+                "step": 2,
+                "loss": "nan",
+                "done": False,
+                "note": None,
+                "text": "é\0",
             }
         process = only(tmp_path / "new")
         assert (process["scopes"], process["state"]) == ({"epoch": 1}, "running")

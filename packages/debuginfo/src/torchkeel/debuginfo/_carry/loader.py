@@ -58,7 +58,7 @@ class _Indexed:
     """Stands for a map-style dataset, and says which sample is being read."""
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset._dataset if isinstance(dataset, _Indexed) else dataset
+        self._dataset: Any = dataset._dataset if isinstance(dataset, _Indexed) else dataset
         if not getattr(self._dataset, "__getitems__", None):
             self.__getitems__ = None  # type: ignore[assignment,method-assign]
 

@@ -24,6 +24,7 @@ KEY = Key("torchkeel.doctor", str)
 VALUE = "arrived"
 PATIENCE = 120
 _seen: list[object] = []
+_c10d: Any = dist  # Its stubs export neither buckets nor stores.
 
 
 class UncheckedError(Exception):
@@ -113,7 +114,8 @@ def backward_on_a_device_thread(look: Callable[[], object]) -> None:
         def backward(ctx: Any, *gradients: Any) -> None:
             look()
 
-    ToDevice.apply(torch.ones(1, requires_grad=True)).backward(make())
+    function: Any = ToDevice
+    function.apply(torch.ones(1, requires_grad=True)).backward(make())
 
 
 def device_backward() -> object:
@@ -156,10 +158,10 @@ def ddp_hook() -> object:
     if not (dist.is_available() and dist.is_gloo_available()):
         raise UncheckedError("this torch has no gloo")
 
-    def hook(state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    def hook(state: object, bucket: _c10d.GradBucket) -> torch.futures.Future[torch.Tensor]:  # type: ignore[name-defined]
         in_hook = KEY.get(None)
 
-        def done(future: Any) -> torch.Tensor:
+        def done(future: Any) -> Any:
             _seen.append(in_hook and KEY.get(None))
             return bucket.buffer()
 
@@ -167,7 +169,7 @@ def ddp_hook() -> object:
         return work.get_future().then(done)  # type: ignore[no-any-return]
 
     timeout = timedelta(seconds=PATIENCE)
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    dist.init_process_group("gloo", store=_c10d.HashStore(), rank=0, world_size=1, timeout=timeout)
     try:
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         model.register_comm_hook(None, hook)

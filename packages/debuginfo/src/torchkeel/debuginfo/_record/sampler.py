@@ -103,7 +103,8 @@ class Sampler:
         main = waits.stack_of(threads.pop(threading.main_thread().ident or 0, None))
         while main and main[-1].module.startswith(__package__):  # The first beat, or the last.
             main.pop()
-        wait, others = waits.wait_of(main), {}
+        wait = waits.wait_of(main)
+        others: dict[str, list[str]] = {}
         if waits.waits_for_a_thread(main):
             names = {thread.ident: thread.name[:64] for thread in threading.enumerate()}
             threads.pop(threading.get_ident(), None)
