@@ -45,6 +45,7 @@ def test_the_public_names_are_these():
         ("resource.devices.a.com/b=2", "resource", specs.Resource(-1, -1, -1, {}, {"a.com/b": 2})),
         ("resource=gpu.small", "resource", specs.resource(h="gpu.small")),
         ("mounts+=type=bind,src=/a,dst=/b", "mounts", [BIND]),
+        ("mounts=type=bind,src=/a,dst=/b,readonly=false", "mounts", [BIND]),
         ("mounts+={type: bind, src: /a, dst: /b}", "mounts", [BIND]),
         ("mounts=[{src_path: /a, dst_path: /b}]", "mounts", [BIND]),
         ("mounts+={src: v, dst_path: /b}", "mounts", [specs.VolumeMount("v", "/b")]),
@@ -102,6 +103,11 @@ def test_mappings_merge_lists_are_replaced_and_later_layers_win():
     )
     assert role.env == {"KEPT": "1", "B": "/x", "C": "3"}
     assert (role.args, role.metadata) == (["b", "c", "d"], {"m": {"x": 1, "y": 2}})
+
+
+def test_a_mapping_merges_into_a_mount():
+    (mount,) = trainer({"trainer.mounts.0": {"read_only": True}}, mounts=[BIND]).mounts
+    assert mount == specs.BindMount("/a", "/b", read_only=True)
 
 
 def test_deleting_removes_a_key_or_item_and_resets_a_field():

@@ -78,6 +78,10 @@ def test_an_empty_file_changes_nothing(tmp_path, kind):
     assert load(tmp_path, f"a.{kind}", "\n") == job()
 
 
+def test_a_section_that_is_commented_out_changes_nothing(tmp_path):
+    assert load(tmp_path, "a.yaml", "trainer:\n  env:\n    # A: 1\nreader:\n") == job()
+
+
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 BAD = [
     ("a.yaml", "trainer:\n  image: a\n  imag: b\n", "line 3: trainer.imag: .*'image'"),
@@ -89,6 +93,10 @@ BAD = [
     ("a.toml", "[trainer]\nimage = 'a'\nimage = 'b'\n", "line 3: .*duplicate key"),
     ("a.yaml", "trainer:\n  image: a\n image: b", "line 3: invalid YAML"),
     ("a.yaml", "trainer:\n  env.A: a\n  env: {A: b}", "line 3: .*duplicate key, first on line 2"),
+    ("a.yaml", "trainer:\n  mounts:\n  - type: bind\n    srcc: /a", "line 4: .*no field 'srcc'"),
+    ("a.yaml", "\ntrainer:\n  resource: '{gpu: x}'", "line 3: .*expected an int"),
+    ("a.yaml", "trainer:\n\timage: a", "line 2: .*not tabs"),
+    ("a.yaml", "trainer:\n  image:", "line 2: .*found nothing"),
     ("a.yaml", "*:\n  image: a", "line 1: .*quote a glob"),
     ("a.yaml", "trainer: {}\n---\nreader: {}", "line 3: a second document"),
     ("a.yaml", "trainer: !!python/object/apply:os.getcwd []", "unsupported tag"),

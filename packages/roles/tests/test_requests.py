@@ -117,6 +117,11 @@ def test_what_slurm_drops_is_warned_of():
         request(apply(ddp(script="t.py", j="1:2x1")), "slurm")
 
 
+def test_a_sites_own_flag_passes():
+    app = apply(single("run"), "*.slurm.gpu-mode=x", "*.slurm.--qos2=y")
+    assert "--gpu-mode=x --qos2=y" in request(app, "slurm").materialize()
+
+
 def test_settings_for_another_scheduler_are_named(caplog):
     request(apply(single("run"), "*.slurm.qos=a"), "local_cwd")
     assert "main.slurm has no effect on local" in caplog.text

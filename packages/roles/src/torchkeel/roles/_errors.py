@@ -38,6 +38,8 @@ class OverrideError(Exception):
 class Invalid(Exception):
     """A fault whose role, field and source a caller further up knows, and adds."""
 
+    line: int | None = None  # where a file places the fault more exactly than its field's key
+
 
 def printable(text: str) -> str:
     """The text with everything that could steer a terminal spelt out."""

@@ -1,6 +1,7 @@
 """Apply, then submit."""
 
 import atexit
+import contextlib
 import math
 import os
 import shutil
@@ -93,9 +94,10 @@ def _new_runner() -> "Runner":
 def _close_runners() -> None:
     while _runners:
         handle, runner = _runners.popitem()
-        if handle.startswith("local_cwd:") and (s := runner.status(handle)) and not s.is_terminal():
-            log.warning("%s ends with this process; call wait() to let it finish", handle)
-        runner.close()
+        with contextlib.suppress(OSError), runner:  # its log folder may be gone by now
+            status = runner.status(handle) if handle.startswith("local_cwd:") else None
+            if status and not status.is_terminal():
+                log.warning("%s ends with this process; call wait() to let it finish", handle)
 
 
 def _check_programs(request: Any) -> None:

@@ -27,7 +27,7 @@ def statuses(runner: "Runner", handle: str) -> Iterator[specs.AppStatus]:
     """The job's status, read anew for each item, up to and including its last."""
     known_at = time.monotonic()
     while True:
-        with explained(f"{handle} was submitted, but its state cannot be read"):
+        with explained(f"{handle}: the job may be running, but its state cannot be read"):
             status = _from_squeue(handle) or runner.status(handle)
         if status is None:
             raise OverrideError(f"{handle}: no such job; ask the runner that submitted it")

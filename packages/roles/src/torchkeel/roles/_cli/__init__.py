@@ -1,9 +1,11 @@
 """The command `torchkeel-roles`. TorchX's runner is imported only to run, so `--help` is quick."""
 
 import dataclasses
+import io
 import os
 import pprint
 import re
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,13 +35,16 @@ _SIZES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _SIZES |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _SPANS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
-Words = Annotated[list[str] | None, Argument(metavar="COMPONENT [ARGS]...", show_default=False)]
+Words = Annotated[
+    list[str] | None, Argument(metavar="COMPONENT", help="With its arguments, after all options.")
+]
 Sets = Annotated[
     list[str] | None,
     Option("--set", metavar="ROLE.PATH=VALUE", help="An override. These win over files."),
 ]
 Files = Annotated[
-    list[Path] | None, Option("--file", "-f", help="Overrides in YAML, JSON or TOML.")
+    list[Path] | None,
+    Option("--file", "-f", metavar="FILE", help="Overrides in YAML, JSON or TOML."),
 ]
 Directory = Annotated[
     Path | None, Option("--package", metavar="DIR", help="Run from a snapshot of this directory.")
@@ -47,7 +52,9 @@ Directory = Annotated[
 StoreOption = Annotated[
     Path | None, Option("--store", metavar="DIR", help="Default: $TORCHKEEL_ROLES_STORE.")
 ]
-Scheduler = Annotated[str | None, Option("--scheduler", "-s", help="As for torchx run.")]
+Scheduler = Annotated[
+    str | None, Option("--scheduler", "-s", metavar="NAME", help="As for torchx run.")
+]
 Cfg = Annotated[
     list[str] | None,
     Option("-cfg", "--scheduler_args", metavar="K=V,...", help="Scheduler options."),
@@ -56,6 +63,8 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale cannot hold every value
+        sys.stdout.reconfigure(errors="backslashreplace")
     cli(prog_name="torchkeel-roles")
 
 

@@ -18,6 +18,9 @@ class Bare:
         return self.text or "nothing"
 
 
+EMPTY = Bare("", None)  # YAML's `key:` with nothing after it
+
+
 class Malformed(Exception):
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(problem)

@@ -23,6 +23,8 @@ def read_yaml(text: str) -> object:
         problem = f"invalid YAML: {error.problem}"
         if error.context and "alias" in error.context:
             problem += '; quote a glob, as in "*"'
+        elif mark and "\t" in text.split("\n")[min(mark.line, text.count("\n"))]:
+            problem += "; use spaces, not tabs"
         elif error.context and error.context_mark:
             problem += f" {error.context} from line {error.context_mark.line + 1}"
         raise Malformed(mark.line + 1 if mark else 1, problem) from None

@@ -32,6 +32,7 @@ class Draft:
     def __init__(self, original: specs.Role, edits: Sequence[Edit]) -> None:
         self.role = copy_role(original, plain_class(original))
         self.patch = RequestPatch.of(self.role)
+        self.role.args = [str(arg) for arg in self.role.args]
         self._replicas = self.role.num_replicas
         named = [
             e.value for e in edits if e.path == ("entrypoint",) and e.op is Op.SET and not e.lazy

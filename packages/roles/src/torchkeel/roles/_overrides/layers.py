@@ -9,7 +9,14 @@ from typing import Any, TypeAlias
 
 from torchkeel.roles._errors import Invalid, OverrideError, nearest
 from torchkeel.roles._files import READERS, read_file
-from torchkeel.roles._overrides.schema import Schema, edits_at, flatten, source_of, split_op
+from torchkeel.roles._overrides.schema import (
+    Schema,
+    edits_at,
+    flatten,
+    is_empty,
+    source_of,
+    split_op,
+)
 from torchkeel.roles._snapshots.store import store_path
 from torchkeel.roles._values.edits import Edit, Op
 
@@ -96,6 +103,7 @@ def _mapping(
         except Invalid as fault:
             raise OverrideError(str(fault), source=where) from None
         target = prefix + target
+        value = {} if op is Op.SET and is_empty(value) and _matching(target, roles) else value
         nested = op is Op.SET and isinstance(value, Mapping)
         if nested and (matched := _matching(target, roles)):
             yield {index: flatten(roles[index], value, where) for index in matched}

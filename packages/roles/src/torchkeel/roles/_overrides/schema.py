@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torchkeel.roles._errors import Invalid, OverrideError
-from torchkeel.roles._files.nodes import MAX_DEPTH, MAX_VALUES, Table
+from torchkeel.roles._files.nodes import EMPTY, MAX_DEPTH, MAX_VALUES, Bare, Table
 from torchkeel.roles._lazy import is_lazy
 from torchkeel.roles._requests import slurm
 from torchkeel.roles._values import kinds
@@ -122,7 +122,11 @@ def expand(edit: Edit) -> list[Edit]:
         if edit.op is Op.APPEND:
             if not isinstance(kind, ListOf) and kind != ANY:
                 raise Invalid("expected a list to append to; set the value with = instead")
-        elif isinstance(value := unfold(kind, value), Mapping) and isinstance(kind, MapOf | Record):
+        elif is_empty(value) and isinstance(edit.kind, MapOf | Record):
+            return []  # a section whose lines are all commented out
+        elif is_empty(value) and edit.path == ("image",):
+            raise Invalid('expected a str, found nothing; write "" for an empty one')
+        elif isinstance(value := unfold(kind, value), Mapping) and _merges(kind, value):
             return _entries(
                 edit.role, edit.path, lambda key: _descend(edit.path, kind, key), value, edit.source
             )
@@ -136,6 +140,15 @@ def expand(edit: Edit) -> list[Edit]:
         if edit.path[0] == "slurm":
             value = slurm.flag_value(str(edit.path[1]), value)
         return [replace(edit, value=value, lazy=False)]
+
+
+def is_empty(value: object) -> bool:
+    return isinstance(value, Bare) and value == EMPTY
+
+
+def _merges(kind: Kind, value: Mapping[Any, Any]) -> bool:
+    # A mount given with its type is a new mount.
+    return isinstance(kind, MapOf | Record) or (bool(kinds.members(kind)) and "type" not in value)
 
 
 def lazy_parts(value: Any) -> Iterator[Any]:

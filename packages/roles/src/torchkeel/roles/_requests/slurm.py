@@ -28,6 +28,7 @@ _KNOWN = _SWITCHES | frozenset(
     ntasks-per-core ntasks-per-gpu ntasks-per-node ntasks-per-socket open-mode output partition
     prefer priority profile qos reservation segment signal sockets-per-node switches thread-spec
     threads-per-core time time-min tmp tres-bind tres-per-task uid wait wait-all-nodes wckey
+    container-image container-mounts container-name container-workdir container-env
     """.split()  # noqa: SIM905
 )
 # sbatch refuses these together with what TorchX sets.
@@ -40,8 +41,11 @@ def flag_name(name: str) -> str:
     flag = name.removeprefix("--").replace("_", "-")
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9-]+", flag):
         raise Invalid(f"expected the long name of an sbatch flag, such as qos, found {name!r}")
-    if flag not in _KNOWN and (close := nearest(flag, _KNOWN, cutoff=0.8)):
-        raise Invalid(f"no sbatch flag {name!r}; did you mean {' or '.join(map(repr, close))}?")
+    if flag not in _KNOWN and not name.startswith("--") and (close := nearest(flag, _KNOWN, 0.8)):
+        raise Invalid(
+            f"no sbatch flag {name!r}; did you mean {' or '.join(map(repr, close))}? "
+            f"if your site has it, write slurm.--{flag}"
+        )
     return flag
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from torchx import specs
 
 from torchkeel.roles._errors import Invalid, suggest
-from torchkeel.roles._files.nodes import MAX_DEPTH, Bare, Malformed
+from torchkeel.roles._files.nodes import EMPTY, MAX_DEPTH, Bare, Malformed, Table
 from torchkeel.roles._files.yaml_reader import read_yaml
 from torchkeel.roles._values.kinds import (
     ANY,
@@ -48,12 +48,29 @@ def convert(kind: Kind, value: Any, depth: int = 0) -> Any:
         case Record():
             return _record(kind, value, depth)
         case ListOf(item) if isinstance(value, list | tuple):
-            return [convert(item, each, depth + 1) for each in value]
+            return [_item(item, each, depth + 1) for each in value]
+        case ListOf(OneOf(options)) if Record(specs.BindMount) in options and _spelling(value):
+            return _mounts(_text(value))
         case MapOf(item) if isinstance(value, Mapping):
             return {_text(key): convert(item, each, depth + 1) for key, each in value.items()}
         case Scalar(cls):
             return _free(value, depth) if cls is object else _scalar(cls, value)
     raise _mismatch(kind, value)
+
+
+def _item(kind: Kind, value: Any, depth: int) -> Any:
+    try:
+        return convert(kind, value, depth)
+    except Invalid as fault:
+        if fault.line is None and isinstance(value, Table):
+            fault.line = min(value.lines.values(), default=None)
+        raise
+
+
+def _without_lines(node: object) -> object:
+    if isinstance(node, dict):
+        return {key: _without_lines(each) for key, each in node.items()}
+    return [_without_lines(each) for each in node] if isinstance(node, list) else node
 
 
 def unfold(kind: Kind, value: Any) -> Any:
@@ -64,7 +81,7 @@ def unfold(kind: Kind, value: Any) -> Any:
         return value
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
-            return read_yaml(value)
+            return _without_lines(read_yaml(value))
         except Malformed as error:
             raise Invalid(str(error)) from None
     return value
@@ -120,8 +137,9 @@ def _text(value: Any) -> str:
         text = str(int(value))
     if text is None:
         raise _mismatch(Scalar(str), value)
-    if "\0" in text:
-        raise Invalid("expected text, found a NUL character, which no process can receive")
+    if bad := re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
+        name = "a NUL character" if bad[0] == "\0" else "half of a surrogate pair"
+        raise Invalid(f"expected text, found {name}, which no process can receive")
     return text
 
 
@@ -170,14 +188,17 @@ def _one_of(kind: OneOf, value: Any, depth: int) -> Any:
     text = _spelling(value)
     if kind.optional and (value is None or (text or "x").lower() in ("null", "none", "~")):
         return None
-    if kind.optional and value == Bare("", None):
+    if kind.optional and value == EMPTY:
         return None
     options = kind.options
     if Record(specs.BindMount) in options:
         if text is not None:
-            return _mount(text)
+            mount, *more = _mounts(text)
+            if more:
+                raise Invalid(f"expected one mount, found {len(more) + 1}; give a list")
+            return mount
         if isinstance(value, Mapping):
-            return _mount_from_fields(dict(value), depth)
+            return _mount_from_fields(value, depth)
     if len(options) == 1:
         return convert(options[0], value, depth)
     for option in options:
@@ -186,27 +207,40 @@ def _one_of(kind: OneOf, value: Any, depth: int) -> Any:
     raise _mismatch(kind, value)
 
 
-def _mount(text: str) -> object:
+def _mounts(text: str) -> list[Any]:
+    """Mounts as `torchx run --mounts` spells them."""
+    options = []
+    for option in text.split(","):
+        name, equals, value = option.strip().partition("=")
+        # To TorchX, `readonly=false` means read-only.
+        if name not in ("readonly", "read_only") or not equals or _scalar(bool, value):
+            options.append(option.strip())
     try:
-        (mount,) = specs.parse_mounts(text.split(","))
+        if mounts := specs.parse_mounts(options):
+            return list(mounts)
+        reason = "no type"
     except (KeyError, ValueError) as error:
-        raise Invalid(
-            f"expected one mount, as in type=bind,src=/a,dst=/b, found {text!r} ({error.args[0]})"
-        ) from None
-    return mount
+        reason = error.args[0]
+    raise Invalid(f"expected a mount, as in type=bind,src=/a,dst=/b, found {text!r} ({reason})")
 
 
-def _mount_from_fields(fields: dict[str, Any], depth: int) -> object:
+def _mount_from_fields(given: Mapping[str, Any], depth: int) -> object:
     """A mount from its dataclass's field names, or from those of `torchx run --mounts`."""
-    guess = "device" if "permissions" in fields else "volume" if "src" in fields else "bind"
-    if "type" not in fields and "dst" in fields:
+    guess = "device" if "permissions" in given else "volume" if "src" in given else "bind"
+    if "type" not in given and "dst" in given:
         raise Invalid(f"expected the mount's type; add type: {' or '.join(_MOUNTS)}")
-    name = _text(fields.pop("type", guess))
+    name = _text(given.get("type", guess)).lower()
     if name not in _MOUNTS:
         raise Invalid(f"no mount type {name!r}; {suggest(name, _MOUNTS)}")
     names = {"dst": "dst_path", "readonly": "read_only", "perm": "permissions"}
     names["src"] = "src" if name == "volume" else "src_path"
-    return _record(Record(_MOUNTS[name]), {names.get(k, k): v for k, v in fields.items()}, depth)
+    fields, lines = Table(), getattr(given, "lines", {})
+    for key in (key for key in given if key != "type"):
+        fields[names.get(key, key)], fields.lines[names.get(key, key)] = (
+            given[key],
+            lines.get(key, 0),
+        )
+    return _record(Record(_MOUNTS[name]), fields, depth)
 
 
 def _record(kind: Record, value: Any, depth: int) -> Any:
@@ -226,11 +260,14 @@ def _record(kind: Record, value: Any, depth: int) -> Any:
         raise _mismatch(kind, value)
     known, fields = fields_of(kind), {}
     for key, each in value.items():
-        name = field_name(str(key), known, model=kind.is_model)
+        name = ""
         try:
+            name = field_name(str(key), known, model=kind.is_model)
             fields[name] = convert(known[name], each, depth + 1)
-        except Invalid as error:
-            raise Invalid(f"{name}: {error}") from None
+        except Invalid as fault:
+            fault.args = (f"{name}: {fault}",) if name else fault.args
+            fault.line = fault.line or getattr(value, "lines", {}).get(key)
+            raise
     if kind.is_model:
         return fields
     for field in dataclasses.fields(cls):

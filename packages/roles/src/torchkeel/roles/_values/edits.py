@@ -49,7 +49,9 @@ class Edit:
         try:
             yield
         except Invalid as fault:
-            raise self.error(str(fault)) from None
+            file, found, _ = self.source.rpartition(", line ")
+            source = f"{file}{found}{fault.line}" if found and fault.line else self.source
+            raise dataclasses.replace(self, source=source).error(str(fault)) from None
 
     def within(self, other: "Edit") -> bool:
         return self.path[: len(other.path)] == other.path
