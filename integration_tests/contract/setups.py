@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from torchkeel.contract import audit, checkpoint, fully_shard, replicate, snapshot
@@ -131,7 +131,13 @@ class Setup:
         for index, block in enumerate(self.root.blocks):
             self.root.blocks[index] = torch.compile(block, backend=backend)
 
-    # These four are slow or rare, so they are not among STEPS.
+    # From here to `weight_norm`, the steps are slow or rare, so they are not among STEPS.
+
+    def ddp_on_mesh(self):
+        self.model = nn.parallel.DistributedDataParallel(self.model, device_mesh=self.mesh["dp"])
+
+    def replicate_on_mesh(self):
+        replicate(self.root, device_mesh=self.mesh["dp"])
 
     def compile_aot(self):
         self.compile("aot_eager")
@@ -210,6 +216,10 @@ class Result:
         return self.truth != "invalid" and bool(self.codes) != (self.truth != "right")
 
 
+def is_data_parallel(order):
+    return any(step.removesuffix("_on_mesh") in DATA_PARALLEL for step in order)
+
+
 def anywhere(flag):
     flags = [None] * dist.get_world_size()
     dist.all_gather_object(flags, flag)
@@ -225,16 +235,19 @@ def judge(order, mesh):
         audit(setup.model, setup.opt, before=setup.before, plan=p) for p in (setup.plan, None)
     ]
     codes = [[finding.code for finding in report.findings] for report in reports]
-    part = (mesh.get_local_rank("dp"), mesh["dp"].size()) if DATA_PARALLEL & {*order} else (0, 1)
+    part = (mesh.get_local_rank("dp"), mesh["dp"].size()) if is_data_parallel(order) else (0, 1)
     layers = [layer for block in setup.blocks for layer in (block.up, block.down)]
     unsharded = "tp" in order and not all(
-        any(isinstance(p, DTensor) and "tp" in p.device_mesh.mesh_dim_names for p in m.parameters())
-        for m in layers
+        any(hasattr(part, "_distribute_module_applied") for part in m.modules()) for m in layers
     )
     try:
         found = setup.train(*part)
     except Exception as error:
         return Result(order, "fails", *codes, repr(error)[:200])
+    later = [
+        finding.code for finding in audit(setup.model, setup.opt, before=setup.before).findings
+    ]
+    assert codes[0] or not later, f"{order}: training brought a false alarm, {later}"
     expected = Setup().run([step for step in order if step in {*MEANING, "weight_norm"}]).train()
     error = (found - expected).abs().max().item()
     wrong = anywhere(("not sharded" if unsharded else None) or (not error < 1e-4 and f"{error}"))
@@ -247,7 +260,7 @@ def judge_all(rank, orders):
     torch._dynamo.config.recompile_limit = 1000
     world, meshes, results = rank.world_size, {}, []
     for order in orders:
-        dp = 2 if DATA_PARALLEL & {*order} else 1
+        dp = 2 if is_data_parallel(order) else 1
         if dp not in meshes:
             meshes[dp] = init_device_mesh("cpu", (dp, world // dp), mesh_dim_names=("dp", "tp"))
         results.append(judge(tuple(order), meshes[dp]))

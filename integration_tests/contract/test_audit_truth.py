@@ -21,6 +21,7 @@ KNOWN = {
     "fsdp tie": ("right", []),
     "ddp fsdp": ("right", []),
     "tp fsdp": ("right", []),
+    "tp ddp_on_mesh": ("right", []),
     "optimizer fsdp": ("wrong", ["stale-optimizer"]),
     "optimizer tp": ("wrong", ["stale-optimizer"]),
     "optimizer lora": ("wrong", ["not-in-optimizer"]),
@@ -35,7 +36,7 @@ KNOWN = {
     "ddp tie": ("fails", ["unused-by-ddp"]),
     "tp lora": ("fails", ["added-after-tensor-parallel"]),
     "tp lora_layer": ("fails", ["added-after-tensor-parallel"]),
-    "tp replicate": ("fails", ["tensor-parallel-in-ddp"]),
+    "tp replicate": ("fails", ["tensor-parallel-in-replicate"]),
     "replicate fsdp": ("fails", ["nothing-to-replicate"]),
     "ddp weight_norm": ("fails", ["added-after-ddp", "unused-by-ddp"]),
     "checkpoint compile_aot": ("fails", ["checkpoint-inside-compile"]),
@@ -49,6 +50,14 @@ COMPILED = [
     ("checkpoint_wrapper", "checkpoint", "compile"),
     ("checkpoint", "ddp", "compile_root"),
     ("fsdp", "compile_root"),
+]
+TWO_BY_TWO = [
+    *(order for order in setups.longer(120, seed=2) if "tp" in order),
+    *(("tp", *rest) for rest in [("fsdp",), ("tie", "fsdp"), ("fsdp", "tie"), ("ddp_on_mesh",)]),
+    ("tp", "optimizer", "ddp_on_mesh"),
+    ("tp", "replicate_on_mesh"),
+    ("lora", "tp", "checkpoint_wrapper", "compile", "fsdp"),
+    ("freeze", "tp", "checkpoint", "fsdp", "unfreeze"),
 ]
 
 
@@ -85,7 +94,7 @@ def test_a_sample_of_longer_orders():
         pytest.param(setups.pairs_with("to_empty", "weight_norm"), 2, 50, id="rare pairs"),
         pytest.param(COMPILED, 2, len(COMPILED), id="compiled"),
         pytest.param(setups.longer(150, seed=0), 2, 120, id="longer"),
-        pytest.param([o for o in setups.longer(120, seed=2) if "tp" in o], 4, 25, id="2 by 2"),
+        pytest.param(TWO_BY_TWO, 4, 25, id="2 by 2"),
     ],
 )
 def test_the_verdicts_match_training(orders, world_size, least_valid):

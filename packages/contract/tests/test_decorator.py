@@ -119,6 +119,28 @@ def test_an_exception_passes_unchanged_and_all_is_undone(error):
     assert applied(checkpoint(net.module)) == ("checkpoint",)
 
 
+def inference_layer():
+    with torch.inference_mode():
+        return nn.Linear(2, 2)
+
+
+@pytest.mark.parametrize(
+    "build", [inference_layer, lambda: nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))]
+)
+def test_a_parametrization_is_undone_on_unusual_layers(build):
+    @contract
+    def constrain(layer):
+        with torch.inference_mode(layer.bias.is_inference()):
+            nn.utils.parametrize.register_parametrization(layer, "bias", nn.Tanh())
+
+    layer = build()
+    with torch.no_grad():
+        expected = layer(torch.ones(2))
+        with pytest.raises(ContractError, match="removed the parameters bias"):
+            constrain(layer)
+        assert torch.equal(layer(torch.ones(2)), expected)
+
+
 def test_a_move_to_the_meta_device_is_undone():
     @contract
     def fails(net):
@@ -185,6 +207,7 @@ LAYER = nn.Linear(2, 2)
     ("argument", "message"),
     [
         (None, "found NoneType"),
+        (nn.Linear.__new__(nn.Linear), "has not called super"),
         ("net", "found str"),
         (torch.ones(2), "found Tensor"),
         (torch.tensor(2), "found Tensor"),

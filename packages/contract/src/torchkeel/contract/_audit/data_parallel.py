@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torchkeel.contract._audit.report import Code, Notes
 from torchkeel.contract._inventory import Inventory, Slot
 from torchkeel.contract._tree import Node, join
-from torchkeel.contract._upstream import ddp, modules
+from torchkeel.contract._upstream import ddp, modules, tensors
 
 
 def world_size() -> int:
@@ -113,16 +113,22 @@ def _check_ddp(model: Inventory, notes: Notes) -> None:
             inside[held].append(slot)
     for node, held in model.replicas.items():
         slots = inside[held]
-        notes.find(
-            "tensor-parallel-in-ddp",
-            *(s.name for s in slots if _localized(s, held) and s.tensor.requires_grad),
-        )
         if not held.started:
-            if not any(s.tensor.requires_grad and _will_be_collected(s, model) for s in slots):
+            collected = [
+                s for s in slots if s.tensor.requires_grad and _will_be_collected(s, model)
+            ]
+            if not collected:
                 notes.find("nothing-to-replicate", node.name)
+            split = [s for s in collected if s.tensor_parallel and id(s.tensor) not in held.ignored]
+            notes.find("tensor-parallel-in-replicate", *(slot.name for slot in split))
             continue
         names = {id(slot.tensor): slot.name for slot in reversed(slots)}
-        silent = [k for k, t in held.reduced.items() if k not in names or not t.requires_grad]
+        # From its first forward on, DDP keeps tensor-parallel parameters outside their modules.
+        silent = [
+            key
+            for key, tensor in held.reduced.items()
+            if not tensor.requires_grad or (key not in names and not tensors.layout(tensor))
+        ]
         # With no gradient at all, the reducer never starts and so never waits.
         if silent and len(silent) < len(held.reduced) and not held.allows_unused:
             for key in silent:
@@ -131,9 +137,3 @@ def _check_ddp(model: Inventory, notes: Notes) -> None:
         notes.find(
             "converted-after-ddp", *(s.name for s in slots if id(s.tensor) in held.converted)
         )
-
-
-def _localized(slot: Slot, held: ddp.Replicas) -> bool:
-    if slot.sharded or not slot.tensor_parallel or id(slot.tensor) in held.ignored:
-        return False
-    return not held.started or id(slot.tensor) in held.seen

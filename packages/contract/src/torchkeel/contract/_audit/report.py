@@ -25,7 +25,7 @@ Code: TypeAlias = Literal[
     "nothing-to-replicate",
     "not-parallelized",
     "added-after-tensor-parallel",
-    "tensor-parallel-in-ddp",
+    "tensor-parallel-in-replicate",
     "checkpoint-inside-compile",
     "untied",
 ]
@@ -106,10 +106,10 @@ WORDING: dict[Code, tuple[str, str]] = {
         "added or tied after parallelize_module, so whole tensors meet shards and forward fails",
         "add and tie before parallelize_module, and put the new layers in its plan",
     ),
-    "tensor-parallel-in-ddp": (
-        "DDP replaces tensor-parallel parameters with new tensors at each forward, so the "
-        "optimizer loses them, or forward fails",
-        "combine tensor parallelism with fully_shard instead",
+    "tensor-parallel-in-replicate": (
+        "replicate replaces tensor-parallel parameters at the first forward, so the optimizer "
+        "loses them, or forward fails",
+        "use fully_shard, or DistributedDataParallel(device_mesh=...) before the optimizer",
     ),
     "checkpoint-inside-compile": (
         "compiled after the composable checkpoint, so backward recomputes other tensors than "

@@ -103,8 +103,6 @@ class Scan:
 class Backup:
     """Classes, attributes, hooks, members, and each tensor's storage. It copies no tensor data."""
 
-    __slots__ = ("_attributes", "_classes", "_containers", "_data", "_kinds", "_scan", "_trained")
-
     def __init__(self, scan: Scan) -> None:
         self._scan = scan
         self._classes = list(map(type, scan.modules))
@@ -114,6 +112,12 @@ class Backup:
             for own in self._attributes
             for value in own.values()
             if type(value) in _CONTAINERS and value
+        }
+        # A parametrization is a property on a class that torch made for that one module.
+        self._properties = {
+            cls: _properties(cls)
+            for cls, own in zip(self._classes, self._attributes, strict=True)
+            if "parametrizations" in own["_modules"]
         }
         self._kinds = list(map(type, scan.tensors))
         self._data = [tensor.data for tensor in scan.tensors]
@@ -142,9 +146,19 @@ class Backup:
                     refill = value.extend if type(value) is list else value.update
                     refill(self._containers.get(id(value), ()))
         for saved in zip(self._scan.tensors, self._kinds, self._data, self._trained, strict=True):
-            _restore_tensor(*saved)
+            with torch.inference_mode(saved[2].is_inference()):
+                _restore_tensor(*saved)
+        for cls, properties in self._properties.items():
+            for name in _properties(cls).keys() - properties.keys():
+                delattr(cls, name)
+            for name, value in properties.items():
+                setattr(cls, name, value)
         for module in self._scan.modules:
             fsdp.after_undo(module)
+
+
+def _properties(cls: type) -> dict[str, property]:
+    return {name: value for name, value in vars(cls).items() if isinstance(value, property)}
 
 
 def _restore_tensor(tensor: Tensor, cls: Any, data: Tensor, requires_grad: bool) -> None:
