@@ -2,8 +2,9 @@
 
 A model is a stack of blocks of five modules (a norm, two Linears and an activation), or a stack of
 bare Linears. A transform that sets one field of its state is applied to each layer and then to the
-root, on a new model each round; building the model is not timed. The audit gets an optimizer and a
-snapshot. Forward and backward are not timed, because the decorator adds no hook or wrapper.
+root, on a new model each round; in one case it also replaces each weight. Building the model is not
+timed. The audit gets an optimizer and a snapshot.
+Forward and backward are not timed, because the decorator adds no hook or wrapper.
 """
 
 import gc
@@ -32,6 +33,18 @@ def theirs(module: nn.Module) -> nn.Module:
     return module
 
 
+def renewing(decorator: Any) -> Any:
+    @decorator()
+    def renew(module: nn.Module) -> nn.Module:
+        renew.state(module).seen = True
+        for layer in module.modules():
+            if isinstance(layer, nn.Linear):
+                layer.weight = nn.Parameter(layer.weight.detach())
+        return module
+
+    return renew
+
+
 def blocks(modules: int) -> nn.Sequential:
     def block() -> nn.Module:
         return nn.Sequential(nn.LayerNorm(2), nn.Linear(2, 2), nn.GELU(), nn.Linear(2, 2))
@@ -57,13 +70,17 @@ def apply_ms(transform: Any, build: Callable[[int], nn.Sequential], modules: int
 
 
 def figures() -> Iterator[Figure]:
-    for build in (blocks, linears):
+    for what, build, a, b in (
+        ("in blocks", blocks, ours, theirs),
+        ("bare Linears", linears, ours, theirs),
+        ("replacing weights", blocks, renewing(contract), renewing(torch_contract)),
+    ):
         for modules, rounds in ((1_000, 9), (10_000, 5)):
             contenders = {
-                "torchkeel": partial(apply_ms, ours, build, modules),
-                "torch": partial(apply_ms, theirs, build, modules),
+                "torchkeel": partial(apply_ms, a, build, modules),
+                "torch": partial(apply_ms, b, build, modules),
             }
-            work = f"Transform {modules:,} modules ({build.__name__})"
+            work = f"Transform {modules:,} modules ({what})"
             yield Figure(work, "ms", in_turns(contenders, rounds), peer="torch", target=1 / 1.5)
     for modules in (1_000, 10_000):
         model = linears(modules)

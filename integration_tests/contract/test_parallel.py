@@ -28,6 +28,7 @@ from torchkeel.contract import (
     fully_shard,
     load_canonical_state_dict,
     replicate,
+    snapshot,
 )
 from torchkeel.contract._audit.report import WORDING
 from torchkeel.contract._upstream import fsdp
@@ -206,9 +207,11 @@ def findings(rank):
 
     model = mlp(rank)
     model[1].weight = model[0].weight
+    before = snapshot(model)
     fully_shard(model[0], mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    assert found(model, before=before)["untied"] == ("0.weight", "1.weight")
     if torch.__version__ >= (2, 13):
-        fully_shard(model, mesh=mesh)
         assert found(model) == {"tied-across-fsdp": ("1.weight", "0.weight")}
 
     model = replicate(mlp(rank))

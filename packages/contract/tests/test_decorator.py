@@ -354,6 +354,18 @@ def test_state_is_found_through_a_wrapper_and_its_copy():
         count(checkpoint_wrapper(compiled))
 
 
+def scaled(module, args, output):
+    return output * count.state(module).calls
+
+
+def test_reading_state_in_a_hook_does_not_break_a_compiled_graph():
+    layer = count(nn.Linear(2, 2), by=3)
+    expected = layer(torch.ones(2)) * 3
+    layer.register_forward_hook(scaled)
+    compiled = torch.compile(nn.Sequential(layer), backend="eager", fullgraph=True)
+    assert torch.equal(compiled(torch.ones(2)), expected)
+
+
 def test_meta_and_lazy_modules_work():
     with torch.device("meta"):
         assert count.is_applied(count(Net()))

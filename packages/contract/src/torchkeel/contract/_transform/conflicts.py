@@ -56,6 +56,10 @@ def check_before(label: str, before: Scan, backup: Backup) -> None:
         raise _refusal(label, does, _DDP, list(layout(before).parameters))
 
 
+def is_held(before: Scan, backup: Backup) -> bool:
+    return bool(backup.under_fsdp() or ddp.wrappers_around(before.modules, before.tensors))
+
+
 def guard(label: str, before: Scan) -> AbstractContextManager[object]:
     """Converting a parameter in place drops DDP's hooks for good, so it is stopped, not undone."""
     held = ddp.wrappers_around(before.modules, before.tensors)

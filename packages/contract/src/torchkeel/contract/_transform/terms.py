@@ -100,6 +100,8 @@ class Terms:
             )
         if before.is_same(after):
             return
+        if before.is_alike(after) and not conflicts.is_held(before, backup):
+            return
         old, new = effects.layout(before), effects.layout(after)
         if broken := [c for c in effects.changes(old, new) if c.effect not in self.allowed]:
             needed = list(dict.fromkeys(change.effect for change in broken))

@@ -85,6 +85,19 @@ class Scan:
             and all(map(operator.is_, self.roots, other.roots))
         )
 
+    def is_alike(self, other: "Scan") -> bool:
+        """The same but for identities, where what was shared still is, and nothing else."""
+        if self._ends != other._ends or self.keys != other.keys:
+            return False
+        became = dict(zip(map(id, self.roots), map(id, other.roots), strict=True))
+        for old, new in zip(self._facts, other._facts, strict=True):
+            if type(old) is str:
+                if old != new:
+                    return False
+            elif (old[0], became.setdefault(old[1], new[1]), *old[2:]) != new:
+                return False
+        return len(set(became.values())) == len(became)
+
     @functools.cached_property
     def records(self) -> dict[int, ModuleRecord]:
         """By the module's id."""
