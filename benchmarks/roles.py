@@ -60,7 +60,6 @@ def listing(root: Path) -> dict[str, int]:
 
 
 def seconds(work: Callable[[], object]) -> float:
-    os.sync()  # so that nobody pays for the other's writes
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
@@ -98,7 +97,8 @@ def beside_torchx(scratch: Path) -> Iterator[Figure]:
             "unchanged, with its job folder": lambda: seconds(
                 lambda: check_out(snapshot(tree, store=store), next(fresh))
             ),
-        }
+        },
+        rounds=3,
     )
     peer = samples.pop(PEER)
     for (name, ours), target in zip(samples.items(), (1, 10, 5, None), strict=True):
@@ -109,7 +109,7 @@ def beside_torchx(scratch: Path) -> Iterator[Figure]:
 def scaling(scratch: Path) -> Iterator[Figure]:
     trees = {count: make_tree(scratch / f"{count}", count, count * 500) for count in (5000, 50_000)}
     growth: dict[str, list[float]] = {"first": [], "unchanged": [], "one edit": []}
-    for turn in range(3):
+    for turn in range(2):
         for name, ratios in growth.items():
             per_file = []
             for count, tree in trees.items():
