@@ -72,18 +72,15 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     agent.close(linger=5 if graceful else 0.5)
 
 
-def _address(to: To, func: object) -> tuple[Agent, Contact]:
+def _address(to: To, func: object, args: Any) -> tuple[Agent, Contact, Sequence[Any]]:
     agent = current.agent()
     if not callable(func):
         raise TypeError(f"func: expected a callable, found {func!r:.100}")
-    return agent, (type(to) is str and agent.peers.named.get(to)) or agent.peers.find(to)
+    callee = (type(to) is str and agent.peers.named.get(to)) or agent.peers.find(to)
+    return agent, callee, () if args is None else args if type(args) is tuple else _positional(args)
 
 
 def _positional(args: object) -> Sequence[Any]:
-    if isinstance(args, tuple | list):
-        return args
-    if args is None:
-        return ()
     if isinstance(args, torch.Tensor | str | bytes | Mapping) or not hasattr(args, "__iter__"):
         raise TypeError(f"args: expected a tuple, found a {type(args).__name__}; write args=(x,)")
     return tuple(args)
@@ -105,8 +102,8 @@ def rpc_sync(
         RpcTimeoutError: No answer came in time. The function is not interrupted.
         PeerLostError: The worker is gone.
     """
-    agent, callee = _address(to, func)
-    return agent.call(callee, func, _positional(args), kwargs, timeout)
+    agent, callee, args = _address(to, func, args)
+    return agent.call(callee, func, args, kwargs, timeout)
 
 
 def rpc_async(
@@ -120,8 +117,8 @@ def rpc_async(
 
     The callee sees the arguments as they are now. Calls may run in any order, and in parallel.
     """
-    agent, callee = _address(to, func)
-    return agent.start(callee, func, _positional(args), kwargs, timeout)
+    agent, callee, args = _address(to, func, args)
+    return agent.start(callee, func, args, kwargs, timeout)
 
 
 def remote(
@@ -132,8 +129,8 @@ def remote(
     timeout: float = -1.0,
 ) -> RRef[T]:
     """As `rpc_async`, but leave the result on that worker, and return a reference to it."""
-    agent, callee = _address(to, func)
-    return rref.create(agent, callee, func, _positional(args), kwargs, timeout)
+    agent, callee, args = _address(to, func, args)
+    return rref.create(agent, callee, func, args, kwargs, timeout)
 
 
 def get_worker_info(worker_name: str | int | None = None) -> WorkerInfo:

@@ -5,15 +5,13 @@ from __future__ import annotations
 import contextvars
 import itertools
 import math
-import pickle
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from torchkeel.rpc._backend import MAX_BYTES, MAX_PARTS, Backend, Message, Peer
+from torchkeel.rpc._backend import Backend, Message, Peer
 from torchkeel.rpc._core import current, pickling, propagation, rref, wire
-from torchkeel.rpc._core.failure import Failure
 from torchkeel.rpc._core.future import Future
 from torchkeel.rpc._core.ledger import Ledger
 from torchkeel.rpc._core.membership import Membership
@@ -109,12 +107,12 @@ class Agent:
         plain: bool = False,
     ) -> Any:
         """A `plain` call stays outside the autograd context."""
-        timeout = self.seconds(timeout)
+        timeout = (self.rpc_timeout or math.inf) if timeout == -1 else self.seconds(timeout)
         number = self.last_call = next(self._numbers)
         linker = None if plain else self.training.leaving(callee)
         if callee.lost or self.closed:
             raise self.gone(callee)
-        message = self._pack_call(callee, number, (func, args, kwargs), linker, None)
+        message = wire.pack_call(self, callee, number, func, args, kwargs, linker, None)
         self.pending.open.add(number)
         try:
             if callee is self.me:
@@ -130,7 +128,7 @@ class Agent:
         finally:
             self.pending.open.discard(number)
         callee.silence = 0
-        value, failure = self.unpack_reply(callee, reply, linker)
+        value, failure = wire.unpack_reply(self, callee, reply, linker)
         if failure is not None:
             raise failure.error()
         return value
@@ -146,10 +144,10 @@ class Agent:
         *,
         plain: bool = False,
     ) -> Future[Any]:
-        timeout = self.seconds(timeout)
+        timeout = (self.rpc_timeout or math.inf) if timeout == -1 else self.seconds(timeout)
         number = self.last_call = next(self._numbers)
         linker = None if plain else self.training.leaving(callee)
-        message = self._pack_call(callee, number, (func, args, kwargs), linker, keep_as)
+        message = wire.pack_call(self, callee, number, func, args, kwargs, linker, keep_as)
         future: Future[Any] = Future()
         self.pending.add(number, Waiting(callee, future, linker, called(func, args), timeout))
         self.send(callee, message)
@@ -158,7 +156,7 @@ class Agent:
     def notify(self, to: Contact, func: Callable[..., None], *args: Any) -> None:
         """Run one of our own short functions on a worker. Nothing comes back."""
         if not to.lost:
-            self.send(to, self.pack(NOTE, 0, to, (func, args), pickling.Cargo(None, None)))
+            self.send(to, wire.pack_note(self, func, args))
 
     def signal(self, to: Contact, kind: int, number: int = 0, body: bytes = b"") -> None:
         self.send(to, [HEADER.pack(kind, self.me.key, number, 0) + body])
@@ -177,50 +175,6 @@ class Agent:
         if self.closed:
             return RpcError(f"{self.me} shut down before {callee} answered")
         return callee.error()
-
-    def _pack_call(self, to: Contact, number: int, call: Any, linker: Any, keep_as: Any) -> Message:
-        payloads = propagation.capture(self.propagators) if self.propagators else None
-        cargo = pickling.Cargo(to.devices, linker)
-        return self.pack(CALL, number, to, call, cargo, payloads, keep_as)
-
-    def pack(
-        self,
-        kind: int,
-        number: int,
-        to: Contact,
-        value: object,
-        cargo: pickling.Cargo,
-        payloads: dict[str, bytes] | None = None,
-        keep_as: Any = None,
-    ) -> Message:
-        body = pickling.dumps(value, cargo)
-        if cargo.buffers:
-            size = len(body) + sum(map(len, cargo.buffers))
-            if size > MAX_BYTES - (1 << 30) or len(cargo.buffers) >= MAX_PARTS:
-                raise RpcError(f"a message may hold 63 GiB, found {size} bytes; send it in pieces")
-        linker: Any = cargo.linker
-        extras = b""
-        if payloads or cargo.references or linker or keep_as or cargo.devices:
-            loans = rref.lend(self, cargo.references, to) if cargo.references else None
-            autograd = linker.describe() if linker and kind == CALL else None
-            extras = pickle.dumps((payloads, loans, autograd, to.devices_back, keep_as), 5)
-        return [HEADER.pack(kind, self.me.key, number, len(extras)) + extras + body, *cargo.buffers]
-
-    def unpack_reply(
-        self, callee: Contact, message: Message, linker: Any, *, wanted: bool = True
-    ) -> tuple[Any, Failure | None]:
-        view = memoryview(message[0])
-        kind, _, _, extra = HEADER.unpack_from(view)
-        start, cargo = HEADER.size + extra, None
-        if extra or linker:
-            cargo = pickling.Cargo(None, linker)
-            if extra and (loans := pickle.loads(view[HEADER.size : start])[1]):
-                cargo.references = rref.borrow(self, loans, callee)
-        if not wanted:
-            return None, None
-        if kind == ERROR:
-            return None, Failure.unpack(view[start:])
-        return pickling.loads(view[start:], message[1:], cargo), None
 
     def deliver(self, message: Message) -> None:
         kind, key, number, extra = HEADER.unpack_from(message[0])
@@ -264,7 +218,7 @@ class Agent:
         self.membership.lose(incarnation, reason)
 
     def _note(self, message: Message) -> None:
-        func, args = pickling.loads(memoryview(message[0])[HEADER.size :], message[1:], None)
+        func, args, _ = pickling.loads(memoryview(message[0])[HEADER.size :], message[1:], None)
         try:
             func(*args)
         except RpcError:

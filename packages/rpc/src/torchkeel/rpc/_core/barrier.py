@@ -63,7 +63,7 @@ def _arrive(names: Names, turn: int, name: str, value: object) -> Future[Any]:
         meetings.open.pop((names, turn), None)
         future.settle(values)
     for contact in map(agent.peers.find, names):
-        contact.watched = contact is not agent.me
+        agent.membership.watch(contact)
         if contact.lost:
             meetings.lost(contact)
     return future

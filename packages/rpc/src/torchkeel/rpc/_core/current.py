@@ -31,8 +31,8 @@ def find() -> Agent | None:
 
 
 def agent() -> Agent:
-    found = find()
-    if found is not None:
+    found = bound.get() or default or find()
+    if found is not None and not found.closed:
         return found
     if running and bound.get() is None:
         raise RpcError(

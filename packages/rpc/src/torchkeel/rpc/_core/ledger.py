@@ -151,8 +151,8 @@ class Ledger:
 
     def _counts(self, key: int) -> bool:
         contact = self._agent.peers.live.get(key)
-        if contact is not None and contact is not self._agent.me:
-            contact.watched = True
+        if contact is not None:
+            self._agent.membership.watch(contact)
         return contact is not None or key in self._in_grace
 
     def _keep_or_not(self, owned: Owned) -> None:

@@ -56,6 +56,12 @@ class Membership:
             if not contact.lost and all(holder is None or holder.lost for holder in holders):
                 peers.name(contact)
 
+    def watch(self, contact: Contact) -> None:
+        """Get in touch with a worker whose death matters to us, so that it is noticed at once."""
+        if not contact.watched and contact is not self._agent.me:
+            contact.watched = True
+            self._agent.chores.submit(self._agent.signal, contact, wire.PING)
+
     def lose(self, key: int, reason: str) -> None:
         agent = self._agent
         if agent.closed or key == agent.me.key or key not in agent.peers.live:

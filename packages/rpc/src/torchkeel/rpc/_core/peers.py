@@ -66,8 +66,10 @@ class Peers:
         self.changed = threading.Condition()
 
     def find(self, to: object) -> Contact:
-        if isinstance(to, numbers.Integral) and not isinstance(to, bool):
-            key: object = int(to)
+        if type(to) is WorkerInfo:
+            key: object = to.name
+        elif isinstance(to, int | numbers.Integral) and not isinstance(to, bool):
+            key = int(to)
         else:
             key = getattr(to, "name", to)
             if not isinstance(key, str):

@@ -8,6 +8,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from torchkeel.rpc._backend import Message
+from torchkeel.rpc._core import wire
 from torchkeel.rpc._core.failure import Failure
 from torchkeel.rpc._core.future import Future
 from torchkeel.rpc._core.peers import Contact
@@ -103,10 +104,10 @@ class Pending:
         self, sender: Contact, number: int, entry: Waiting | None, message: Message
     ) -> None:
         if entry is None:
-            self._agent.unpack_reply(sender, message, None, wanted=False)
+            wire.unpack_reply(self._agent, sender, message, None, wanted=False)
             return
         try:
-            value, failure = self._agent.unpack_reply(sender, message, entry.linker)
+            value, failure = wire.unpack_reply(self._agent, sender, message, entry.linker)
         except BaseException as error:
             value, failure = None, Failure.caught(error, f"unpickling the answer of {sender}")
         if failure is not None:

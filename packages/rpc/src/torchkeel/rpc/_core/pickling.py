@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from torchkeel.rpc import _upstream
-from torchkeel.rpc._core import tensors
+from torchkeel.rpc._core import shortcut, tensors
 from torchkeel.rpc._errors import RpcError
 
 NO_TORCHSCRIPT = (
@@ -178,8 +178,11 @@ def dumps_plainly(value: object) -> bytes:
 def loads(data: Any, buffers: Sequence[Any], cargo: Cargo | None) -> Any:
     if buffers:
         buffers = [bytearray(part) if memoryview(part).readonly else part for part in buffers]
-    token = _unpacking.set(cargo)
+    token = None
     try:
+        if data[0] != shortcut.PICKLE:
+            return shortcut.loads(data, buffers)
+        token = _unpacking.set(cargo)
         return pickle.loads(data, buffers=buffers)
     except (AttributeError, ImportError) as error:
         if isinstance(error, AttributeError) and "Can't get attribute" not in str(error):
@@ -189,4 +192,5 @@ def loads(data: Any, buffers: Sequence[Any], cargo: Cargo | None) -> Any:
             "has an importable name, so define it on both workers"
         ) from error
     finally:
-        _unpacking.reset(token)
+        if token is not None:
+            _unpacking.reset(token)

@@ -17,7 +17,7 @@ from torchkeel.rpc._core.future import Future
 from torchkeel.rpc._core.ledger import Owned
 from torchkeel.rpc._core.marks import is_async
 from torchkeel.rpc._core.peers import Contact
-from torchkeel.rpc._core.wire import ERROR, HEADER, NO_EXTRAS, RESULT
+from torchkeel.rpc._core.wire import ERROR, HEADER, pack_result
 from torchkeel.rpc._errors import RpcError
 
 if TYPE_CHECKING:
@@ -45,13 +45,15 @@ class Served:
         agent.serving.add(self)
 
     def run(self, message: Message, extra: int) -> None:
-        agent, cargo = self._agent, None
-        if not agent.ready:
-            agent.await_start()
+        if not self._agent.ready:
+            self._agent.await_start()
         view, start = memoryview(message[0]), HEADER.size + extra
-        self._payloads, loans, autograd, self._devices, keep_as = (
-            pickle.loads(view[HEADER.size : start]) if extra else NO_EXTRAS
-        )
+        cargo = self._take_extras(view[HEADER.size : start]) if extra else None
+        self._invoke(None, view[start:], message[1:], cargo)
+
+    def _take_extras(self, data: memoryview) -> pickling.Cargo:
+        agent = self._agent
+        self._payloads, loans, autograd, self._devices, keep_as = pickle.loads(data)
         if keep_as is not None:
             value_id, hold = keep_as
             self._owned = agent.ledger.owned(value_id, arrived=True)
@@ -59,10 +61,10 @@ class Served:
                 agent.ledger.apply([(value_id, (self._caller.key, hold, 0), 1)])
         if autograd is not None:
             self._linker, self._grad = agent.training.enter(self._caller, autograd)
-        if loans or autograd:
-            cargo = pickling.Cargo(None, self._linker)
-            cargo.references = rref.borrow(agent, loans or [], self._caller)
-        self._invoke(None, view[start:], message[1:], cargo)
+        cargo = pickling.Cargo(None, self._linker)
+        if loans:
+            cargo.references = rref.borrow(agent, loans, self._caller)
+        return cargo
 
     def _invoke(self, call: Any, *packed: Any) -> None:
         propagators = self._agent.propagators
@@ -79,6 +81,7 @@ class Served:
             result = self._caught(error)
             if entered:
                 propagation.leave(entered, error)
+            error.__traceback__ = None  # Whoever keeps the error must not keep our arguments.
         else:
             if entered:
                 propagation.leave(entered, None)
@@ -126,8 +129,9 @@ class Served:
                 value = failure = self._owned = None
             if failure is None:
                 try:
-                    cargo = pickling.Cargo(self._devices, self._linker)
-                    message = agent.pack(RESULT, self._number, caller, value, cargo)
+                    message = pack_result(
+                        agent, caller, self._number, value, self._devices, self._linker
+                    )
                 except BaseException as error:
                     failure = self._caught(error)
             if failure is not None:

@@ -84,7 +84,7 @@ class Farewell:
 
     def _follow(self, leader: Contact) -> None:
         agent = self._agent
-        agent.signal(leader, wire.PING)  # Connects, so that its death is noticed at once.
+        agent.membership.watch(leader)
         self._wait(lambda: [] if self._questions or leader.lost else [leader])
         while self._questions and not self._over:
             self._await_own_calls()

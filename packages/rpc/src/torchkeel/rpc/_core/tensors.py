@@ -2,7 +2,7 @@
 
 import ctypes
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,9 @@ OUT_OF_BAND = 1 << 15
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 # `Tensor.numpy()` would lack many dtypes, and forbid resizing the caller's tensor ever after.
-_Memory = ctypes.c_char * (1 << 46)
+_Memory = ctypes.c_char * (1 << 62)
+_ALL = memoryview(_Memory.from_address(1)).cast("B")
+"""The address space, from 1. Slicing it is several times cheaper than a call through ctypes."""
 _BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _BY_COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
 _LAYOUTS = {str(layout): layout for layout in (*_BY_ROWS, *_BY_COLUMNS)}
@@ -55,29 +57,64 @@ def _reduce_strided(tensor: torch.Tensor) -> Any:
             tensor = tensor.contiguous()
         else:
             size = span
+    data = _bytes(tensor, size)
+    wrapped = data if type(data) is bytes else pickle.PickleBuffer(data)
+    return _strided, (wrapped, _NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride())
+
+
+def _bytes(tensor: torch.Tensor, size: int) -> bytes | memoryview:
+    """A copy if they are few, or else a view that keeps the tensor alive."""
     address = tensor.data_ptr()
-    data: object
     if size and not address:
         raise RpcError("cannot send a tensor whose storage is freed or absent")
     if size < OUT_OF_BAND:
-        data = ctypes.string_at(address, size)
-    else:
-        memory = _Memory.from_address(address)
-        memory.owner = tensor  # type: ignore[attr-defined]
-        data = pickle.PickleBuffer(memoryview(memory).cast("B")[:size])
-    return _strided, (data, _NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride())
+        return _ALL[address - 1 : address - 1 + size].tobytes() if size else b""
+    memory = _Memory.from_address(address)
+    memory.owner = tensor  # type: ignore[attr-defined]
+    return memoryview(memory).cast("B")[:size]
 
 
 def _strided(data: Any, name: str, shape: tuple[int, ...], stride: tuple[int, ...]) -> torch.Tensor:
-    dtype = _DTYPES[name]
-    if type(data) is bytes:
-        tensor = torch.empty_strided(shape, stride, dtype=dtype, device=_CPU)
-        ctypes.memmove(tensor.data_ptr(), data, len(data))
-        return tensor
-    tensor = torch.frombuffer(data, dtype=dtype)
+    if type(data) is not bytes:
+        return _in_place(data, name, shape, stride)
+    tensor = torch.empty_strided(shape, stride, dtype=_DTYPES[name], device=_CPU)
+    if data:
+        if not (address := tensor.data_ptr()):
+            raise RpcError("cannot receive a tensor under a mode that gives it no storage")
+        _ALL[address - 1 : address - 1 + len(data)] = data
+    return tensor
+
+
+def _in_place(data: Any, name: str, shape: Any, stride: Any) -> torch.Tensor:
+    tensor = torch.frombuffer(data, dtype=_DTYPES[name])
     if tensor.data_ptr() % 16:
-        tensor = torch.frombuffer(bytearray(data), dtype=dtype)
-    return tensor.as_strided_(shape, stride)
+        tensor = torch.frombuffer(bytearray(data), dtype=_DTYPES[name])
+    return tensor if stride == (1,) else tensor.as_strided_(shape, stride)
+
+
+def flatten(tensor: torch.Tensor, buffers: list[memoryview]) -> tuple[Any, ...] | None:
+    """Plain data for a contiguous CPU tensor with nothing else to it, and None for any other."""
+    if (
+        not tensor.is_cpu
+        or tensor.requires_grad
+        or tensor.layout is not torch.strided
+        or tensor.is_nested
+        or tensor.is_quantized
+        or tensor.__dict__
+        or not tensor.is_contiguous()
+        or tensor.is_conj()
+        or tensor.is_neg()
+    ):
+        return None
+    data: bytes | memoryview | int = _bytes(tensor, tensor.nbytes)
+    if type(data) is memoryview:
+        buffers.append(data)
+        data = len(buffers) - 1
+    return data, _NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride()
+
+
+def unflatten(flat: tuple[Any, ...], buffers: Sequence[Any]) -> torch.Tensor:
+    return _in_place(buffers[flat[0]], *flat[1:]) if type(flat[0]) is int else _strided(*flat)
 
 
 def _coo(indices: Any, values: Any, shape: tuple[int, ...], coalesced: bool) -> torch.Tensor:

@@ -6,7 +6,20 @@ and, for `remote`, the id under which the callee keeps the result. Further parts
 large buffers.
 """
 
+from __future__ import annotations
+
+import pickle
 import struct
+from typing import TYPE_CHECKING, Any
+
+from torchkeel.rpc._backend import MAX_BYTES, MAX_PARTS, Message
+from torchkeel.rpc._core import pickling, propagation, rref, shortcut
+from torchkeel.rpc._core.failure import Failure
+from torchkeel.rpc._core.peers import Contact
+from torchkeel.rpc._errors import RpcError
+
+if TYPE_CHECKING:
+    from torchkeel.rpc._core.agent import Agent
 
 VERSION = 1
 """Workers compare it when they start."""
@@ -16,4 +29,84 @@ HEADER = struct.Struct("<BQQI")
 
 CALL, RESULT, ERROR, NOTE, PING, PONG, HELLO, GOODBYE = range(8)
 
-NO_EXTRAS = (None, None, None, None, None)
+_LARGE = 1 << 30
+
+
+def pack_call(
+    agent: Agent,
+    to: Contact,
+    number: int,
+    func: Any,
+    args: Any,
+    kwargs: Any,
+    linker: Any,
+    keep_as: Any,
+) -> Message:
+    payloads = propagation.capture(agent.propagators) if agent.propagators else None
+    buffers: list[memoryview] = []
+    body = None if kwargs or to.devices else shortcut.dumps_call(func, args, buffers)
+    references = None
+    if body is None:
+        cargo = pickling.Cargo(to.devices, linker)
+        body = pickling.dumps((func, args, kwargs), cargo)
+        buffers, references = cargo.buffers, cargo.references
+    if buffers or len(body) > _LARGE:
+        _check_size(body, buffers)
+    if not (payloads or references or linker or keep_as or to.devices):
+        return [HEADER.pack(CALL, agent.me.key, number, 0) + body, *buffers]
+    loans = rref.lend(agent, references, to) if references else None
+    extras = pickle.dumps((payloads, loans, linker and linker.describe(), to.devices_back, keep_as))
+    return [HEADER.pack(CALL, agent.me.key, number, len(extras)) + extras + body, *buffers]
+
+
+def pack_result(
+    agent: Agent, to: Contact, number: int, value: Any, devices: Any, linker: Any
+) -> Message:
+    buffers: list[memoryview] = []
+    body = None if devices else shortcut.dumps_value(value, buffers)
+    references, extras = None, b""
+    if body is None:
+        cargo = pickling.Cargo(devices, linker)
+        body = pickling.dumps(value, cargo)
+        buffers, references = cargo.buffers, cargo.references
+    if buffers or len(body) > _LARGE:
+        _check_size(body, buffers)
+    if references:
+        extras = pickle.dumps(rref.lend(agent, references, to))
+    return [HEADER.pack(RESULT, agent.me.key, number, len(extras)) + extras + body, *buffers]
+
+
+def pack_note(agent: Agent, func: Any, args: Any) -> Message:
+    cargo = pickling.Cargo(None, None)
+    body = shortcut.dumps_call(func, args, cargo.buffers)
+    if body is None:
+        cargo.buffers.clear()
+        body = pickling.dumps((func, args, None), cargo)
+    return [HEADER.pack(NOTE, agent.me.key, 0, 0) + body, *cargo.buffers]
+
+
+def unpack_reply(
+    agent: Agent, callee: Contact, message: Message, linker: Any, wanted: bool = True
+) -> tuple[Any, Failure | None]:
+    """Call this even for a reply that is no longer `wanted`, so that its RRefs are dropped."""
+    view = memoryview(message[0])
+    kind, _, _, extra = HEADER.unpack_from(view)
+    start, cargo = HEADER.size + extra, None
+    if extra or linker:
+        cargo = pickling.Cargo(None, linker)
+        if extra:
+            cargo.references = rref.borrow(agent, pickle.loads(view[HEADER.size : start]), callee)
+    if not wanted:
+        return None, None
+    if kind == ERROR:
+        return None, Failure.unpack(view[start:])
+    return pickling.loads(view[start:], message[1:], cargo), None
+
+
+def _check_size(body: bytes, buffers: list[memoryview]) -> None:
+    size = len(body) + sum(map(len, buffers))
+    if size > MAX_BYTES - _LARGE or len(buffers) >= MAX_PARTS:
+        raise RpcError(
+            f"a message may hold 63 GiB in {MAX_PARTS - 1} large buffers, found {size} bytes in "
+            f"{len(buffers)}; send it in pieces"
+        )

@@ -109,14 +109,15 @@ class Round:
                 f"the name {mine.name!r} is not unique: both rank {mine.rank} and "
                 f"rank {cards.read(held).rank} have it; give each worker its own"
             )
-        keys = self._await_all("rank", "arrive")
+        self.agree("arrived", "arrive")
         self.met_the_host = True
+        keys = [f"{self.prefix}rank/{rank}" for rank in self._ranks]
         return [cards.accept(text, mine, key) for text in self.board.get_all(keys)]
 
-    def agree(self, step: str) -> None:
+    def agree(self, step: str, verb: str = "finish starting") -> None:
         """A barrier that a failure breaks."""
         self.board.put(f"{self.prefix}{step}/{self.rank}", "")
-        self._await_all(step, "finish starting")
+        self._await_all(step, verb)
 
     def commit(self) -> None:
         self.agree("started")
@@ -179,7 +180,7 @@ class Round:
             time.sleep(0.005)
         return True
 
-    def _await_all(self, step: str, verb: str) -> list[str]:
+    def _await_all(self, step: str, verb: str) -> None:
         keys = [f"{self.prefix}{step}/{rank}" for rank in self._ranks]
 
         def name_the_missing() -> str:
@@ -193,7 +194,6 @@ class Round:
             return _dump(cause, missing[0])
 
         self.wait(keys, name_the_missing)
-        return keys
 
     def _look_for_the_dead(self) -> None:
         self.met_the_host = self.board.has([f"{self.prefix}rank/0"])

@@ -40,7 +40,6 @@ PassId = tuple[int, int]
 Gradients = dict[int, Tensor | None]
 
 _ABOVE_LINKS = 1 << 48
-_ONE = torch.ones((), device="cpu")
 _serials = itertools.count()
 
 
@@ -113,7 +112,6 @@ class Part:
                 gradients = torch.autograd.grad(
                     [*self._roots, *handles],
                     [*self._leaves, context.anchor] if context.has_received else self._leaves,
-                    [*[None] * len(self._roots), *[_ONE] * len(handles)],  # type: ignore[list-item]
                     retain_graph=retain_graph,
                     allow_unused=True,
                 )

@@ -141,8 +141,8 @@ class Contexts:
         origin = self._agent.peers.live.get(creator)
         if origin is None or caller.lost:
             self._orphaned(context)
-        elif origin is not self._agent.me:
-            origin.watched = True
+        else:
+            self._agent.membership.watch(origin)
         if context.closed:
             self._forget_if_settled(context)
         active.set(context)

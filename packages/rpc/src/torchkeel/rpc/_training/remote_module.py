@@ -18,7 +18,7 @@ class RemoteModule(nn.Module):
     """Makes `module_cls(*args, **kwargs)` on another worker. Calling this calls that.
 
     It can be a child of a local module, and an argument of a call. Its parameters stay on their
-    worker, so the parent's `parameters()` and `state_dict()` do not have them.
+    worker, so the parent's `parameters()` lacks them, and its `state_dict()` raises.
 
     Args:
         remote_device: `"NAME"`, `"NAME/DEVICE"` or `"rank:N/DEVICE"`; the CPU by default.

@@ -31,6 +31,7 @@ from torchkeel.rpc._backends.socket.stream import SLICE, Stream
 MAX_SERVED_LANES, MAX_LANES_PER_PEER = 64, 16
 _CALLS_BEFORE_LANE = 4
 _IDLE_LANE = 5.0
+_BURST, _BURST_GAP = 8, 0.0002
 _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
 _BROKEN = (OSError, EOFError, ValueError, MemoryError)
 _CLOSED = "its connection closed, so it has died or stopped"
@@ -96,13 +97,20 @@ class SocketBackend(Backend):
         self._write(link, message)
 
     def _write(self, link: Stream, message: Message) -> None:
+        # In a burst, writing each message alone would cost a system call and a wake-up.
+        now = time.monotonic()
+        if now - link.used > _BURST_GAP:
+            link.streak = 0
+        link.used = now
+        link.streak += 1
         try:
-            queued = link.write(message, keep=False)
+            queued = link.write(message, keep=False, at_once=link.streak < _BURST)
         except OSError as error:
             reason = _reason(error)
             self._loop.soon(lambda: self._broken(link, reason))
             return
         if queued and not link.flushing:
+            link.flushing = True
             self._loop.soon(lambda: self._on_link(link, _WRITE))
 
     def request(self, peer: Peer, message: Message, timeout: float) -> Message:
@@ -267,7 +275,7 @@ class SocketBackend(Backend):
                 route.link, route.queued = link, []
 
     def _watch(self, link: Stream, events: int) -> None:
-        link.flushing = bool(events & _WRITE)
+        link.events = events
         self._loop.watch(link.sock, events, lambda events: self._on_link(link, events))
 
     def _on_link(self, link: Stream, events: int) -> None:
@@ -277,6 +285,7 @@ class SocketBackend(Backend):
             if events & _READ:
                 messages = link.read(False)
                 if messages:
+                    link.streak -= link.streak > 0  # Taking turns is no burst.
                     for message in messages:
                         self._inbox.deliver(message)
                     if link.is_spent:
@@ -286,11 +295,11 @@ class SocketBackend(Backend):
                 elif messages is not None:
                     self._inbox.heard(link.peer)
             if events & _WRITE:
-                was_flushing, link.flushing = link.flushing, False
-                if link.flush():
-                    link.flushing = True
-                if link.flushing != was_flushing:
-                    self._watch(link, _READ | _WRITE if link.flushing else _READ)
+                link.flushing = False  # First, so that a write from now on asks again.
+                wanted = _READ | _WRITE if link.flush() else _READ
+                link.flushing |= wanted != _READ
+                if wanted != link.events:
+                    self._watch(link, wanted)
         except Exception as error:
             self._broken(link, _reason(error))
 

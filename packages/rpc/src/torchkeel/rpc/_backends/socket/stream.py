@@ -22,6 +22,7 @@ from torchkeel.rpc._backends.socket.memory import MIN_SHARED, Memory
 
 _CHUNK = 1 << 16
 _DIRECT = 1 << 14
+_BATCH = 64
 _DONTWAIT = int(socket.MSG_DONTWAIT)
 _SEND = _DONTWAIT | int(getattr(socket, "MSG_NOSIGNAL", 0))
 _CLOEXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
@@ -42,8 +43,9 @@ class Stream:
         self.sock = sock
         self.peer = peer
         self.closed = False
+        self.events = self.streak = 0
         self.flushing = False
-        """Whether the loop waits to write the backlog."""
+        """Whether the loop is due to write the backlog."""
         self.is_spent = False
         """Whether it is to be closed after the next message."""
         self.used = time.monotonic()
@@ -68,6 +70,7 @@ class Stream:
         """Write what the socket takes, and queue the rest. Returns whether any is queued.
 
         With `keep`, the caller leaves the buffers alone until the backlog is empty or `own`ed.
+        Unless `at_once`, small messages wait until there are enough for one system call.
         """
         segment, descriptor = 0, None
         if self._shares and len(message) > 1 and sum(map(len, message[1:])) >= MIN_SHARED:
@@ -79,8 +82,12 @@ class Stream:
                 if descriptor is not None:
                     os.close(descriptor)
                 raise BrokenPipeError("the connection is closed")
-            at_once = at_once and not backlog
-            if at_once and len(pieces) == 1 and descriptor is None and not self._tls:
+            small = len(pieces) == 1 and descriptor is None
+            if small and not at_once and len(backlog) % _BATCH != _BATCH - 1:
+                backlog.append((pieces[0], None))
+                return True
+            at_once = True
+            if small and not backlog and not self._tls:
                 try:
                     sent = self.sock.send(pieces[0], _SEND)
                 except BlockingIOError:

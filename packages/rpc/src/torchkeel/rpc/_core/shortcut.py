@@ -1,0 +1,64 @@
+"""A shorter way for the commonest messages: numbers, strings and dense tensors, to a named function.
+
+A pickler spends most of such a call importing names and setting itself up. These bodies are
+marshalled instead, with a tuple in each tensor's place. Whatever does not fit gives None.
+"""
+
+import importlib
+import marshal
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torchkeel.rpc._core import tensors
+
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_VERSION = 4
+PICKLE = 0x80
+"""The first byte of any pickle, and of no marshalled value."""
+
+
+def dumps_call(func: Any, args: Sequence[Any], buffers: list[memoryview]) -> bytes | None:
+    if type(func) is not types.FunctionType:
+        return None
+    module, name = func.__module__, func.__name__
+    if getattr(sys.modules.get(module), name, None) is not func:
+        return None
+    items, seen = [module, name], set()
+    for item in args:
+        if type(item) not in _ATOMS:
+            if type(item) is not Tensor or id(item) in seen:  # One tensor twice stays one.
+                return None
+            seen.add(id(item))
+            if (item := tensors.flatten(item, buffers)) is None:
+                return None
+        items.append(item)
+    return marshal.dumps(items, _VERSION)
+
+
+def dumps_value(value: Any, buffers: list[memoryview]) -> bytes | None:
+    if type(value) not in _ATOMS:
+        if type(value) is not Tensor or (value := tensors.flatten(value, buffers)) is None:
+            return None
+    return marshal.dumps(value, _VERSION)
+
+
+def loads(data: Any, buffers: Sequence[Any]) -> Any:
+    """A value, or a function with its arguments."""
+    found = marshal.loads(data)
+    if type(found) is tuple:
+        return tensors.unflatten(found, buffers)
+    if type(found) is not list:
+        return found
+    module, name, *args = found
+    if (func := getattr(sys.modules.get(module), name, None)) is None:
+        # The import also waits for another thread that is still running the module.
+        if (func := getattr(importlib.import_module(module), name, None)) is None:
+            raise AttributeError(f"Can't get attribute {name!r} on module {module!r}")
+    for index, item in enumerate(args):
+        if type(item) is tuple:
+            args[index] = tensors.unflatten(item, buffers)
+    return func, args, None

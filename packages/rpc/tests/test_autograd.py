@@ -1,0 +1,306 @@
+import copy
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+from packages.rpc.tests.helper import echo, eventually
+from torchkeel import rpc
+from torchkeel.rpc import autograd, testing
+from torchkeel.rpc._core import current
+
+WORKERS = [f"worker{rank}" for rank in range(3)]
+weights = {}
+runs = []
+
+
+class Counted(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor, label):
+        ctx.label = label
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        runs.append(ctx.label)
+        if callable(ctx.label):
+            ctx.label()
+        return gradient, None
+
+
+def program(draw, depth):
+    """A random function of a list of tensors, as plain data."""
+    steps = []
+    for _ in range(draw.randint(1, 4)):
+        picks = [draw.randrange(100) for _ in range(3)]
+        if depth and draw.random() < 0.7:
+            how = draw.choice(["sync", "async", "remote", "relayed"])
+            steps.append((how, picks, draw.choice(WORKERS), program(draw, depth - 1)))
+        else:
+            steps.append((draw.choice(["mix", "weight", "frozen"]), picks, draw.random(), None))
+    return steps
+
+
+def evaluate(steps, boxed, worker, distributed):
+    values = list(boxed["tensors"])
+    for how, picks, detail, inner in steps:
+        a, b, c = (values[pick % len(values)] for pick in picks)
+        args = (inner, {"tensors": (a, b, c)}, detail, distributed)
+        if how == "mix":
+            values.append(Counted.apply(torch.tanh(a * b + c), detail))
+        elif how == "weight":
+            values.append(torch.sin(a * weights[worker]))
+        elif how == "frozen":
+            with torch.no_grad():
+                values.append(rpc.rpc_sync(1, torch.mul, (a, b)) if distributed else a * b)
+        elif not distributed:
+            values += evaluate(*args)
+        elif how == "sync":
+            values += rpc.rpc_sync(detail, evaluate, args)
+        elif how == "async":
+            values += rpc.rpc_async(detail, evaluate, args).wait()
+        elif how == "remote":
+            values += rpc.remote(detail, evaluate, args).to_here()
+        else:
+            values += rpc.rpc_sync(
+                WORKERS[picks[0] % 3], rpc.remote(detail, evaluate, args).to_here
+            )
+    return values[-3:]
+
+
+def gradients_everywhere(cluster, context_id):
+    found = {}
+    for name in WORKERS:
+        rpc.rpc_sync(name, echo, (None,))
+        with cluster.on(name):
+            found |= autograd.get_gradients(context_id)
+    return found
+
+
+def no_context_is_left(cluster, names=WORKERS):
+    for name in names:
+        with cluster.on(name):
+            eventually(lambda: not current.agent().training.table, f"{name} to free its contexts")
+
+
+@pytest.mark.parametrize(("reorder", "seeds"), [(False, range(60)), (True, range(60, 72))])
+def test_random_graphs_give_local_gradients_and_run_each_node_once(reorder, seeds):
+    with testing.Cluster(3, reorder=reorder) as cluster:
+        for seed in seeds:
+            torch.manual_seed(seed)
+            leaves = [torch.randn(3, dtype=torch.float64, requires_grad=True) for _ in range(5)]
+            weights.update(zip(WORKERS, leaves[2:], strict=True))
+            steps = program(random.Random(seed), 3)
+
+            def loss(distributed, steps=steps, leaves=leaves):
+                runs.clear()
+                out = evaluate(steps, {"tensors": leaves[:2]}, "worker0", distributed)
+                return (out[-1] + out[0] * leaves[0]).sum()
+
+            expected = torch.autograd.grad(loss(False), leaves, allow_unused=True)
+            expected_runs = sorted(runs)
+            with autograd.context() as context_id:
+                autograd.backward(context_id, [loss(True)])
+                found = gradients_everywhere(cluster, context_id)
+            torch.testing.assert_close([found.get(leaf) for leaf in leaves], list(expected))
+            assert sorted(runs) == expected_runs, seed
+            assert all(leaf.grad is None for leaf in leaves)
+        no_context_is_left(cluster)
+
+
+def test_a_ladder_of_shared_results_is_not_exponential(cluster):
+    x = torch.ones(1, dtype=torch.float64, requires_grad=True)
+    runs.clear()
+    with autograd.context() as context_id:
+        y = x
+        for step in range(30):
+            y = Counted.apply(y, step)
+            y = rpc.rpc_sync(1, torch.mul, (y, 0.75)) + rpc.rpc_sync(2, torch.mul, (y, 0.25))
+        autograd.backward(context_id, [y.sum()])
+        assert autograd.get_gradients(context_id)[x] == 1
+    assert runs == list(reversed(range(30)))
+
+
+def test_separate_results_of_one_call_can_have_separate_backwards(cluster):
+    x = torch.tensor([2.0], requires_grad=True)
+    with autograd.context() as context_id:
+        a, b = rpc.rpc_sync(1, lambda t: (t * t, t.exp()), (x,))
+        autograd.backward(context_id, [a.mul_(2).sum()])
+        autograd.backward(context_id, [b.sum()], retain_graph=True)
+        autograd.backward(context_id, [b.sum()])
+        torch.testing.assert_close(autograd.get_gradients(context_id)[x], 8 + 2 * x.detach().exp())
+        with pytest.raises(RuntimeError, match="second time"):
+            autograd.backward(context_id, [b.sum()])
+
+
+def test_gradients_are_safe_to_change_in_place(cluster):
+    a, b = torch.ones(3, requires_grad=True), torch.ones(3, requires_grad=True)
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [((a + b) * 2).sum()])
+        gradients = autograd.get_gradients(context_id)
+        gradients[a].mul_(5)
+        assert gradients[b].tolist() == [2, 2, 2]
+
+
+def test_parameters_that_travel_get_their_gradients_at_home(cluster):
+    model, x = nn.Linear(3, 2), torch.rand(4, 3)
+    expected = torch.autograd.grad(model(x).sum(), list(model.parameters()))
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [rpc.rpc_sync(1, model, (x,)).sum()])
+        found = autograd.get_gradients(context_id)
+    torch.testing.assert_close([found[p] for p in model.parameters()], list(expected))
+
+
+def fail():
+    raise ZeroDivisionError("in backward")
+
+
+@pytest.mark.parametrize("hops", [1, 2])
+def test_an_error_in_a_remote_backward_keeps_its_type_and_worker(cluster, hops):
+    x = torch.ones(1, requires_grad=True)
+    with autograd.context() as context_id:
+        y = rpc.rpc_sync(2, lambda t: Counted.apply(t, fail), (x,))
+        y = rpc.rpc_sync(1, torch.neg, (y,)) if hops == 2 else y
+        with pytest.raises(ZeroDivisionError, match=r"(?s)in backward.*worker2"):
+            autograd.backward(context_id, [y.sum()])
+        autograd.backward(context_id, [rpc.rpc_sync(2, torch.neg, (x,)).sum()])
+        assert autograd.get_gradients(context_id)[x] == -1
+    no_context_is_left(cluster)
+
+
+def die():
+    current.agent().close(linger=0)
+
+
+@pytest.mark.parametrize("during", [False, True])
+def test_a_worker_lost_before_or_during_backward_is_named(cluster, during):
+    x = torch.ones(1, requires_grad=True)
+    with autograd.context() as context_id:
+        y = rpc.rpc_sync(1, rpc.rpc_sync, (2, lambda t: Counted.apply(t, die), (x,)))
+        if not during:
+            cluster.kill("worker2")
+        with pytest.raises(rpc.PeerLostError, match="worker2"):
+            autograd.backward(context_id, [y.sum()])
+    no_context_is_left(cluster, WORKERS[:2])
+
+
+@pytest.mark.parametrize("victim", ["worker0", "worker1"])
+def test_a_context_is_freed_though_its_creator_or_a_relay_dies(cluster, victim):
+    with autograd.context():
+        rpc.rpc_sync(1, rpc.rpc_sync, (2, torch.neg, (torch.ones(1, requires_grad=True),)))
+        cluster.kill(victim)
+    no_context_is_left(cluster, set(WORKERS) - {victim})
+
+
+def test_calls_that_arrive_after_the_release_do_not_revive_the_context():
+    with testing.Cluster(3, reorder=True) as cluster:
+        futures = []
+        for _ in range(50):
+            with autograd.context():
+                x = torch.ones(1, requires_grad=True)
+                futures.append(rpc.rpc_async(1, rpc.rpc_sync, (2, torch.neg, (x,))))
+        torch.futures.wait_all(futures)
+        no_context_is_left(cluster)
+
+
+def test_misuse_of_a_context_is_explained(cluster):
+    x = torch.ones(1, requires_grad=True)
+    with autograd.context() as closed:
+        stale = rpc.rpc_sync(1, torch.neg, (x,))
+    with pytest.raises(rpc.RpcError, match="Could not find autograd context"):
+        autograd.get_gradients(closed)
+    with pytest.raises(rpc.RpcError, match=r"use autograd\.backward"):
+        stale.sum().backward()
+    with autograd.context() as context_id, pytest.raises(rpc.RpcError, match="detach"):
+        autograd.backward(context_id, [stale.sum()])
+
+
+def test_an_rref_can_be_the_root(cluster):
+    x = torch.ones(2, requires_grad=True)
+    with autograd.context() as context_id:
+        rpc.remote(1, torch.dot, (x, x)).backward(context_id)
+        assert autograd.get_gradients(context_id)[x].tolist() == [2, 2]
+
+
+def seeded(kind):
+    torch.manual_seed(0)
+    return nn.Embedding(4, 3, sparse=kind is torch.optim.SparseAdam)
+
+
+OPTIMIZERS = [
+    kind
+    for kind in vars(torch.optim).values()
+    if isinstance(kind, type) and torch.optim.Optimizer in kind.__mro__[1:]
+]
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_every_optimizer_steps_as_it_does_locally(cluster, kind):
+    settings = {"lr": 0.1} | ({"max_iter": 1} if kind is torch.optim.LBFGS else {})
+    local, far = seeded(kind), rpc.RemoteModule("worker1/cpu", seeded, (kind,))
+    ours = rpc.DistributedOptimizer(kind, far.remote_parameters(), **settings)
+    theirs, rows = kind(local.parameters(), **settings), torch.tensor([0, 2, 2])
+    for _ in range(3):
+        with autograd.context() as context_id:
+            autograd.backward(context_id, [far(rows).sin().sum()])
+            ours.step(context_id)
+        theirs.zero_grad()
+        loss = local(rows).sin().sum()
+        loss.backward()
+        theirs.step(loss.detach)
+    torch.testing.assert_close(far.remote_parameters()[0].to_here(), local.weight)
+
+
+def test_lbfgs_that_would_need_a_closure_is_refused(cluster):
+    with pytest.raises(ValueError, match="max_iter=1"):
+        rpc.DistributedOptimizer(torch.optim.LBFGS, [rpc.RRef(nn.Parameter(torch.ones(1)))])
+
+
+def test_concurrent_trainers_lose_no_update_and_fail_no_backward(cluster):
+    far = rpc.RemoteModule("rank:2", nn.Linear, (1, 1), {"bias": False, "dtype": torch.float64})
+    [weight] = far.remote_parameters()
+    start, all_forwards_done = weight.to_here().item(), threading.Barrier(4)
+
+    def train(scale):
+        optimizer = rpc.DistributedOptimizer(torch.optim.SGD, [weight], lr=1)
+        for _ in range(15):
+            with autograd.context() as context_id:
+                x = torch.full((1, 1), scale, dtype=torch.float64, requires_grad=True)
+                loss = far.forward_async(x).wait().sum()
+                all_forwards_done.wait(60)
+                autograd.backward(context_id, [loss])
+                optimizer.step(context_id)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(train, [1, 2, 3, 4]))
+    assert weight.to_here().item() == pytest.approx(start - 150)
+
+
+def test_a_step_skips_owners_that_the_context_did_not_reach(cluster):
+    used, idle = (rpc.RemoteModule(name, nn.Linear, (1, 1)) for name in WORKERS[1:])
+    parameters = used.remote_parameters() + idle.remote_parameters()
+    before = [p.to_here() for p in parameters]
+    optimizer = rpc.DistributedOptimizer(torch.optim.SGD, parameters, lr=1, weight_decay=1)
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [used(torch.ones(1)).sum()])
+        optimizer.step(context_id)
+    same = [torch.equal(p.to_here(), old) for p, old in zip(parameters, before, strict=True)]
+    assert same == [False, False, True, True]
+
+
+def test_a_remote_module_nests_travels_and_follows_the_mode(cluster):
+    model = nn.Sequential(rpc.RemoteModule("worker1", nn.Dropout, (1.0,)), nn.Linear(2, 2))
+    assert len(list(model.parameters())) == 2
+    assert rpc.rpc_sync(2, model[0], (torch.ones(2),)).tolist() == [0, 0]
+    assert copy.deepcopy(model).eval()[0](torch.ones(2)).tolist() == [1, 1]
+    with pytest.raises(ValueError, match="get_module_rref"):
+        model.state_dict()
+    with pytest.raises(ValueError, match="remote_parameters"):
+        model[0].parameters()
+    with pytest.raises(ValueError, match="NAME/DEVICE"):
+        rpc.RemoteModule("worker1/gpu", nn.ReLU)
+    with pytest.raises(rpc.RpcError, match="TorchScript"):
+        rpc.RemoteModule("worker1", nn.ReLU, _module_interface_cls=object)
