@@ -1,15 +1,16 @@
-"""A scope with one int is entered and left 20,000 times a round, inside another scope, in turns
-with structlog's `bound_contextvars` and OpenTelemetry's baggage. The training step is the demo's,
-with one rank's batch of 6, one thread and no communication, which makes it as short as it gets. It
-has a step scope and three phase scopes; the time that those four take is read in place, where the
-caches are cold, and the heartbeat thread's processor time is added. `status` is the whole command
-in a new interpreter, on 4,096 records of ranks on a 64 by 64 mesh, with stacks 30 frames deep.
+"""A scope with one int is entered and left 5,000 times a round, inside another scope, in turns with
+structlog's `bound_contextvars` and OpenTelemetry's baggage. The training step is the demo's, under
+DDP on one rank and one thread, with its whole batch of 24 and with the 6 that each of four ranks
+gets. Steps with a step scope and three phase scopes alternate with plain ones; the figure is the
+median difference, plus the heartbeat thread's processor time. `status` is the whole command in a
+new interpreter, on 4,096 records of ranks on a 64 by 64 mesh, with stacks 30 frames deep.
 """
 
 import contextlib
 import importlib.util
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,19 +22,21 @@ from unittest import mock
 
 import structlog
 import torch
+import torch.distributed as dist
 from opentelemetry import baggage, context
 
 from benchmarks.measure import Figure, in_turns
 from torchkeel import debuginfo
 from torchkeel.debuginfo import _layout
 
-ENTRIES, STEPS, SIDE, STUCK = 20_000, 100, 64, 1234
+ENTRIES, SIDE, STUCK = 5_000, 64, 1234
 
 
 def figures() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as name:
         yield from scope_figures(Path(name, "scopes"))
-        yield step_figure(Path(name, "steps"))
+        yield step_figure(Path(name, "steps"), batch=24, pairs=80)
+        yield step_figure(Path(name, "steps"), batch=6, pairs=150)
         yield status_figure(Path(name, "ranks"))
 
 
@@ -74,7 +77,7 @@ def scope_figures(folder: Path) -> Iterator[Figure]:
         "OpenTelemetry": per_baggage_entry,
     }
     for work, contender, target in [("", ours, 1.5), (", with the record", recorded, 1.0)]:
-        samples = in_turns({"torchkeel": contender, **peers}, rounds=15)
+        samples = in_turns({"torchkeel": contender, **peers}, rounds=41)
         yield Figure(f"Enter and leave a scope{work}", "ns", samples, "structlog", target)
 
 
@@ -86,46 +89,53 @@ def demo_model() -> torch.nn.Module:
     return demo.LanguageModel()
 
 
-def step_figure(folder: Path) -> Figure:
-    model, rows = demo_model(), torch.randint(256, (6, 64))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-    now, scope = time.perf_counter, debuginfo.scope
+def step_figure(folder: Path, batch: int, pairs: int) -> Figure:
+    rows, scope = torch.randint(256, (batch, 64)), debuginfo.scope
 
-    def share(heartbeat_clock: int) -> float:
-        """All the time that is not the work's own, over the work's."""
-        work, beats, start = 0.0, time.clock_gettime(heartbeat_clock), now()
-        for step in range(STEPS):
-            with scope(step=step):
-                with scope(phase="forward"):
-                    began = now()
-                    loss = model(rows)
-                    work += now() - began
-                with scope(phase="backward"):
-                    began = now()
-                    loss.backward()
-                    del loss
-                    work += now() - began
-                with scope(phase="optimizer"):
-                    began = now()
-                    optimizer.step()
-                    optimizer.zero_grad()
-                    work += now() - began
-        extra = now() - start - work + time.clock_gettime(heartbeat_clock) - beats
-        return 100 * extra / work
+    def plain(step: int) -> None:
+        model(rows).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def scoped(step: int) -> None:
+        with scope(step=step):
+            with scope(phase="forward"):
+                loss = model(rows)
+            with scope(phase="backward"):
+                loss.backward()
+            with scope(phase="optimizer"):
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def share() -> float:
+        seconds = {plain: [], scoped: []}
+        beats, start = time.clock_gettime(heartbeat_clock), time.perf_counter()
+        for step in range(pairs):
+            for run in (plain, scoped) if step % 2 else (scoped, plain):
+                began = time.perf_counter()
+                run(step)
+                seconds[run].append(time.perf_counter() - began)
+        heartbeat = (time.clock_gettime(heartbeat_clock) - beats) / (time.perf_counter() - start)
+        extra = statistics.median(b - a for a, b in zip(*seconds.values(), strict=True))
+        return 100 * (extra / statistics.median(seconds[plain]) + heartbeat)
 
     with contextlib.ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
-        stack.enter_context(mock.patch.dict(os.environ, RANK="0"))
+        stack.enter_context(mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"))
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        stack.callback(dist.destroy_process_group)
+        model = torch.nn.parallel.DistributedDataParallel(demo_model())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
         others = set(threading.enumerate())
         stack.enter_context(debuginfo.record(folder))
-        (heartbeat,) = set(threading.enumerate()) - others
-        clock = time.pthread_getcpuclockid(heartbeat.ident)
-        share(clock)
-        samples = in_turns({"torchkeel": lambda: share(clock)}, rounds=9)
-    return Figure(
-        "Step and phase scopes with the record, in the demo's step", "%", samples, target=1
-    )
+        (thread,) = set(threading.enumerate()) - others
+        heartbeat_clock = time.pthread_getcpuclockid(thread.ident)
+        for step in range(20):
+            scoped(step)
+        samples = in_turns({"torchkeel": share}, rounds=7)
+    work = f"Step and phase scopes with the record, in the demo's step on {batch} samples"
+    return Figure(work, "%", samples, target=1)
 
 
 def write_mesh(folder: Path) -> None:
@@ -134,7 +144,7 @@ def write_mesh(folder: Path) -> None:
         (original,) = folder.iterdir()
         data = bytearray(original.read_bytes())
     original.unlink()
-    now, beat = _layout.read_block(bytes(data), _layout.BEATS[0], _layout.BEAT_SIZE)
+    beat = _layout.read_block(bytes(data), *_layout.BEATS)
     stack = [f"/site-packages/torch/nn/modules/module.py:{n} in _call_impl" for n in range(30)]
     for rank in range(SIDE * SIDE):
         row, column = divmod(rank, SIDE)
@@ -148,15 +158,16 @@ def write_mesh(folder: Path) -> None:
         wait = {"kind": "collective", "operation": "all_reduce", "group": groups[2 - held][0]}
         facts = json.loads(beat) | {
             "id": str(rank),
+            # A copy, with a heartbeat from the future, is alive for as long as this runs.
             "inode": 0,
+            "heartbeat": str(time.time() + 3600),
             "rank": rank,
             "world_size": SIDE * SIDE,
             "stack": stack,
             "wait": None if rank == STUCK else wait,
             "groups": [{"name": n, "members": m, "count": c, **common} for n, m, c in groups],
         }
-        # A heartbeat from the future keeps the rank alive for as long as the benchmark runs.
-        block = _layout.block(json.dumps(facts).encode(), now + 3600 * 10**9)
+        block = _layout.block(json.dumps(facts).encode())
         for offset in _layout.BEATS:
             data[offset : offset + len(block)] = block
         (folder / f"{rank}{_layout.SUFFIX}").write_bytes(data)

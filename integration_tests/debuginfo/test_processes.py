@@ -152,10 +152,9 @@ def test_a_live_host_whose_clock_is_behind_is_not_silent(tmp_path):
             from torchkeel.debuginfo import _machine
             from torchkeel.debuginfo._record import journal
 
-            now = time.time_ns
+            now = time.time
             _machine.identity = lambda namespace: "another machine"
-            time.time_ns = journal.time_ns = lambda: now() - 3600 * 10**9
-            time.time = lambda: time.time_ns() / 1e9
+            time.time = journal.time = lambda: now() - 3600
         with record(tmp_path):
             time.sleep(600)
 

@@ -225,7 +225,7 @@ def test_a_bad_file_is_reported_and_the_others_are_shown(ranks, tmp_path, damage
 
 
 def test_a_torn_lane_hides_only_its_scopes(ranks, tmp_path):
-    ranks[1].write_bytes(flip(ranks[1].read_bytes(), _layout.LANES[0] + 20))
+    ranks[1].write_bytes(flip(ranks[1].read_bytes(), _layout.LANES[0] + 80))
     view = status(tmp_path)
     assert [process["scopes"] for process in view["processes"]] == [{"step": 0}, {}, {"step": 2}]
     assert "torn" in view["problems"][0]["problem"]

@@ -1,5 +1,6 @@
 """The `torchkeel-debuginfo` command."""
 
+import gc
 import json
 import math
 import sys
@@ -48,7 +49,13 @@ def _progress(files: Sequence[str]) -> Iterable[str]:
 
 
 def _report(paths: Sequence[Path], stalled_after: float, track: Track = iter) -> Report:
-    found = collect(paths, track)
+    collecting = gc.isenabled()
+    gc.disable()  # It would search the records again and again, and they hold no cycles.
+    try:
+        found = collect(paths, track)
+    finally:
+        if collecting:
+            gc.enable()
     if not found.processes:
         problems = "".join(f"; {p.path}: {p.problem}" for p in found.problems[:5])
         raise BadInputError(

@@ -3,8 +3,9 @@
     header | beat | beat | 16 lanes | signal
 
 A beat is JSON about the process. The two are written in turn, so a kill during one write leaves the
-other whole. A lane holds the scopes of one thread or task, in the encoding of `_core.values`. Each
-of these blocks begins with a checksum, a length and a time, by which a reader knows a torn write.
+other whole. A lane holds the scopes of one thread or task, in the encoding of `_core.values`. A
+lane begins with the time of its last change and its runner's name. Beats and scopes are blocks,
+which begin with a checksum and a length, by which a reader knows a torn write.
 `faulthandler` writes a stack to the last part on SIGTERM.
 """
 
@@ -16,7 +17,8 @@ SUFFIX = ".debuginfo"
 MAGIC = b"torchkeel-record"
 VERSION = 1
 HEADER = struct.Struct("<16sI44x")
-BLOCK = struct.Struct("<IIq")
+BLOCK = struct.Struct("<II")
+LANE_HEAD = struct.Struct("=d56s")
 
 BEAT_SIZE = 12 * 1024
 BEATS = (HEADER.size, HEADER.size + BEAT_SIZE)
@@ -27,34 +29,27 @@ SIZE = 64 * 1024
 
 BEAT_INTERVAL = 0.5
 
-# In a lane, an entry with no name is about the entries after it.
-RUNNER_TAG = "r"
-"""The name of the thread or task."""
-SINCE_TAG = "t"
-"""When the scope was entered, in nanoseconds."""
-
-_pack = BLOCK.pack
-_PRIME = 0xFFFFFFFB
+SCOPE_MARK = b"\xff"
+SINCE = struct.Struct("<d")
+"""In a lane, a scope is the mark, which UTF-8 never holds, its time of entry, and its values."""
 
 
 class TornError(Exception):
     """A block does not match its checksum."""
 
 
-def block(payload: bytes, time_ns: int) -> bytes:
-    return _pack(crc32(payload, time_ns % _PRIME), len(payload), time_ns) + payload
+def block(payload: bytes) -> bytes:
+    return BLOCK.pack(crc32(payload), len(payload)) + payload
 
 
-def read_block(data: bytes, offset: int, size: int) -> tuple[int, bytes] | None:
-    """The time and the payload; None if the block was never written."""
-    checksum, length, time_ns = BLOCK.unpack_from(data, offset)
-    if not (checksum or length or time_ns):
-        return None
-    start = offset + BLOCK.size
-    payload = data[start : start + length] if length <= size - BLOCK.size else None
-    if payload is None or crc32(payload, time_ns % _PRIME) != checksum:
+def read_block(data: bytes, start: int, end: int) -> bytes:
+    """A block that was never written is empty."""
+    checksum, length = BLOCK.unpack_from(data, start)
+    start += BLOCK.size
+    payload = data[start : start + length]
+    if start + length > end or crc32(payload) != checksum:
         raise TornError
-    return time_ns, payload
+    return payload
 
 
 def spell_ranks(ranks: Iterable[int]) -> str:

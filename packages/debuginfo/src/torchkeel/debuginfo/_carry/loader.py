@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from torchkeel.debuginfo import _torch
 from torchkeel.debuginfo._carry import transfer
 from torchkeel.debuginfo._core import frames
-from torchkeel.debuginfo._core.scopes import Scope
+from torchkeel.debuginfo._core.scopes import scope
 from torchkeel.debuginfo._errors import BadInputError, WrongTypeError, warn_once
 from torchkeel.debuginfo._handle import Patches
 
@@ -63,11 +63,11 @@ class _Indexed:
             self.__getitems__ = None  # type: ignore[assignment,method-assign]
 
     def __getitem__(self, index: Any) -> Any:
-        with Scope({"sample_index": index}):
+        with scope(sample_index=index):
             return self._dataset[index]
 
     def __getitems__(self, indices: Any) -> Any:
-        with Scope({"sample_indices": indices}):
+        with scope(sample_indices=indices):
             return self._dataset.__getitems__(indices)
 
 

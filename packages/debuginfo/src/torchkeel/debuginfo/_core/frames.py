@@ -10,10 +10,10 @@ each task (see `install`), the mirror is left empty.
 """
 
 import asyncio
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextvars import Context, ContextVar
 from threading import get_ident
+from time import time
 from typing import Any, Protocol
 
 from torchkeel.debuginfo import _torch
@@ -21,7 +21,7 @@ from torchkeel.debuginfo._core import values as encoding
 from torchkeel.debuginfo._text import pairs, without_markup
 from torchkeel.debuginfo._torch import backward_id, get_stashed, has_stashed, never_compiled, stash
 
-STASH_KEY = "torchkeel.debuginfo.1"
+STASH_KEY = "tk.debuginfo.1"
 """Operators compiled against the header read `(bytes, (bytes, ...) | None, ...)` under it."""
 NOTE_PREFIX = "debuginfo: "
 _DEEP = 64
@@ -34,16 +34,16 @@ class Frame:
     __slots__ = (
         *("values", "own", "plain", "link", "parent", "depth", "since"),
         *("owner", "outer", "hidden", "thread", "runner", "sync", "valid"),
-        *("line", "secrets", "__weakref__"),
+        *("line", "block", "secrets", "__weakref__"),
     )
 
-    values: Mapping[str, object]  # All that is visible here.
-    own: Mapping[str, object]  # What this frame added,
+    values: dict[str, object]  # All that is visible here.
+    own: dict[str, object]  # What this frame added,
     plain: bool  # and whether its encoding is fit for the record as it is.
     link: tuple[bytes, Any]  # That encoding, and the parent's link.
     parent: "Frame | None"  # Where the other values come from.
     depth: int
-    since: int
+    since: float
 
     owner: object  # Who may leave the frame.
     outer: "Frame | None"  # What the ContextVar held before,
@@ -53,7 +53,8 @@ class Frame:
     sync: bool  # No other task can run before the frame is left.
     valid: Callable[[], bool] | None  # For a frame that an exception may leave behind.
 
-    line: bytes  # The record's cache,
+    line: bytes  # The record's cache:
+    block: bytes  # the same with its checksum,
     secrets: int  # made while so many names were secret.
 
 
@@ -66,6 +67,8 @@ class Observer(Protocol):
 
 _top: ContextVar[Frame | None] = ContextVar("torchkeel.debuginfo", default=None)
 _get, _set = _top.get, _top.set
+entered_last: Callable[[], Frame | None] = _get
+"""The top of this context's own stack, never a borrowed frame."""
 observers: tuple[Observer, ...] = ()
 loops_refresh = False
 
@@ -112,14 +115,13 @@ def borrowed() -> Frame | None:
     return frame if frame is not None and frame.thread != get_ident() else None
 
 
-def detached(own: Mapping[str, object], parent: Frame | None = None) -> Frame:
+def detached(own: dict[str, object]) -> Frame:
     """A frame that nobody has entered, to be the parent of others."""
     frame = Frame()
-    frame.values = own if parent is None else {**parent.values, **own}
-    frame.own, frame.plain, frame.parent = own, False, parent
-    frame.link = (encoding.encode(own), parent and parent.link)
-    frame.depth = parent.depth + 1 if parent else 0
-    frame.since = time.time_ns()
+    frame.values = frame.own = own
+    frame.plain, frame.parent, frame.depth = False, None, 0
+    frame.link = (encoding.encode(own), None)
+    frame.since = time()
     frame.owner = frame.outer = frame.hidden = frame.valid = None
     frame.thread = frame.runner = frame.secrets = -1
     frame.sync = False
@@ -127,13 +129,13 @@ def detached(own: Mapping[str, object], parent: Frame | None = None) -> Frame:
 
 
 NOTHING = detached({})
-NO_VALUES: Mapping[str, object] = {}
+NO_VALUES: dict[str, object] = {}
 
 
 @never_compiled
 def enter(
     owner: object,
-    own: Mapping[str, object],
+    own: dict[str, object],
     encoded: bytes,
     plain: bool,
     parent: Frame | None = None,
@@ -144,7 +146,7 @@ def enter(
     if outer is not None and outer.valid is not None:
         outer = _first_valid(outer)
     if parent is None:
-        parent = borrowed() if outer is None else outer
+        parent = outer or borrowed()
 
     frame = Frame()
     frame.thread = frame.runner = get_ident()
@@ -153,30 +155,36 @@ def enter(
         frame.runner = id(task)
     if parent is None:
         frame.values = own
-        frame.link = (encoded, None)
         frame.depth = 0
+        below = None
     else:
         if parent.depth >= _DEEP:
             parent, outer = _shortened(parent, outer, frame.runner)
-        frame.values = {**parent.values, **own}
-        frame.link = (encoded, parent.link)
+        frame.values = parent.values | own
         frame.depth = parent.depth + 1
+        below = parent.link
+    frame.link = (encoded, below)
     frame.own = own
     frame.plain = plain
     frame.parent = parent
-    frame.since = time.time_ns()
+    frame.since = time()
     frame.owner = owner
     frame.outer = outer
     frame.valid = None
     frame.secrets = -1
-    frame.sync = sync = sync or loop is None
-    frame.hidden = get_stashed(STASH_KEY) if sync and has_stashed(STASH_KEY) else None
 
     _set(frame)
-    if sync or _refreshes(loop):
-        stash(STASH_KEY, (encoded, frame.link[1], frame))
+    if loop is None or sync:
+        frame.sync = True
+        nested = outer is not None and outer.sync and outer.runner == frame.runner
+        try:  # Inside another scope there nearly always is a mirror, so do not ask first.
+            frame.hidden = get_stashed(STASH_KEY) if nested or has_stashed(STASH_KEY) else None
+        except RuntimeError:
+            frame.hidden = None
+        stash(STASH_KEY, (encoded, below, frame))
     else:
-        restore_mirror(None)
+        frame.sync, frame.hidden = False, None
+        mirror(frame if _refreshes(loop) else None)
     for observer in observers:
         observer.entered(frame)
     return frame
@@ -205,14 +213,14 @@ def leave(owner: object, error: BaseException | None = None) -> None:
     if error is not None and frame is not None:
         _add_note(error, frame)
     if frame is not None and frame.owner is owner:
-        _leave_top(frame)
+        leave_top(frame)
     elif (inner := above(owner)) is not None:
         for frame in inner:
-            _leave_top(frame)
+            leave_top(frame)
         leave(owner)
 
 
-def _leave_top(frame: Frame) -> None:
+def leave_top(frame: Frame) -> None:
     _set(frame.outer)
     if not frame.sync:
         mirror(frame.outer if _refreshes(_running_loop()) else None)
@@ -225,11 +233,6 @@ def _leave_top(frame: Frame) -> None:
         stash(STASH_KEY, frame.hidden)
     for observer in observers:
         observer.left(frame)
-
-
-def entered_last() -> Frame | None:
-    """The top of this context's own stack, never a borrowed frame."""
-    return _get()
 
 
 def above(owner: object) -> list[Frame] | None:

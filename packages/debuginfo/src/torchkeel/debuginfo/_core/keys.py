@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from torchkeel.debuginfo._core import frames
 from torchkeel.debuginfo._core import values as encoding
 from torchkeel.debuginfo._core.inference import InferenceContext
-from torchkeel.debuginfo._core.scopes import Scope
+from torchkeel.debuginfo._core.scopes import Scope, scope
 from torchkeel.debuginfo._errors import BadInputError, NoValueError, WrongTypeError
 from torchkeel.debuginfo._torch import backward_id, never_compiled
 
@@ -42,7 +42,7 @@ class Key(Generic[T]):
                 f"key {name!r}: it is declared as {_spell(first)}, found a second declaration as "
                 f"{_spell(type)}; use that type, or another name"
             )
-        encoding.declared[name] = classes
+        encoding.declare(name, classes)
         if secret:
             frames.make_secret(name)
         self._name, self._type = name, type
@@ -79,9 +79,7 @@ class Key(Generic[T]):
     @never_compiled
     def scope(self, value: T) -> Scope:
         """Give the key a value, in a `with` block or a decorated function."""
-        if is_dynamo_compiling():
-            return contextlib.nullcontext()  # type: ignore[return-value]
-        return Scope({self._name: value})
+        return scope(**{self._name: value})
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Key) and other._name == self._name

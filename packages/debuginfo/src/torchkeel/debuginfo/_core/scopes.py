@@ -12,8 +12,15 @@ from torch.compiler import is_dynamo_compiling
 
 from torchkeel.debuginfo._core import frames, stepping
 from torchkeel.debuginfo._core import values as encoding
-from torchkeel.debuginfo._core.frames import enter, entered_last, leave
-from torchkeel.debuginfo._core.values import encode_plain
+from torchkeel.debuginfo._core.frames import enter, entered_last, leave, leave_top
+from torchkeel.debuginfo._core.values import (
+    INT_MAX,
+    INT_MIN,
+    LONGEST_SHOWN,
+    check_and_encode,
+    int_templates,
+    str_templates,
+)
 from torchkeel.debuginfo._errors import WrongTypeError
 from torchkeel.debuginfo._torch import never_compiled
 
@@ -28,15 +35,9 @@ class Scope:
 
     __slots__ = ("_encoded", "_plain", "_values")
 
-    def __init__(self, values: Mapping[str, object]) -> None:
-        self._values = values
-        encoded = encode_plain(values)
-        self._plain = encoded is not None
-        if encoded is None:
-            for name, value in values.items():
-                encoding.check(name, value)
-            encoded = encoding.encode(values)
-        self._encoded = encoded
+    _values: dict[str, object]
+    _encoded: bytes
+    _plain: bool
 
     @never_compiled
     def __enter__(self) -> None:
@@ -50,7 +51,9 @@ class Scope:
         traceback: TracebackType | None,
     ) -> None:
         frame = entered_last()
-        if frame is not None and frame.owner is not self and _is_generator(sys._getframe(1)):
+        if frame is not None and frame.owner is self and error is None:
+            leave_top(frame)
+        elif frame is not None and frame.owner is not self and _is_generator(sys._getframe(1)):
             # The scopes above are those of the generator's caller, which is still in them.
             callers = frames.above(self) or []
             leave(self, error)
@@ -112,7 +115,26 @@ def scope(**values: object) -> Scope:
     if is_dynamo_compiling():
         # A graph break inside any other context manager drops the whole function to eager.
         return contextlib.nullcontext()  # type: ignore[return-value]
-    return Scope(values)
+    made = Scope()
+    made._values = values
+    made._plain = True
+    encoded = b""
+    for name in values:  # Ints and short text are usual, and a call would cost as much as this.
+        value = values[name]
+        if type(value) is int and name in int_templates and INT_MIN <= value <= INT_MAX:
+            encoded += int_templates[name] % value
+        elif (
+            type(value) is str
+            and name in str_templates
+            and len(value) <= LONGEST_SHOWN
+            and value.isprintable()
+        ):
+            encoded += str_templates[name] % value.encode()
+        else:
+            encoded, made._plain = check_and_encode(values), False
+            break
+    made._encoded = encoded
+    return made
 
 
 class _Values(Mapping[str, object]):

@@ -20,7 +20,8 @@ Shown = str | int | float | bool | None
 
 SECRET = "<secret>"
 LONGEST_SHOWN = 200
-_INT64 = 1 << 63
+INT_MIN, INT_MAX = -(1 << 63), (1 << 63) - 1
+_MOST_TEMPLATES = 4096
 
 declared: dict[str, Any] = {}
 """The class, or classes, that a declared name's values have."""
@@ -46,20 +47,30 @@ def describe(kind: Any) -> str:
     return " | ".join(k.__name__ for k in kind) if isinstance(kind, tuple) else str(kind.__name__)
 
 
-def encode_plain(values: Mapping[str, object]) -> bytes | None:
-    """Check and encode ints and short strings, the usual values. None if there are others."""
-    text = ""
+int_templates: dict[str, bytes] = {}
+str_templates: dict[str, bytes] = {}
+"""The encodings of names that have passed `check` with an int, or a str. They are the fast path."""
+
+
+def declare(name: str, classes: Any) -> None:
+    declared[name] = classes
+    int_templates.pop(name, None)
+    str_templates.pop(name, None)
+
+
+def check_and_encode(values: Mapping[str, object]) -> bytes:
     for name, value in values.items():
-        kind = type(value)
-        if declared.get(name, kind) is not kind or "\0" in name or not name:
-            return None
-        if type(value) is int and -_INT64 <= value < _INT64:
-            text += f"{name}\0i{value}\0"
-        elif type(value) is str and len(value) <= LONGEST_SHOWN and "\0" not in value:
-            text += f"{name}\0s{value}\0"
-        else:
-            return None
-    return text.encode("utf-8", "backslashreplace")
+        check(name, value)
+        templates = int_templates if type(value) is int else str_templates
+        if (
+            type(value) in (int, str)
+            and name
+            and name.isprintable()
+            and len(templates) < _MOST_TEMPLATES
+        ):
+            tail = b"\0i%d\0" if type(value) is int else b"\0s%b\0"
+            templates[name] = name.encode().replace(b"%", b"%%") + tail
+    return encode(values)
 
 
 def encode(values: Mapping[str, object]) -> bytes:
@@ -89,7 +100,7 @@ def _number(value: object) -> int | float | None:
     """The plain number for an int or float of Python or numpy, if 64 bits hold it."""
     try:
         if isinstance(value, numbers.Integral):
-            return int(value) if -_INT64 <= int(value) < _INT64 else None
+            return int(value) if INT_MIN <= int(value) <= INT_MAX else None
         return float(value) if isinstance(value, numbers.Real) else None
     except (OverflowError, TypeError):
         return None

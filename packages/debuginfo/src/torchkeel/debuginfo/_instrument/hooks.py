@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchkeel.debuginfo import _torch
 from torchkeel.debuginfo._core import frames
-from torchkeel.debuginfo._core.scopes import Scope
+from torchkeel.debuginfo._core.scopes import scope
 from torchkeel.debuginfo._errors import BadInputError, WrongTypeError
 from torchkeel.debuginfo._handle import Handle
 from torchkeel.debuginfo._instrument import backward, compiled
@@ -46,7 +46,7 @@ class _Hooks:
         self._reporter = reporter
         self._reporter_id = id(reporter)
         self._in_graphs = reporter.checking
-        self._scope = Scope({"module": name})
+        self._scope = scope(module=name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _inert, ()

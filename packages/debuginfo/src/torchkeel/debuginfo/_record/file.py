@@ -49,12 +49,11 @@ class RecordFile:
         return True
 
     def publish(self) -> None:
-        try:
-            self._draft.rename(self.path)
-        except OSError:
-            self.close()
-            self._draft.unlink(missing_ok=True)
-            raise
+        self._draft.rename(self.path)
+
+    def discard(self) -> None:
+        self.close()
+        self._draft.unlink(missing_ok=True)
 
     def send(self) -> None:
         """Other hosts see a mapping's pages only once they have been written to the server."""

@@ -1,88 +1,133 @@
 """Write each change of scope to the lane of its thread or task. This is the hot path."""
 
 import asyncio
+import contextlib
 import mmap
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from time import time_ns
+from time import time
 from typing import NamedTuple
+from zlib import crc32
 
 from torchkeel.debuginfo import _layout
-from torchkeel.debuginfo._core.frames import Frame
+from torchkeel.debuginfo._core.frames import NOTHING, Frame
 from torchkeel.debuginfo._core.values import encode, secret_names, shown
-from torchkeel.debuginfo._layout import block
 from torchkeel.debuginfo._text import cut
 
-_ROOM = _layout.LANE_SIZE - _layout.BLOCK.size - 160  # The rest is for the runner's name.
-_SINCE = b"\0" + _layout.SINCE_TAG.encode() + b"%d\0%b"
+_ROOM = _layout.LANE_SIZE - _layout.LANE_HEAD.size - _layout.BLOCK.size
+_EMPTY = _layout.block(b"")
 _REMEMBERED_ERRORS = 32
+_pack, _since, _join = _layout.BLOCK.pack, _layout.SINCE.pack, _layout.SCOPE_MARK.join
 
 
 @dataclass(slots=True)
 class _Lane:
-    offset: int
-    name: bytes
+    clock: int
+    """Where its time is, counted in words."""
+    start: int
+    """Where its block is."""
     alive: Callable[[], bool] = lambda: True
     frame: Frame | None = None
-    changed: int = 0
 
 
 class Unwinding(NamedTuple):
     """An exception left its first scope."""
 
     frame: Frame
-    time: int
-    last_progress: int
-
-
-def _name(text: str) -> bytes:
-    name = text.replace("\0", "?").encode("utf-8", "replace")[:128]
-    return b"\0" + _layout.RUNNER_TAG.encode() + name + b"\0"
+    time: float
+    last_progress: float
 
 
 class Journal:
-    """The first lane is the main thread's. The last is shared by all who find no free one."""
+    """The first lane is the main thread's. The last is shared by all who find no free one.
+
+    Writes ignore a `ValueError`, which means that another thread has just closed the record.
+    """
 
     def __init__(self, memory: mmap.mmap) -> None:
         self._memory = memory
-        self._main = _Lane(_layout.LANES[0], b"")
-        self._shared = _Lane(_layout.LANES[-1], _name("latest of the other threads and tasks"))
+        self._words = memoryview(memory).cast("d")
+        self._all = [_Lane(at // 8, at + _layout.LANE_HEAD.size) for at in _layout.LANES]
+        self._main, *free, self._shared = self._all
+        self._free = free[::-1]
         self._lanes = {threading.main_thread().ident: self._main}
-        self._free = list(reversed(_layout.LANES[1:-1]))
         self.errors: dict[str, Unwinding] = {}
         """The most recent, by their notes."""
-        self._show(self._main, None, time_ns())
+        self._name(self._shared, "the latest of the other threads and tasks")
+        self._show(self._main, None, time())
 
     def entered(self, frame: Frame) -> None:
-        self._show(self._lanes.get(frame.runner) or self._open(frame.runner), frame, frame.since)
+        # This is `_show` and `_render` for the usual case, in which their calls would cost a third.
+        lane = self._lanes.get(frame.runner) or self._open(frame.runner)
+        parent, secrets = frame.parent, len(secret_names)
+        if (
+            frame.plain
+            and (parent is None or parent.secrets == secrets)
+            and (not secrets or secret_names.isdisjoint(frame.own))
+        ):
+            line = _join((parent.line if parent else b"", _since(frame.since) + frame.link[0]))
+            if (size := len(line)) <= _ROOM:
+                frame.line = line
+                frame.block = data = _pack(crc32(line), size) + line
+                frame.secrets = secrets
+                lane.frame = frame
+                try:
+                    self._memory[lane.start : lane.start + size + 8] = data
+                    self._words[lane.clock] = frame.since
+                except ValueError:
+                    pass
+                return
+        self._show(lane, frame, frame.since)
 
     def left(self, frame: Frame) -> None:
         lane = self._lanes.get(frame.runner) or self._shared
         outer = frame.outer
-        if lane is self._main or (outer is not None and outer.runner == frame.runner):
-            self._show(lane, outer, time_ns())
+        if lane is self._main and outer is not None and outer.secrets == len(secret_names):
+            lane.frame, data = outer, outer.block  # `_show` again.
+            try:
+                self._memory[lane.start : lane.start + len(data)] = data
+                self._words[lane.clock] = time()
+            except ValueError:
+                pass
+        elif lane is self._main or (outer is not None and outer.runner == frame.runner):
+            self._show(lane, outer, time())
         else:
-            self._show(lane, None, time_ns())
+            self._show(lane, None, time())
             self._release(frame.runner)
+
+    def _show(self, lane: _Lane, frame: Frame | None, now: float) -> None:
+        if frame is not None and frame.secrets != len(secret_names):
+            _render(frame)
+        data = _EMPTY if frame is None else frame.block
+        lane.frame = frame
+        try:
+            self._memory[lane.start : lane.start + len(data)] = data
+            self._words[lane.clock] = now
+        except ValueError:
+            pass
+
+    def _changed(self, lane: _Lane) -> float:
+        with contextlib.suppress(ValueError):
+            return self._words[lane.clock]
+        return 0
 
     def unwound(self, frame: Frame, note: str) -> None:
         errors = {n: where for n, where in self.errors.items() if n != note}
-        errors[note] = Unwinding(frame, time_ns(), self._main.changed)
+        errors[note] = Unwinding(frame, time(), self._changed(self._main))
         self.errors = dict(list(errors.items())[-_REMEMBERED_ERRORS:])
 
     def secrets_grew(self) -> None:
         """Wipe what was written before the name became secret, even behind a lane's end."""
-        lanes = {lane.offset: lane for lane in (self._shared, *list(self._lanes.values()))}
-        for offset in _layout.LANES:
-            if not self._memory.closed and any(self._memory[offset : offset + _layout.BLOCK.size]):
-                lane = lanes.get(offset) or _Lane(offset, b"")
-                payload = lane.name + line(lane.frame) if lane.frame else b""
-                data = block(payload, time_ns()).ljust(_layout.LANE_SIZE, b"\0")
-                self._memory[offset : offset + len(data)] = data
+        for lane in self._all:
+            frame = lane.frame or NOTHING
+            _render(frame)
+            data = frame.block.ljust(_ROOM + _layout.BLOCK.size, b"\0")
+            with contextlib.suppress(ValueError):
+                self._memory[lane.start : lane.start + len(data)] = data
 
     def show_on_main(self, frame: Frame | None) -> None:
-        self._show(self._main, frame, time_ns())
+        self._show(self._main, frame, time())
 
     def freeze_main(self, unwinding: Unwinding | None) -> None:
         """Keep showing where the process failed, whatever its exit handlers do."""
@@ -93,59 +138,58 @@ class Journal:
     def sweep(self) -> None:
         """Free the lanes of threads and tasks that ended without leaving their scopes."""
         for runner, lane in list(self._lanes.items()):
-            if not lane.alive():
-                self._show(lane, None, lane.changed)
+            if not lane.alive() and self._lanes.get(runner) is lane:
+                self._show(lane, None, self._changed(lane))
                 self._release(runner)
+
+    def close(self) -> None:
+        self._words.release()
 
     def _open(self, runner: int) -> _Lane:
         try:
-            offset = self._free.pop()
+            lane = self._free.pop()
         except IndexError:
             return self._shared
         task = asyncio.current_task() if runner != threading.get_ident() else None
         if task is not None:
-            lane = _Lane(offset, _name(task.get_name()), lambda: not task.done())
+            self._name(lane, task.get_name())
+            lane.alive = lambda: not task.done()
         else:
             thread = threading.current_thread()
-            lane = _Lane(offset, _name(thread.name), lambda: thread in threading.enumerate())
+            self._name(lane, thread.name)
+            lane.alive = lambda: thread in threading.enumerate()
         self._lanes[runner] = lane
         return lane
 
-    def _release(self, runner: int | None) -> None:
-        if (lane := self._lanes.pop(runner, None)) is not None:
-            self._free.append(lane.offset)
-
-    def _show(self, lane: _Lane, frame: Frame | None, now: int) -> None:
-        lane.frame = frame
-        lane.changed = now
-        data = block(b"" if frame is None else lane.name + line(frame), now)
-        try:  # noqa: SIM105 - `suppress` would cost as much as all the rest
-            self._memory[lane.offset : lane.offset + len(data)] = data
-        except ValueError:  # Another thread has just closed the record.
+    def _name(self, lane: _Lane, name: str) -> None:
+        head = _layout.LANE_HEAD.pack(0, name.encode("utf-8", "replace"))[8:]
+        try:  # noqa: SIM105 - `suppress` is slow, and this runs for each request
+            self._memory[lane.start - len(head) : lane.start] = head
+        except ValueError:
             pass
 
+    def _release(self, runner: int | None) -> None:
+        if (lane := self._lanes.pop(runner, None)) is not None:
+            lane.alive = lambda: True  # Or it would keep the task.
+            self._free.append(lane)
 
-def line(frame: Frame) -> bytes:
-    """A frame and its ancestors as they are recorded. Only its own values are encoded here."""
-    secrets = len(secret_names)
-    if frame.secrets == secrets:
-        return frame.line
-    if frame.plain and (not secrets or secret_names.isdisjoint(frame.own)):
-        own = frame.link[0]
-    else:
-        own = encode(shown(frame.own))
-    text = _SINCE % (frame.since, own)
-    if frame.parent is not None:
-        text = line(frame.parent) + text
-    if len(text) > _ROOM:
-        text = _condensed(frame)
-    frame.line, frame.secrets = text, secrets
-    return text
+
+def _render(frame: Frame) -> None:
+    """Fill the frame's cache. Only its own values are encoded here."""
+    secrets, parent = len(secret_names), frame.parent
+    if parent is not None and parent.secrets != secrets:
+        _render(parent)
+    plain = frame.plain and secret_names.isdisjoint(frame.own)
+    own = frame.link[0] if plain else encode(shown(frame.own))
+    line = _join((parent.line if parent else b"", _since(frame.since) + own))
+    frame.line = line if len(line) <= _ROOM else _condensed(frame)
+    frame.block = _layout.block(frame.line)
+    frame.secrets = secrets
 
 
 def _condensed(frame: Frame) -> bytes:
     """Drop shadowed values, shorten the others, and say how many still find no room."""
-    since: dict[str, int] = {}
+    since: dict[str, float] = {}
     ancestor: Frame | None = frame
     while ancestor is not None:
         since = dict.fromkeys(ancestor.own, ancestor.since) | since
@@ -156,7 +200,7 @@ def _condensed(frame: Frame) -> bytes:
             cut(n, 60): cut(v, 60) if isinstance(v, str) else v
             for n, v in shown({name: value}).items()
         }
-        entry = _SINCE % (since[name], encode(short))
+        entry = _layout.SCOPE_MARK + _since(since[name]) + encode(short)
         if len(text) + len(entry) <= _ROOM - 80:
             text += entry
         else:

@@ -40,7 +40,7 @@ class Recorder:
         self.lock = threading.RLock()
         self._stop = threading.Event()
         self._beat()
-        self._file.publish()
+        self._publish()
         self._outer_marker = os.environ.get(PARENT_VARIABLE)
         os.environ[PARENT_VARIABLE] = self._sampler.marker
         self._termination = TerminationWatch(self._file.descriptor)
@@ -50,6 +50,14 @@ class Recorder:
         self._thread = threading.Thread(target=self._run, name="debuginfo heartbeat", daemon=True)
         # Under `install`, the thread would otherwise keep the present scopes open for ever.
         contextvars.Context().run(self._thread.start)
+
+    def _publish(self) -> None:
+        try:
+            self._file.publish()
+        except OSError:
+            self._journal.close()
+            self._file.discard()
+            raise
 
     def _run(self) -> None:
         while self._pause():
@@ -75,7 +83,7 @@ class Recorder:
         self._write()
 
     def _write(self) -> None:
-        data = _layout.block(_fitted(self._facts), time.time_ns())
+        data = _layout.block(_fitted({"heartbeat": f"{time.time():020.6f}", **self._facts}))
         offset = _layout.BEATS[self._turn]
         self._file.memory[offset : offset + len(data)] = data
         self._turn ^= 1
@@ -95,7 +103,7 @@ class Recorder:
             signalled = self._file.memory[_layout.SIGNAL] != 0
             self._facts["ended"] = {
                 "kind": "terminated" if found.cause == "interrupt" else "failed",
-                "time": unwinding.time / 1e9 if unwinding else time.time(),
+                "time": unwinding.time if unwinding else time.time(),
                 "cause": "interrupt" if signalled and found.cause == "own" else found.cause,
                 "error": failure.spell(found.error, frames.top(), *known),
             }
@@ -127,6 +135,7 @@ class Recorder:
     def abandon(self) -> None:
         """Let go of the file and write nothing more, as a forked child must."""
         frames.ignore(self._journal)
+        self._journal.close()
         self._termination.close()
         self._file.close()
 

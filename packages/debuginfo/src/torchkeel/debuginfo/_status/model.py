@@ -87,14 +87,14 @@ class Process:
     ended: float | None
     cause: str | None
     error: str | None
+    unfinished_collective: bool | None
+    groups_cut: bool
     scopes: Scopes
     threads: list[Scopes]
     stack: list[str]
     other_stacks: dict[str, list[str]]
     wait: Wait | None
-    unfinished_collective: bool | None
     groups: list[Group]
-    groups_cut: bool
 
     @property
     def last_seen(self) -> float:
@@ -120,6 +120,7 @@ class Process:
 _NONE = type(None)
 _INT, _STR, _BOOL, _TIME = (int,), (str,), (bool,), (float, int)
 _MAYBE_INT, _MAYBE_STR, _MAYBE_BOOL = (int, _NONE), (str, _NONE), (bool, _NONE)
+# Each lists the leading fields of its class, in their order.
 _SCALARS = {
     "id": _STR,
     "parent": _MAYBE_STR,
@@ -157,13 +158,18 @@ MALFORMED = (AttributeError, KeyError, OverflowError, RecursionError, TypeError,
 """What parsing raises for JSON of the wrong shape."""
 
 
-def _fields(raw: Mapping[str, Any], kinds: Mapping[str, tuple[type, ...]]) -> dict[str, Any]:
-    fields = {}
-    for name, allowed in kinds.items():
-        fields[name] = value = raw.get(name)
-        if type(value) not in allowed:
-            raise ValueError(f"{name} should be {allowed[0].__name__}, found {value!r:.40}")
-    return fields
+_checked: set[tuple[object, ...]] = set()
+
+
+def _fields(raw: Mapping[str, Any], kinds: Mapping[str, tuple[type, ...]]) -> list[Any]:
+    """The values, in the order of `kinds`. Thousands of records have the same few shapes."""
+    values = list(map(raw.get, kinds))
+    if (shape := (id(kinds), *map(type, values))) not in _checked:
+        for (name, allowed), value in zip(kinds.items(), values, strict=True):
+            if type(value) not in allowed:
+                raise ValueError(f"{name} should be {allowed[0].__name__}, found {value!r:.40}")
+        _checked.add(shape)
+    return values
 
 
 def _lines(raw: Any) -> list[str]:
@@ -183,15 +189,16 @@ def _scopes(name: str, raw: Mapping[str, Any]) -> Scopes:
 
 def from_json(raw: Mapping[str, Any]) -> Process:
     """Raises one of `MALFORMED`. Unknown keys are ignored, so that the format can grow."""
-    process = Process(
-        **_fields(raw, _SCALARS),
-        scopes=_scopes("", raw),
-        threads=[_scopes(thread["name"], thread) for thread in raw["threads"]],
-        stack=_lines(raw["stack"]),
-        other_stacks={name: _lines(s) for name, s in raw.get("other_stacks", {}).items()},
-        wait=Wait(**_fields(raw["wait"], _WAIT)) if raw.get("wait") else None,
-        groups=[Group(**_fields(group, _GROUP)) for group in raw["groups"]],
+    fields = (
+        *_fields(raw, _SCALARS),
+        _scopes("", raw),
+        [_scopes(thread["name"], thread) for thread in raw["threads"]],
+        _lines(raw["stack"]),
+        {name: _lines(stack) for name, stack in raw.get("other_stacks", {}).items()},
+        Wait(*_fields(raw["wait"], _WAIT)) if raw.get("wait") else None,
+        [Group(*_fields(group, _GROUP)) for group in raw["groups"]],
     )
+    process = Process(*fields)
     if process.state not in STATES:
         raise ValueError(f"state should be one of {sorted(STATES)}, found {process.state!r:.40}")
     for number in (process.rank, process.world_size):

@@ -6,7 +6,6 @@ import math
 import os
 import re
 import time
-from pathlib import Path
 from typing import Any
 
 from torchkeel.debuginfo import _layout, _machine
@@ -14,6 +13,7 @@ from torchkeel.debuginfo._status import model
 from torchkeel.debuginfo._status.model import Process, Value
 
 _ATTEMPTS = 20
+_SCOPE = re.compile(b"%b(.{8})([^%b]*)" % (_layout.SCOPE_MARK, _layout.SCOPE_MARK), re.S)
 _SIGNAL_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
 
 
@@ -21,7 +21,7 @@ class UnreadableError(Exception):
     """Says what is wrong with the file."""
 
 
-def read_record(descriptor: int) -> tuple[Process, bool]:
+def read_record(descriptor: int, inode: int) -> tuple[Process, bool]:
     """The process, and whether the file was whole."""
     # Ask first: a process that is dead now has written all that it will.
     locked = _is_locked(descriptor)
@@ -32,12 +32,12 @@ def read_record(descriptor: int) -> tuple[Process, bool]:
         if whole:
             break
         time.sleep(0.001 if locked else 0)  # The writer may have lost the processor in mid-write.
-    if beat is None:
+    if not beat:
         raise UnreadableError("torn: neither copy of its heartbeat matches its checksum")
     try:
-        raw = json.loads(beat[1])
-        raw.update(heartbeat=beat[0] / 1e9, observed=time.time())
-        _add_state(raw, data, locked, os.fstat(descriptor).st_ino)
+        raw = json.loads(beat.decode())
+        raw.update(heartbeat=float(raw["heartbeat"]), observed=time.time())
+        _add_state(raw, data, locked, inode)
         _add_scopes(raw, lanes)
         return model.from_json(raw), whole
     except model.MALFORMED as error:
@@ -69,28 +69,31 @@ def _is_locked(descriptor: int) -> bool:
     return False
 
 
-Block = tuple[int, bytes]
+Lane = tuple[float, bytes, bytes]
+"""The time of its last change, its runner's name, and its scopes."""
 
 
-def _blocks(data: bytes) -> tuple[Block | None, list[Block | None], bool]:
+def _blocks(data: bytes) -> tuple[bytes, list[Lane], bool]:
     whole = True
-    beats: list[Block] = []
-    lanes: list[Block | None] = []
+    beats: list[bytes] = []
+    lanes: list[Lane] = []
     for offset in _layout.BEATS:
         try:
-            if beat := _layout.read_block(data, offset, _layout.BEAT_SIZE):
-                beats.append(beat)
+            beats.append(_layout.read_block(data, offset, offset + _layout.BEAT_SIZE))
         except _layout.TornError:
             whole = False
     for offset in _layout.LANES:
+        changed, name = _layout.LANE_HEAD.unpack_from(data, offset)
+        if not changed and lanes:
+            break  # Lanes are first used in order.
         try:
-            if (lane := _layout.read_block(data, offset, _layout.LANE_SIZE)) is None:
-                break  # Lanes are first used in order.
-            lanes.append(lane)
+            start = offset + _layout.LANE_HEAD.size
+            scopes = _layout.read_block(data, start, offset + _layout.LANE_SIZE)
         except _layout.TornError:
-            lanes.append(None)
-            whole = False
-    return max(beats, default=None), lanes, whole and bool(lanes)
+            scopes, whole = b"", False
+        lanes.append((changed, name, scopes))
+    # Each begins with its time, as text of a fixed width, so the later one sorts last.
+    return max(beats, default=b""), lanes, whole
 
 
 def _add_state(raw: dict[str, Any], data: bytes, locked: bool, inode: int) -> None:
@@ -125,16 +128,19 @@ def _add_state(raw: dict[str, Any], data: bytes, locked: bool, inode: int) -> No
 def _kernel_state(pid: int) -> str:
     """The state in /proc: `X` if there is no such process, and `?` if it cannot be told."""
     try:
-        return Path(f"/proc/{pid:d}/stat").read_bytes().rpartition(b")")[2].split()[0].decode()
-    except (IndexError, OSError):
-        pass
-    try:
         os.kill(max(pid, 1), 0)
     except ProcessLookupError:
         return "X"
     except OSError:
         pass
-    return "?"
+    try:
+        descriptor = os.open(f"/proc/{pid:d}/stat", os.O_RDONLY)
+        try:
+            return os.read(descriptor, 256).rpartition(b")")[2].split()[0].decode()
+        finally:
+            os.close(descriptor)
+    except (IndexError, OSError):
+        return "?"
 
 
 def _signal_stack(data: bytes) -> list[str]:
@@ -144,32 +150,32 @@ def _signal_stack(data: bytes) -> list[str]:
     return [f"{file}:{line} in {name}" for file, line, name in _SIGNAL_FRAME.findall(last)][::-1]
 
 
-def _add_scopes(raw: dict[str, Any], lanes: list[Block | None]) -> None:
-    raw["changed"] = max([raw["changed"], *(lane[0] / 1e9 for lane in lanes if lane)])
+def _add_scopes(raw: dict[str, Any], lanes: list[Lane]) -> None:
+    # No checksum covers a lane's time, so pass over one that cannot be right.
+    plausible = [t for t, _, _ in lanes if t < raw["heartbeat"] + 86400]
+    raw["changed"] = max([raw["changed"], *plausible])
     over = raw["state"] != "running"
     now = max(raw["heartbeat"], raw["changed"]) if over else raw["observed"]
-    main, *others = [_parse_lane(lane[1] if lane else b"", now) for lane in lanes or [None]]
-    raw.update(scopes=main["scopes"], scope_ages=main["scope_ages"])
-    raw["threads"] = [lane for lane in others if lane["scopes"]]
+    raw.update(_parse_lane(lanes[0][2], now))
+    raw["threads"] = [
+        {"name": name.rstrip(b"\0").decode(errors="replace"), **lane}
+        for _, name, scopes in lanes[1:]
+        if scopes and (lane := _parse_lane(scopes, now))["scopes"]
+    ]
 
 
 def _parse_lane(payload: bytes, now: float) -> dict[str, Any]:
-    lane: dict[str, Any] = {"name": "", "scopes": {}, "scope_ages": {}}
-    parts = iter(payload.decode(errors="replace").split("\0"))
-    age = 0.0
-    for name, tagged in zip(parts, parts, strict=False):
-        tag, text = tagged[:1], tagged[1:]
-        if name:
+    values: dict[str, Value] = {}
+    ages: dict[str, float] = {}
+    for since, entries in _SCOPE.findall(payload):
+        age = round(now - _layout.SINCE.unpack(since)[0], 3)
+        parts = entries.decode(errors="replace").split("\0")
+        for name, tagged in zip(parts[::2], parts[1::2], strict=False):
             if name.endswith(".request_id"):  # An inner request replaces all fields of an outer.
                 for field in ("model", "version", "deadline"):
-                    lane["scopes"].pop(name.removesuffix("request_id") + field, None)
-            lane["scopes"][name] = _value(tag, text)
-            lane["scope_ages"][name] = age
-        elif tag == _layout.SINCE_TAG:
-            age = round(now - int(text) / 1e9, 3)
-        elif tag == _layout.RUNNER_TAG:
-            lane["name"] = text
-    return lane
+                    values.pop(name.removesuffix("request_id") + field, None)
+            values[name], ages[name] = _value(tagged[:1], tagged[1:]), age
+    return {"scopes": values, "scope_ages": ages}
 
 
 def _value(tag: str, text: str) -> Value:

@@ -1,5 +1,6 @@
 """The report for people. Every cell is `Text`, so no value is ever read as markup."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -67,10 +68,15 @@ def _counts(process: Process) -> str:
     return ", ".join(counts[:6]) + (", ..." if len(counts) > 6 or process.groups_cut else "")
 
 
+@functools.lru_cache(maxsize=256)
+def _own_line(stack: tuple[str, ...]) -> str:
+    own = [line for line in stack if not _LIBRARY.search(line)] or stack
+    return own[-1].rpartition("/")[2] if own else ""
+
+
 def _place(process: Process) -> str:
     """The innermost line of the user's own code, and what it waits in."""
-    own = [line for line in process.stack if not _LIBRARY.search(line)] or process.stack
-    place = own[-1].rpartition("/")[2] if own else ""
+    place = _own_line(tuple(process.stack))
     if (wait := process.wait) is not None:
         side = "to" if wait.operation == "send" else "from"
         place += f" > {wait.operation}" + ("" if wait.peer is None else f" {side} {wait.peer}")
@@ -86,7 +92,7 @@ def _rows(processes: Sequence[Process], suspects: set[str]) -> list[list[Process
                 _state(process),
                 process.id in suspects,
                 detail and _place(process),
-                detail > 1 and (pairs(process.scopes.values), _counts(process)),
+                detail > 1 and (*process.scopes.values.items(), _counts(process)),
             )
             rows.setdefault(key, []).append(process)
         if len(rows) <= _MOST_ROWS:

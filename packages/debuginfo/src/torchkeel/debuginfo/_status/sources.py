@@ -90,7 +90,7 @@ def _read_file(found: Found, path: str) -> None:
                 raise UnreadableError("foreign: not a regular file")
             head = os.pread(descriptor, 4096, 0)
             if head.startswith(_layout.MAGIC):
-                process, whole = read_record(descriptor)
+                process, whole = read_record(descriptor, status.st_ino)
                 found.add(process)
                 found.files[process.id] = path
                 if not whole:

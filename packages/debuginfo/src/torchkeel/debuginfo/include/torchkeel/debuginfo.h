@@ -44,7 +44,7 @@ namespace detail {
 // A value is a one-letter tag and its text; the innermost scope with that name has it.
 inline std::optional<std::string_view> find(std::string_view name) {
   using Stash = at::impl::ThreadLocalPythonObjects;
-  static const std::string key = "torchkeel.debuginfo.1";
+  static const std::string key = "tk.debuginfo.1";
   if (!Stash::contains(key)) {
     return std::nullopt;
   }
