@@ -8,7 +8,7 @@ scaling rows divide the time per file at 50,000 small files by that at 5,000, so
 """
 
 import asyncio
-import itertools
+import functools
 import os
 import random
 import shutil
@@ -72,7 +72,6 @@ def edit(tree: Path) -> None:
 def beside_torchx(scratch: Path) -> Iterator[Figure]:
     tree = make_tree(scratch / "tree", 5000, 200_000_000)
     store = scratch / "store"
-    fresh = (scratch / f"out{number}" for number in itertools.count())
 
     def copy(target: Path) -> None:
         role = specs.Role("trainer", "")
@@ -80,23 +79,32 @@ def beside_torchx(scratch: Path) -> Iterator[Figure]:
             role, str(tree), {"job_dir": str(target)}
         )
 
-    copy(reference := next(fresh))
+    copy(reference := scratch / "reference")
     if listing(snapshot(tree, store=store).path) != listing(reference):
         raise AssertionError("the two sides shipped different files")
+    shutil.rmtree(reference)
 
     def edited() -> float:
         edit(tree)
         return seconds(lambda: snapshot(tree, store=store))
 
+    def into_fresh(work: Callable[[Path], object]) -> float:
+        elapsed = seconds(lambda: work(scratch / "out"))
+        shutil.rmtree(scratch / "out")  # at once, before the kernel spends the disk's time on it
+        return elapsed
+
+    def with_job_folder() -> float:
+        elapsed = into_fresh(lambda out: check_out(snapshot(tree, store=store), out))
+        snapshot(tree, store=store)  # deleting hard links makes the store check its files again
+        return elapsed
+
     samples = in_turns(
         {
-            PEER: lambda: seconds(lambda: copy(next(fresh))),
-            "first": lambda: seconds(lambda: snapshot(tree, store=next(fresh))),
+            PEER: lambda: into_fresh(copy),
+            "first": lambda: into_fresh(lambda out: snapshot(tree, store=out)),
             "unchanged": lambda: seconds(lambda: snapshot(tree, store=store)),
             "one edit": edited,
-            "unchanged, with its job folder": lambda: seconds(
-                lambda: check_out(snapshot(tree, store=store), next(fresh))
-            ),
+            "unchanged, with its job folder": with_job_folder,
         },
         rounds=3,
     )
@@ -108,17 +116,16 @@ def beside_torchx(scratch: Path) -> Iterator[Figure]:
 
 def scaling(scratch: Path) -> Iterator[Figure]:
     trees = {count: make_tree(scratch / f"{count}", count, count * 500) for count in (5000, 50_000)}
-    growth: dict[str, list[float]] = {"first": [], "unchanged": [], "one edit": []}
-    for turn in range(2):
-        for name, ratios in growth.items():
+    for name in ("first", "unchanged", "one edit"):
+        ratios = []
+        for _ in range(1 if name == "first" else 3):
             per_file = []
             for count, tree in trees.items():
                 if name == "one edit":
                     edit(tree)
-                store = scratch / f"store-{count}-{turn}"
-                per_file.append(seconds(lambda t=tree, s=store: snapshot(t, store=s)) / count)
+                take = functools.partial(snapshot, tree, store=scratch / f"store{count}")
+                per_file.append(seconds(take) / count)
             ratios.append(per_file[1] / per_file[0])
-    for name, ratios in growth.items():
         yield Figure(f"time per file, 50,000 over 5,000: {name}", "x", {OURS: ratios}, target=1.5)
 
 
