@@ -90,6 +90,12 @@ def env(session: nox.Session) -> None:
 
 
 @nox.session(python=False, requires=["env"])
+def demo(session: nox.Session) -> None:
+    """Kill a training job, and resume it on another number of ranks."""
+    run(session, "python", "docs/examples/demo.py")
+
+
+@nox.session(python=False, requires=["env"])
 def tests(session: nox.Session) -> None:
     """Run the unit and integration tests. Arguments after `--` go to pytest."""
     run(session, "pytest", "--numprocesses=auto", "--dist=worksteal", *session.posargs)
@@ -102,7 +108,7 @@ def lint(session: nox.Session) -> None:
     run(session, "ruff", "format", "--check")
     run(session, "lint-imports")
     for name in PACKAGES:
-        run(session, "lint-imports", f"--config=packages/{name}/pyproject.toml")
+        run(session, "lint-imports", f"packages/{name}/pyproject.toml")
 
 
 @nox.session(python=False, requires=["env"])

@@ -40,7 +40,7 @@ class Live:
         """The order comes from a generator that nobody saves or seeds."""
         if isinstance(self.sampler, stateful.RandomSampler):
             return self.kind != "shuffle"
-        return isinstance(self.sampler, _RANDOM) and self.sampler.generator is None
+        return _behaves_as(self.sampler, *_RANDOM) and self.sampler.generator is None
 
 
 def look_at(loader: Any) -> Live:

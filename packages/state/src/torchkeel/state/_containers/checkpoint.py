@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from torchkeel.state._containers.search import (
 )
 from torchkeel.state._errors import StateError
 from torchkeel.state._model.job import Loaded, Saved, read_job
-from torchkeel.state._model.loader import parse
+from torchkeel.state._model.loader import parse, read
 from torchkeel.state._streams.plan import is_elastic
 from torchkeel.state._values import same, spans
 
@@ -117,8 +118,11 @@ def states_of(checkpoint: Checkpoint, loader: Loader) -> Loaded:
             "pass the state of every data-parallel rank, once",
             first.place,
         )
+    states = [member.state for member in members]
+    if trainers.epoch_ended(loader):
+        states = [replace(read(m.state, m.place), finished=True).to_dict() for m in members]
     loaded = Loaded(
-        [member.state for member in members],
+        states,
         [member.place for member in members],
         shared=not first.digits,
         world_size=len(members) if first.digits else recorded,
@@ -174,7 +178,7 @@ def _put(
         values = {r: pickle.dumps(states[r]) if member.pickled else states[r] for r in ranks}
         old = trees.get(tree, loader.path)
         new = _by_rank(old, values, loader.last_key, width) if loader.last_key else values[rank]
-        tree = trees.updated(tree, loader.path, lambda _, new=new: new)  # type: ignore[misc]
+        tree = trees.updated(tree, loader.path, new)
         before, after = parse(member.state), parse(states[rank])
         # A lone state that was only repaired still stands for as many ranks as before.
         lone = (

@@ -32,13 +32,24 @@ def keep_in_step(tree: Any, loader: Loader, old: LoaderState, new: LoaderState, 
     facts = dict.fromkeys(_rank_counts(loader), ranks) | {"num_workers": new.num_workers}
     for name, value in facts.items():
         if type(trees.get(tree, path := (*_beside(loader), name))) is int:
-            tree = trees.updated(tree, path, lambda _, value=value: value)  # type: ignore[misc]
-    shift = new.batches_yielded - old.batches_yielded
-    if loader.path[-3:] == ("state_dict", "combined_loader", 0) and shift and not old.finished:
-        # Lightning ends the epoch when this count reaches len(loader), whatever is left.
-        path = (*loader.path[:-3], "epoch_loop.batch_progress", "current")
-        if isinstance(trees.get(tree, path), dict):
-            tree = trees.updated(
-                tree, path, lambda counts: {k: max(n + shift, 0) for k, n in counts.items()}
-            )
+            tree = trees.updated(tree, path, value)
+    # Lightning ends the epoch when its own count reaches len(loader), whatever is left.
+    path, shift = _lightning(loader, "current"), new.batches_yielded - old.batches_yielded
+    counts = trees.get(tree, path)
+    if (
+        isinstance(counts, dict)
+        and loader.path[-1] == 0
+        and not (old.finished or epoch_ended(loader))
+    ):
+        moved = {name: max(n + shift, 0) if type(n) is int else n for name, n in counts.items()}
+        tree = trees.updated(tree, path, moved)
     return tree
+
+
+def epoch_ended(loader: Loader) -> bool:
+    """Lightning stops at the last batch, so its loader never learns that the epoch is over."""
+    return trees.get(loader.members[0].document.tree, _lightning(loader, "is_last_batch")) is True
+
+
+def _lightning(loader: Loader, field: str) -> trees.KeyPath:
+    return (*loader.path[:-3], "epoch_loop.batch_progress", field)

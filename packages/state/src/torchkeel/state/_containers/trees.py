@@ -1,7 +1,7 @@
 """Find and replace values inside a nested checkpoint."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torchkeel.state._containers import pickles
@@ -56,12 +56,12 @@ def get(tree: Any, path: KeyPath) -> Any:
     return tree
 
 
-def updated(tree: Any, path: KeyPath, change: Callable[[Any], Any]) -> Any:
-    """A tree in which `change` replaced one value. All else is shared with the input."""
+def updated(tree: Any, path: KeyPath, value: Any) -> Any:
+    """A tree with another value at `path`. All else is shared with the input."""
     if not path:
-        return change(tree)
+        return value
     new = list(tree) if isinstance(tree, tuple) else copy.copy(tree)
-    new[path[0]] = updated(tree[path[0]], path[1:], change)
+    new[path[0]] = updated(tree[path[0]], path[1:], value)
     return tuple(new) if isinstance(tree, tuple) else new
 
 

@@ -1,0 +1,260 @@
+"""Resharding is timed on the states of real loaders with 8 workers, and its memory is the peak
+that `tracemalloc` sees. A resume is timed from building the loader to its first batch, at 90% of
+an epoch. Steady rates use batches of 32 rows, each a tensor of 128 token ids made on the fly. The
+5 GB checkpoint is one `torch.save` file, resharded by the command, whose peak of anonymous memory
+is sampled from outside and includes importing torch. Grain is compared where it is installed
+(`nox -s bench` installs it).
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch.utils.data import Dataset, DistributedSampler, IterableDataset, get_worker_info
+from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+
+from benchmarks.measure import Figure, in_turns, timed
+from torchkeel.state import ElasticSampler, ElasticStream, load, reshard, resume, set_worker_states
+
+BATCH = 32
+
+
+def row(index: int) -> torch.Tensor:
+    return torch.arange(index, index + 128)
+
+
+class Rows(Dataset):
+    def __len__(self) -> int:
+        return 200_000
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return row(index)
+
+
+class StatelessRows(IterableDataset):
+    at = 0
+
+    def __init__(self, rank: int, world_size: int) -> None:
+        self.rank, self.world_size = rank, world_size
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        info = get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        while True:
+            self.at += 1
+            yield row((self.at * self.world_size + self.rank) * workers + worker)
+
+
+class StreamedRows(StatelessRows):
+    def state_dict(self) -> dict[str, int]:
+        return {"at": self.at}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.at = state["at"]
+
+
+def peak_megabytes(work: Callable[[], object]) -> float:
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 1e6
+
+
+def state_after(steps: int, loader: StatefulDataLoader) -> dict[str, Any]:
+    for _ in islice(loader, steps):
+        pass
+    return loader.state_dict()
+
+
+def stock_state() -> dict[str, Any]:
+    sampler = StatefulDistributedSampler(range(10**4), 1, 0)
+    state = state_after(3, StatefulDataLoader(range(10**4), BATCH, sampler=sampler))
+    return set_worker_states(state, dict.fromkeys(range(8)))
+
+
+def resharding() -> Iterator[Figure]:
+    state = stock_state()
+
+    def work(ranks: int, size: int) -> None:
+        reshard([state] * ranks, world_size=ranks * 3 // 4, num_workers=4, dataset_size=size)
+
+    cases = {
+        "4,096 ranks": partial(work, 4096, 10**9),
+        "1,024 ranks": partial(work, 1024, 10**9),
+        "16,384 ranks": partial(work, 16384, 10**9),
+        "4,096 ranks of 10^15 samples": partial(work, 4096, 10**15),
+    }
+    yield Figure("Reshard 4,096 ranks of 10^9 samples", "s", timed(cases, 3), target=1)
+    peaks = {name: [peak_megabytes(case)] for name, case in cases.items()}
+    yield Figure("The same, memory", "MB", peaks)
+
+
+def at_90_percent(size: int, order: str) -> Callable[[], list[int]]:
+    def loader() -> StatefulDataLoader:
+        sampler = ElasticSampler(range(size), num_replicas=8, rank=0, order=order)
+        return StatefulDataLoader(range(size), BATCH, sampler=sampler)
+
+    state = loader().state_dict()
+    state["_sampler_iter_state"]["sampler_iter_state"]["position"] = size * 9 // 10
+
+    def first_batch() -> list[int]:
+        resume(new := loader(), state)
+        return next(iter(new)).tolist()
+
+    return first_batch
+
+
+def resuming() -> Iterator[Figure]:
+    size = 10**7
+
+    def stock_loader() -> StatefulDataLoader:
+        sampler = StatefulDistributedSampler(range(size), 8, 0)
+        return StatefulDataLoader(range(size), BATCH, sampler=sampler)
+
+    state, position = stock_loader().state_dict(), size * 9 // 10 // 8
+    state["_sampler_iter_state"] = {
+        "samples_yielded": position,
+        "sampler_state": {"yielded": position},
+    }
+
+    def stock() -> list[int]:
+        (loader := stock_loader()).load_state_dict(state)
+        return next(iter(loader)).tolist()
+
+    def floor() -> list[int]:
+        order = torch.randperm(size, generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+        return order[position * 8 :: 8][:BATCH].tolist()
+
+    contenders = {"ours": at_90_percent(size, "torch"), "torchdata": stock, "randperm alone": floor}
+    samples = timed(contenders, 5, 1000)
+    yield Figure('Resume at 90% of 10^7, order="torch"', "ms", samples, "torchdata", 1.5)
+
+    ours = at_90_percent(10**9, "indexed")
+    # The orders differ, so only the batches' sizes can be compared.
+    contenders = {"ours": lambda: len(ours()), **grain_resume(10**9)}
+    peer = ("Grain", 1) if "Grain" in contenders else ()
+    yield Figure('Resume at 90% of 10^9, order="indexed"', "ms", timed(contenders, 9, 1000), *peer)
+    sizes = {
+        "10^9": ours,
+        "10^6": at_90_percent(10**6, "indexed"),
+        "10^12": at_90_percent(10**12, "indexed"),
+    }
+    yield Figure(
+        "The same resume, memory", "MB", {n: [peak_megabytes(w)] for n, w in sizes.items()}
+    )
+
+
+def grain_resume(size: int) -> dict[str, Callable[[], int]]:
+    try:
+        import grain
+    except ImportError:
+        return {}
+
+    def first_batch() -> int:
+        dataset = grain.MapDataset.range(size).shuffle(0)[::8].batch(BATCH)
+        batches = iter(dataset.to_iter_dataset(grain.ReadOptions(0, 0)))
+        batches.set_state({**batches.get_state(), "next_index": len(dataset) * 9 // 10})
+        return len(next(batches))
+
+    return {"Grain": first_batch}
+
+
+def rate(build: Callable[[], StatefulDataLoader], batches: int) -> float:
+    iterator = iter(build())
+    for _ in islice(iterator, 200):
+        pass
+    start = time.perf_counter()
+    count = sum(len(batch) for batch in islice(iterator, batches))
+    return count / (time.perf_counter() - start)
+
+
+def stream(workers: int, world_size: int = 1, streams: int | None = None) -> StatefulDataLoader:
+    dataset = ElasticStream(StreamedRows, rank=0, world_size=world_size, streams=streams)
+    return StatefulDataLoader(dataset, BATCH, num_workers=workers)
+
+
+def steady() -> Iterator[Figure]:
+    def sampled(kind: Any, workers: int) -> StatefulDataLoader:
+        sampler = kind(Rows(), num_replicas=1, rank=0)
+        return StatefulDataLoader(Rows(), BATCH, sampler=sampler, num_workers=workers)
+
+    def stock_stream(workers: int) -> StatefulDataLoader:
+        return StatefulDataLoader(StreamedRows(0, 1), BATCH, num_workers=workers)
+
+    def compare(work: str, workers: int, ours: Any, stock: Any, target: float | None) -> Figure:
+        batches = 600 if workers else 2500
+        builds = {"ours": partial(ours, workers), "torchdata": partial(stock, workers)}
+        samples = in_turns({name: partial(rate, b, batches) for name, b in builds.items()}, 7)
+        return Figure(work, "rows/s", samples, "torchdata", target, higher_is_better=True)
+
+    for workers, where in ((0, "no workers"), (1, "one worker")):
+        ours, stock = partial(sampled, ElasticSampler), partial(sampled, StatefulDistributedSampler)
+        yield compare(f"ElasticSampler, {where}", workers, ours, stock, 0.9)
+        yield compare(f"ElasticStream, {where}", workers, stream, stock_stream, 0.9)
+    for work, world_size, streams, target in (
+        ("4 streams on one consumer", 1, 4, 0.9),
+        ("4 streams on 3 consumers, which share two", 3, 4, 0.9),
+        ("one stream shared by 2 consumers", 2, 1, None),
+        ("one stream shared by 4 consumers", 4, 1, None),
+    ):
+        ours = partial(stream, world_size=world_size, streams=streams)
+        yield compare(f"ElasticStream, {work}", 0, ours, stock_stream, target)
+
+
+def replaying() -> Iterator[Figure]:
+    def first_batch(make: Any) -> Callable[[], list[int]]:
+        state = state_after(100_000 // BATCH, StatefulDataLoader(make(0, 1), BATCH))
+
+        def work() -> list[int]:
+            loader = StatefulDataLoader(ElasticStream(make, rank=0, world_size=1), BATCH)
+            resume(loader, [state])
+            return next(iter(loader)).tolist()
+
+        return work
+
+    contenders = {"ours": first_batch(StatelessRows), "with a state": first_batch(StreamedRows)}
+    yield Figure("Resume a stream without a state at row 100,000", "ms", timed(contenders, 3, 1000))
+
+
+def large_checkpoint() -> Iterator[Figure]:
+    sampler = DistributedSampler(range(1000), 4, 0)
+    state = state_after(3, StatefulDataLoader(range(1000), BATCH, sampler=sampler))
+    with tempfile.TemporaryDirectory() as name:
+        old, new = Path(name, "last.ckpt"), Path(name, "new")
+        # Untouched pages of these tensors take no memory here either.
+        torch.save(
+            {
+                "weights": [torch.empty(10**8, dtype=torch.uint8) for _ in range(50)],
+                "loader": state,
+            },
+            old,
+        )
+        options = ["--out", new, "--old-world-size", "4", "--world-size", "2"]
+        argv = [sys.executable, "-m", "torchkeel.state", "reshard", old, *options]
+        peak = 0
+        with psutil.Popen(argv, stdout=subprocess.DEVNULL) as command:
+            while command.poll() is None:
+                memory = command.memory_info()
+                peak = max(peak, memory.rss - getattr(memory, "shared", 0))
+                time.sleep(0.005)
+        if load(new) != reshard([state], old_world_size=4, world_size=2)[:1]:
+            raise AssertionError("the command wrote another state")
+    yield Figure(
+        "Reshard a checkpoint with 5 GB of weights", "MB", {"ours": [peak / 1e6]}, target=500
+    )
+
+
+def figures() -> Iterator[Figure]:
+    for part in (resharding, resuming, steady, replaying, large_checkpoint):
+        yield from part()
