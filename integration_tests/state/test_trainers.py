@@ -155,6 +155,8 @@ def shards(tmp_path_factory):
         patch.setenv("HF_HOME", str(folder / "cache"))
         import datasets
 
+        # Closing an interleaved Parquet stream would otherwise sleep for five seconds.
+        patch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0.01, raising=False)
         for number in range(4):
             ids = range(number * 100, number * 100 + 40 + 7 * number)
             datasets.Dataset.from_dict({"id": ids}).to_parquet(folder / f"{number}.parquet", 16)
@@ -188,9 +190,7 @@ def pipeline(folder, kind, rank, world):
 @pytest.mark.parametrize("start", [stock, elastic])
 @pytest.mark.parametrize(("world", "workers"), [(2, 2), (3, 0)])
 @pytest.mark.parametrize("kind", ["parquet", "json", "mapped", "interleaved", "shuffled", "all"])
-def test_hugging_face_streams_resume_exactly(shards, kind, world, workers, start, monkeypatch):
-    # A forked worker that has interleaved does not exit, and a loader waits this long for each.
-    monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.2)
+def test_hugging_face_streams_resume_exactly(shards, kind, world, workers, start):
     make = partial(pipeline, shards, kind)
     assert has_shuffle_buffer(make(0, 1)) == (kind in ("shuffled", "all"))
 
