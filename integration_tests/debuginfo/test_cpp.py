@@ -3,6 +3,7 @@
 import asyncio
 import math
 import shutil
+import sys
 import sysconfig
 import time
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from integration_tests.debuginfo.devices import HAS_DEVICE_THREAD
 from integration_tests.harness import run_command, run_ranks
 from torchkeel.debuginfo import (
     INFERENCE_CONTEXT,
@@ -24,12 +26,14 @@ from torchkeel.debuginfo._doctor.paths import backward_on_a_device_thread, prepa
 
 def build(library):
     home = Path(torch.__file__).parent
+    prefix = Path(sys.prefix)  # conda keeps torch's headers and libraries there.
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     run_command(
         [
             *["g++", "-std=c++20", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", abi],
             *["-I", include_dir(), "-isystem", home / "include"],
             *["-isystem", sysconfig.get_path("include"), Path(__file__).with_name("operator.cpp")],
+            *["-isystem", prefix / "include", "-L", prefix / "lib"],
             *["-L", home / "lib", "-lc10", "-ltorch_cpu", "-o", library],
         ],
         timeout=280,
@@ -60,11 +64,13 @@ def publishes_the_request(ops):
 
 
 def follows_torchs_threads(ops):
-    found = []
     with scope(request="a"):
-        found.append(ops.launched("request"))
-        backward_on_a_device_thread(lambda: found.append(ops.text("request")))
-    assert [*found, ops.launched("request")] == ["a", "a", None]
+        assert ops.launched("request") == "a"
+        if HAS_DEVICE_THREAD:
+            found = []
+            backward_on_a_device_thread(lambda: found.append(ops.text("request")))
+            assert found == ["a"]
+    assert ops.launched("request") is None
 
 
 def follows_tasks(ops):
@@ -83,7 +89,8 @@ def follows_tasks(ops):
 
 def check_all(rank, library):
     """In one test, since compiling is most of the cost and xdist would repeat it for each."""
-    prepare_device()
+    if HAS_DEVICE_THREAD:
+        prepare_device()
     torch.ops.load_library(library)
     for check in (reads_each_type, publishes_the_request, follows_torchs_threads, follows_tasks):
         check(torch.ops.debuginfo_cpp)

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from integration_tests.debuginfo.devices import needs_device_thread
 from integration_tests.harness import run_ranks
 from torchkeel.debuginfo import (
     DebugInfoError,
@@ -39,6 +40,7 @@ def in_backward(look=lambda: dict(current())):
     return found[0][1]
 
 
+@needs_device_thread
 def test_a_device_thread_sees_each_callers_values_and_keeps_none(ranks):
     def nested():
         found = []
@@ -66,6 +68,7 @@ def test_a_device_thread_sees_each_callers_values_and_keeps_none(ranks):
 
 
 @pytest.mark.parametrize("installed", [False, True])
+@needs_device_thread
 def test_requests_that_share_a_device_thread_never_see_each_other(ranks, installed):
     async def request(number):
         with scope(request=number) if number % 4 else contextlib.nullcontext():

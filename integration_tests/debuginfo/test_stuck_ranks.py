@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from integration_tests.harness import start_ranks, wait_until
+from integration_tests.harness import is_running, start_ranks, wait_until
 from packages.debuginfo.tests.helper import command, status, suspects
 from torchkeel.debuginfo import bind, current, record, scope
 
@@ -158,9 +158,9 @@ def torch_pipeline(rank, trouble):
     layer = torch.nn.Linear(4, 4)
     layer.register_forward_hook(lambda *_: trouble())
     stage = PipelineStage(layer, rank.index, rank.world_size, rank.device)
-    schedule = ScheduleGPipe(stage, 2, loss_fn=torch.nn.functional.mse_loss)
-    inputs = [torch.ones(2, 4)] if rank.index == 0 else []
-    return lambda: schedule.step(*inputs, target=torch.ones(2, 4))
+    schedule = ScheduleGPipe(stage, 3, loss_fn=torch.nn.functional.mse_loss)
+    inputs = [torch.ones(3, 4)] if rank.index == 0 else []
+    return lambda: schedule.step(*inputs, target=torch.ones(3, 4))
 
 
 def train(rank, folder, layout, culprit, fault, scoped, barrier):
@@ -193,14 +193,16 @@ def run(tmp_path):
             job = start(train, size, tmp_path, layout, culprit, fault, scoped, barrier)
             job = stack.enter_context(job)
             if fault is not None:
-                wait_until((tmp_path / ".in-trouble").exists, "the fault", 100)
+                marker = tmp_path / ".in-trouble"
+                wait_until(lambda: marker.exists() or not all(map(is_running, job.pids)), "it", 100)
+                assert marker.exists(), job.results()
             return job
 
         yield start
 
 
 def settled(nodes, culprit, words=""):
-    """The first view that names anybody for that reason, which must be the culprit alone."""
+    """Wait for the view that names the culprit alone, and for that reason."""
     views = []
 
     def named():
@@ -213,6 +215,8 @@ def settled(nodes, culprit, words=""):
     except TimeoutError:
         pytest.fail(command("status", *nodes, QUICK).stdout + json.dumps(views[-1], indent=1))
     assert views[-1]["exit_code"] == 1
+    # On a busy machine a rank may truly be late at first, but not once the culprit has been named.
+    assert suspects(status(*nodes, QUICK)) == [culprit]
     return views[-1]
 
 

@@ -105,6 +105,23 @@ def test_kills_that_follow_an_exception_are_the_launchers(judge):
     assert suspects(view) == [1]
 
 
+def test_ranks_that_obeyed_sigterm_sooner_than_another_are_not_silent(judge):
+    times = {"heartbeat": 970, "changed": 970}
+    prompt = [process(rank, state="terminated", **times) for rank in (1, 2)]
+    view = judge(process(0, state="terminated", ended=970.3), *prompt)
+    assert (view["verdict"], suspects(view)) == ("terminated", [])
+
+
+def test_an_idle_process_that_was_terminated_is_no_suspect(judge):
+    assert suspects(judge(process(0, 1, state="terminated"))) == []
+
+
+def test_a_child_that_inherited_a_late_rank_variable_does_not_replace_its_parent(judge):
+    parent = process(0, 1, changed=1000)
+    view = judge(parent, process(0, 1, started=5, parent=parent["id"], state="killed"))
+    assert (view["verdict"], view["earlier_records"]) == ("healthy", 0)
+
+
 def test_the_earliest_of_several_exceptions_is_named(judge):
     failed = [
         process(r, state="failed", cause="own", error="E", ended=999 - r % 2) for r in range(3)

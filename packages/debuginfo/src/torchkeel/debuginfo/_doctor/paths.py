@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +23,8 @@ KEY = Key("torchkeel.doctor", str)
 VALUE = "arrived"
 PATIENCE = 120
 _seen: list[object] = []
+_kept: list[object] = []
+"""Freeing a DDP model joins gloo's thread with the GIL held, while that may still need the GIL."""
 _c10d: Any = dist  # Its stubs export neither buckets nor stores.
 
 
@@ -68,9 +69,6 @@ def _in_mirror() -> object:
 
 
 def cpp_operator() -> object:
-    header = Path(torch.__file__).with_name("include") / "ATen" / "ThreadLocalPythonObjects.h"
-    if not header.exists():
-        raise UncheckedError(f"this torch ships no {header.name}")
     return _after(lambda: _seen.append(_in_mirror()))
 
 
@@ -172,6 +170,7 @@ def ddp_hook() -> object:
     dist.init_process_group("gloo", store=_c10d.HashStore(), rank=0, world_size=1, timeout=timeout)
     try:
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        _kept.append(model)
         model.register_comm_hook(None, hook)
         return _after(lambda: model(torch.ones(1)).sum().backward())
     finally:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import faulthandler
 import os
 import sys
 import warnings
@@ -35,8 +36,13 @@ def examine() -> list[Result]:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     with contextlib.suppress(paths.UncheckedError):
         paths.prepare_device()
-    with warnings.catch_warnings(action="ignore"), _stdout_to_stderr():
-        return [_try(name, *trial) for name, trial in paths.PATHS.items()]
+    # A deadlock inside torch ends the command with the stacks, not with an endless wait.
+    faulthandler.dump_traceback_later(4 * paths.PATIENCE, exit=True, file=2)
+    try:
+        with warnings.catch_warnings(action="ignore"), _stdout_to_stderr():
+            return [_try(name, *trial) for name, trial in paths.PATHS.items()]
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 @contextlib.contextmanager
@@ -70,7 +76,7 @@ def is_finding(results: Sequence[Result]) -> bool:
 
 
 def _device() -> str:
-    return "cuda" if torch.cuda.is_available() else "simulated"
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def to_json(results: Sequence[Result]) -> dict[str, Any]:
@@ -83,7 +89,7 @@ def to_json(results: Sequence[Result]) -> dict[str, Any]:
 
 
 def render(results: Sequence[Result]) -> Table:
-    title = f"torch {torch.__version__}, with a {_device()} device"
+    title = f"torch {torch.__version__}, on {_device()}"
     table = Table("path", "needs", "result", title=title, box=box.SIMPLE_HEAD, show_edge=False)
     for result in results:
         outcome = Text(printable(result.detail or result.result), _STYLES[result.result])

@@ -78,6 +78,8 @@ class Recorder:
         return not self._stop.wait(max(0, due - time.monotonic()))
 
     def _beat(self) -> None:
+        if self._file.memory[_layout.SIGNAL]:
+            self._facts.setdefault("signalled", time.time())
         if self._facts["ended"] is None:
             self._sampler.sample()
         self._write()
@@ -100,7 +102,7 @@ class Recorder:
             self._sampler.note(found.stack, found.wait)
             known = [recent.frame for recent in self._journal.errors.values()]
             # What a handler of SIGTERM raises is not the rank's own fault.
-            signalled = self._file.memory[_layout.SIGNAL] != 0
+            signalled = "signalled" in self._facts
             self._facts["ended"] = {
                 "kind": "terminated" if found.cause == "interrupt" else "failed",
                 "time": unwinding.time if unwinding else time.time(),

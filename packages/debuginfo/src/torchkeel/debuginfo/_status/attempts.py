@@ -13,6 +13,13 @@ from torchkeel.debuginfo._status.model import Process
 def current_attempt(processes: Iterable[Process]) -> list[Process]:
     """In the order of their ranks, each followed by its helpers."""
     ordered = sorted(processes, key=lambda process: process.started)
+    by_id = {process.id: process for process in ordered}
+    for child in ordered:
+        # A parent that set RANK itself, after its record began, could not warn its children.
+        parent = by_id.get(child.parent or "")
+        if parent is not None and parent.rank == child.rank and not child.groups:
+            child.helper = True
+    known = set(by_id)
     ranks = _current_ranks([p for p in ordered if not p.helper and p.rank is not None])
     loners = [p for p in ordered if not p.helper and p.rank is None]
     # A script that only looked at a finished job, and ended well, does not replace it.
@@ -24,7 +31,6 @@ def current_attempt(processes: Iterable[Process]) -> list[Process]:
     kept = ranks + [p for p in loners if not _over_by(p, beginning)]
 
     by_id = {process.id: process for process in kept}
-    known = {process.id for process in ordered}
     for helper in (p for p in ordered if p.helper):
         parent = by_id.get(helper.parent or "")
         if parent is not None:

@@ -118,7 +118,9 @@ def _add_state(raw: dict[str, Any], data: bytes, locked: bool, inode: int) -> No
         remote=not local,
         alive=alive,
         stopped=bool(local and alive and stale and _kernel_state(raw["pid"]) in "Tt"),
-        ended=ended.get("time"),
+        ended=raw.get("signalled", ended.get("time"))
+        if state == "terminated"
+        else ended.get("time"),
         cause=ended.get("cause"),
         error=ended.get("error"),
         groups_cut=raw.get("groups_cut", False),

@@ -130,7 +130,7 @@ class _Job:
             why = "the waits single out no rank" if waiting else "no rank waits for another"
             return "stalled", f"no scope or count changed for {self._quiet:.0f} s, and {why}", []
         if self._in("terminated"):
-            return "terminated", "the job was stopped from outside while it was making progress", []
+            return "terminated", "the job was stopped from outside, and no rank held it up", []
         return "healthy", f"the last change of a scope or count was {self._quiet:.1f} s ago", []
 
     def _killed(self) -> list[Suspect]:
@@ -177,7 +177,7 @@ class _Job:
             return []
         # One that was then stopped by the launcher fell silent long before the others ended.
         timed_out = [p.ended for p in self._in("failed") if p.cause == "timeout" and p.ended]
-        ended = [p.last_seen for p in self._in("terminated", "killed")]
+        ended = [p.ended or p.last_seen for p in self._in("terminated", "killed")]
         for p in self._in("terminated", "running"):
             gaps = [min(timed_out) - p.last_seen] if timed_out else []
             if p.state == "terminated" and p.ended is None and not self._live:
@@ -201,7 +201,8 @@ class _Job:
         by_rank = {process.rank: process for process in self._members}
         suspects = [Suspect(by_rank[rank], reasons[rank]) for rank in sorted(reasons)]
         terminated = self._in("terminated")
-        if not suspects and len(terminated) == 1 and self._complete and "timeout" not in causes:
+        missed = any(p.wait for p in self._in("running", "failed")) and "timeout" not in causes
+        if not suspects and len(terminated) == 1 and self._complete and missed:
             return [Suspect(terminated[0], "was sent SIGTERM or SIGINT, and no other rank was")]
         return suspects
 
