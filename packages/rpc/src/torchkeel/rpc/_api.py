@@ -136,7 +136,10 @@ def remote(
 def get_worker_info(worker_name: str | int | None = None) -> WorkerInfo:
     """The name and rank of that worker, or of this one."""
     agent = current.agent()
-    return agent.me.info if worker_name is None else agent.peers.find(worker_name).info
+    contact = agent.me if worker_name is None else agent.peers.find(worker_name)
+    if contact.lost and agent.dynamic:
+        raise contact.error()
+    return contact.info
 
 
 def get_rpc_timeout() -> float:

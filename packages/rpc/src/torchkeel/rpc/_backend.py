@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
+    from torch._C._distributed_c10d import Store
 
 Message = Sequence[bytes | bytearray | memoryview]
 """One or more flat buffers of bytes, which arrive as the same buffers in the same order."""

@@ -8,6 +8,7 @@ import importlib.machinery
 import sys
 import threading
 import types
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -44,8 +45,10 @@ def patch_torch() -> None:
     with _lock:
         if not _patched:
             _patch_rpc()
-            _patch_training()
             _upstream.tell_torchscript_of(RRef)
+            with warnings.catch_warnings():  # torch's optimizers warn of TorchScript on import.
+                warnings.simplefilter("ignore")
+                _patch_training()
             torch.futures.wait_all = future.wait_all
             _patched = True
 

@@ -6,6 +6,7 @@ import pkgutil
 import re
 import threading
 from collections.abc import Callable
+from typing import cast
 
 from torchkeel.rpc._backend import Backend, BackendConfig
 from torchkeel.rpc._errors import InitError, UnknownBackendError, choices
@@ -62,10 +63,8 @@ def canonical(backend: object) -> str:
 
 def load(name: str) -> Factory:
     """The factory of a canonical name. A plug-in cannot take a built-in backend's place."""
-    factory: Factory
     if name in _BUILT_IN:
-        factory = pkgutil.resolve_name(_BUILT_IN[name])
-        return factory
+        return cast(Factory, pkgutil.resolve_name(_BUILT_IN[name]))
     if name in _registered:
         return _registered[name]
     points = importlib.metadata.entry_points(group=GROUP)
@@ -84,7 +83,7 @@ def load(name: str) -> Factory:
         ) from error
     if not callable(factory):
         raise InitError(f"backend {name!r}: expected a factory at {target}, found {factory!r}")
-    return factory
+    return cast(Factory, factory)
 
 
 def problem(name: str) -> str | None:

@@ -1,9 +1,9 @@
-"""Every private name of torch that this package uses. tests/test_upstream.py checks each."""
+"""Every private name of torch that this package uses."""
 
 import contextlib
 import datetime
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -74,6 +74,19 @@ def priority(node: Any) -> int:
 
 def set_priority(node: Any, value: int) -> None:
     node._set_sequence_nr(value)
+
+
+@contextlib.contextmanager
+def static_graph_asleep(module: Any) -> Iterator[None]:
+    """A DDP module with a static graph would otherwise reduce `.grad` in its first backward."""
+    before = module._static_graph_delay_allreduce_enqueued if module.static_graph else None
+    if before is False:
+        module._static_graph_delay_allreduce_enqueued = True
+    try:
+        yield
+    finally:
+        if before is False:
+            module._static_graph_delay_allreduce_enqueued = False
 
 
 def gloo_group(store: Any, rank: int, size: int, host: str | None, timeout: float) -> Any:

@@ -19,7 +19,7 @@ from torchkeel.rpc._core.peers import Contact, Peers
 from torchkeel.rpc._core.pending import Pending, Waiting
 from torchkeel.rpc._core.serving import Served
 from torchkeel.rpc._core.shutdown import Farewell
-from torchkeel.rpc._core.threads import FOREVER, Clock, Pool, log
+from torchkeel.rpc._core.threads import Clock, Pool, log
 from torchkeel.rpc._core.wire import CALL, ERROR, HEADER, NOTE, RESULT
 from torchkeel.rpc._errors import RpcError, RpcTimeoutError
 from torchkeel.rpc._options import RpcBackendOptions, seconds
@@ -208,7 +208,7 @@ class Agent:
         if callee is None:
             raise ConnectionError("it is gone")
         number = HEADER.unpack_from(message[0])[2]
-        return self.pending.block(number, callee, message, min(timeout, FOREVER))
+        return self.pending.block(number, callee, message, timeout)
 
     def heard(self, incarnation: int) -> None:
         if contact := self.peers.live.get(incarnation):

@@ -35,7 +35,7 @@ class _Explained(str):
         return f"{str.__repr__(self)}\n\n{self.origin}"
 
 
-def _plain(value: object) -> object:
+def _plain(value: Any) -> Any:
     return str.__str__(value) if isinstance(value, _Explained) else value
 
 
@@ -54,7 +54,7 @@ def _build(kind: type[BaseException], args: tuple[Any, ...], state: dict[str, An
     error = None
     for base in kind.__mro__[:-1]:
         with contextlib.suppress(Exception):
-            error = base.__new__(kind, *args)  # type: ignore[call-overload]
+            error = base.__new__(kind, *args)
             break
     if error is None:
         raise TypeError(f"cannot make a {kind.__name__}")

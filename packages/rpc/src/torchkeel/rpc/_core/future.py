@@ -13,7 +13,7 @@ import torch
 
 from torchkeel.rpc import _upstream
 from torchkeel.rpc._core.failure import Failure
-from torchkeel.rpc._core.threads import FOREVER, log
+from torchkeel.rpc._core.threads import FOREVER, log, wait_for_peer
 from torchkeel.rpc._errors import RpcError
 
 T = TypeVar("T")
@@ -58,7 +58,7 @@ class Future(torch.futures.Future[T]):
             waiter = threading.Lock()
             waiter.acquire()
             self._waiters = [*(self._waiters or ()), waiter]
-        if waiter.acquire(timeout=min(max(timeout, 0), FOREVER)):
+        if wait_for_peer(waiter, timeout):
             return True
         with self._lock:
             self._waiters = [other for other in self._waiters or () if other is not waiter]
@@ -113,7 +113,7 @@ class Future(torch.futures.Future[T]):
             self._callbacks = None
         for waiter in self._waiters or ():
             waiter.release()
-        _upstream.complete_future(self, value, failure and failure.throw)
+        _upstream.complete_future(self, value, None if failure is None else failure.throw)
         return callbacks or []
 
     def _add(self, callback: Callable[[Any], Any], child: Future[Any] | None) -> None:
@@ -137,7 +137,7 @@ def _run(first: Future[Any], callbacks: list[_Callback]) -> None:
         value = failure = None
         try:
             value = context.run(callback, future)
-        except Exception as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             if child is None:
                 log.exception("a future's callback failed")
             else:
@@ -146,7 +146,7 @@ def _run(first: Future[Any], callbacks: list[_Callback]) -> None:
             work.extend((child, entry) for entry in reversed(child._mark(value, failure) or ()))
 
 
-def _callback_failure(error: Exception, parent: Failure | None) -> Failure:
+def _callback_failure(error: BaseException, parent: Failure | None) -> Failure:
     """A call's error keeps its type. The callback's own becomes a RuntimeError, as in torch."""
     failure = Failure.caught(error, "in a future's callback")
     if parent is not None and parent.is_like(error):

@@ -64,8 +64,10 @@ class Membership:
 
     def lose(self, key: int, reason: str) -> None:
         agent = self._agent
-        if agent.closed or key == agent.me.key or key not in agent.peers.live:
+        known = agent.peers.live.get(key)
+        if agent.closed or known is None or known is agent.me:
             return
+        reason = LEFT if known.is_leaving else reason
         agent.ledger.losing(key)
         self.former.add(key)
         if (contact := agent.peers.lose(key, reason)) is None:
@@ -100,7 +102,9 @@ class Membership:
         if kind == wire.PING:
             agent.chores.submit(agent.signal, sender, wire.PONG)
         elif kind == wire.GOODBYE:
-            self.lose(sender.key, LEFT)
+            # Its last answers may be behind this. The backend usually reports the end sooner.
+            sender.is_leaving = True
+            agent.clock.after(2, lambda: self.lose(sender.key, LEFT))
         elif kind == wire.PONG and number:
             with agent.peers.changed:
                 self._greeted[sender.key] = max(number, self._greeted.get(sender.key, 0))

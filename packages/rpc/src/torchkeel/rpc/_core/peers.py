@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import re
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -44,6 +45,7 @@ class Contact:
         self.key = peer.incarnation
         self.info = WorkerInfo(peer.name, peer.rank)
         self.lost: str | None = None
+        self.is_leaving = False
         self.watched = False
         """Set by any dealings with it. Only such peers get heartbeats, and so connections."""
         self.silence = 0
@@ -64,6 +66,8 @@ class Peers:
         self.live: dict[int, Contact] = {}
         self.named: dict[object, Contact] = {}
         self.changed = threading.Condition()
+        self.expected = 0.0
+        """Until this time, workers that were in the group before us may still turn up."""
 
     def find(self, to: object) -> Contact:
         if type(to) is WorkerInfo:
@@ -76,6 +80,9 @@ class Peers:
                 raise ValueError(f"expected a worker's name, rank or WorkerInfo, found {to!r}")
         if contact := self.named.get(key):
             return contact
+        with self.changed:
+            if self.changed.wait_for(lambda: key in self.named, self.expected - time.monotonic()):
+                return self.named[key]
         known = (str(name) for name in list(self.named) if type(name) is type(key))
         raise RpcError(f"could not find destination {key!r}; {choices(str(key), known)}")
 

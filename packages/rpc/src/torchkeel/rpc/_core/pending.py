@@ -12,6 +12,7 @@ from torchkeel.rpc._core import wire
 from torchkeel.rpc._core.failure import Failure
 from torchkeel.rpc._core.future import Future
 from torchkeel.rpc._core.peers import Contact
+from torchkeel.rpc._core.threads import wait_for_peer
 
 if TYPE_CHECKING:
     from torchkeel.rpc._core.agent import Agent
@@ -72,7 +73,7 @@ class Pending:
         try:
             if not (callee.lost or self._agent.closed):
                 self._agent.send(callee, message)
-                if not blocked.lock.acquire(timeout=timeout):
+                if not wait_for_peer(blocked.lock, timeout):
                     if self._table.pop(number, None):
                         raise TimeoutError
                     blocked.lock.acquire()
@@ -93,7 +94,7 @@ class Pending:
     def fail(self, callee: Contact | None) -> None:
         """End the calls to this worker, or to all."""
         for number, entry in self._table.copy().items():
-            if callee in (None, entry.callee) and self._table.pop(number, None):
+            if callee in (None, entry.callee) and self._table.pop(number, None) is entry:
                 if isinstance(entry, _Blocked):
                     entry.lock.release()
                 else:
@@ -146,7 +147,7 @@ class Pending:
         for number, entry in self._table.copy().items():
             if entry.deadline > now:
                 earliest = min(earliest, entry.deadline)
-            elif isinstance(entry, Waiting) and self._table.pop(number, None):
+            elif isinstance(entry, Waiting) and self._table.pop(number, None) is entry:
                 error = self._agent.timeout_error(entry.callee, entry.what, entry.timeout)
                 self._agent.chores.submit(self._fail, number, entry, error)
         self._set_alarm(earliest)

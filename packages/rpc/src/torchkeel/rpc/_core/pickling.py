@@ -134,7 +134,7 @@ class _CloudPickler(_Reducers, cloudpickle.Pickler):
             return NotImplemented
         reduced = _Reducers.reducer_override(self, value)
         if reduced is NotImplemented:
-            return cloudpickle.Pickler.reducer_override(self, value)
+            return cloudpickle.Pickler.reducer_override(self, value)  # type: ignore[no-untyped-call]
         return reduced
 
 
@@ -150,29 +150,32 @@ def _has_a_name(value: Any) -> bool:
 def dumps(value: object, cargo: Cargo) -> bytes:
     """Large buffers and references go to `cargo`. The buffers are not copied."""
     file = io.BytesIO()
-    pickler: _Pickler | _CloudPickler = _Pickler(file, 5, buffer_callback=cargo.keeps_in_band)
+    pickler = _Pickler(file, 5, buffer_callback=cargo.keeps_in_band)
     pickler.cargo = cargo
     try:
         pickler.dump(value)
     except (pickle.PicklingError, AttributeError, TypeError):
         cargo.buffers.clear()
         cargo.references.clear()
-        file = io.BytesIO()
-        pickler = _CloudPickler(file, 5, buffer_callback=cargo.keeps_in_band)
-        pickler.cargo = cargo
-        pickler.dump(value)
+        return _dumps_by_value(value, cargo, cargo.keeps_in_band)
+    return file.getvalue()
+
+
+def _dumps_by_value(value: object, cargo: Cargo, keeps_in_band: object) -> bytes:
+    file = io.BytesIO()
+    pickler: Any = _CloudPickler(file, 5, keeps_in_band)  # type: ignore[no-untyped-call]
+    pickler.cargo = cargo
+    pickler.dump(value)
     return file.getvalue()
 
 
 def dumps_plainly(value: object) -> bytes:
     """One self-contained pickle, for `pickle.loads`."""
-    file = io.BytesIO()
-    pickler = _CloudPickler(file, 5)
-    pickler.cargo = Cargo(None, None)
-    pickler.dump(value)
-    if pickler.cargo.references:
+    cargo = Cargo(None, None)
+    data = _dumps_by_value(value, cargo, None)
+    if cargo.references:
         raise pickle.PicklingError("an RRef cannot travel here")
-    return file.getvalue()
+    return data
 
 
 def loads(data: Any, buffers: Sequence[Any], cargo: Cargo | None) -> Any:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 Loan = tuple[ValueId, int, str, int, int]
-"""An RRef in a message: its value, the owner's incarnation, name and rank, and the sender's hold."""
+"""An RRef in a message: its value, the owner's incarnation, name and rank, the sender's hold."""
 
 _lending = threading.Lock()
 

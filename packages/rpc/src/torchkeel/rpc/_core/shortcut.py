@@ -1,4 +1,4 @@
-"""A shorter way for the commonest messages: numbers, strings and dense tensors, to a named function.
+"""A shorter way for the commonest messages: numbers, strings and tensors, for a named function.
 
 A pickler spends most of such a call importing names and setting itself up. These bodies are
 marshalled instead, with a tuple in each tensor's place. Whatever does not fit gives None.
@@ -40,10 +40,10 @@ def dumps_call(func: Any, args: Sequence[Any], buffers: list[memoryview]) -> byt
 
 
 def dumps_value(value: Any, buffers: list[memoryview]) -> bytes | None:
-    if type(value) not in _ATOMS:
-        if type(value) is not Tensor or (value := tensors.flatten(value, buffers)) is None:
-            return None
-    return marshal.dumps(value, _VERSION)
+    if type(value) in _ATOMS:
+        return marshal.dumps(value, _VERSION)
+    flat = tensors.flatten(value, buffers) if type(value) is Tensor else None
+    return None if flat is None else marshal.dumps(flat, _VERSION)
 
 
 def loads(data: Any, buffers: Sequence[Any]) -> Any:
@@ -54,10 +54,10 @@ def loads(data: Any, buffers: Sequence[Any]) -> Any:
     if type(found) is not list:
         return found
     module, name, *args = found
-    if (func := getattr(sys.modules.get(module), name, None)) is None:
-        # The import also waits for another thread that is still running the module.
-        if (func := getattr(importlib.import_module(module), name, None)) is None:
-            raise AttributeError(f"Can't get attribute {name!r} on module {module!r}")
+    func = getattr(sys.modules.get(module), name, None)
+    # The import also waits for another thread that is still running the module.
+    if func is None and (func := getattr(importlib.import_module(module), name, None)) is None:
+        raise AttributeError(f"Can't get attribute {name!r} on module {module!r}")
     for index, item in enumerate(args):
         if type(item) is tuple:
             args[index] = tensors.unflatten(item, buffers)

@@ -1,5 +1,7 @@
 """A clock that runs short jobs at set times, and a pool that grows when its threads block."""
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import contextvars
@@ -19,6 +21,21 @@ _STALL = 0.005
 _MAX_THREADS = 4096
 FOREVER = 1e9
 """Seconds that stand for no limit, where a lock cannot take infinity."""
+
+
+_pool: contextvars.ContextVar[Pool | None] = contextvars.ContextVar("pool", default=None)
+
+
+def wait_for_peer(lock: threading.Lock, timeout: float) -> bool:
+    """Acquire it. If this is a pool's thread, the pool knows that it is not computing."""
+    timeout = min(max(timeout, 0), FOREVER)
+    if (pool := _pool.get()) is None:
+        return lock.acquire(timeout=timeout)
+    pool.blocked.add(lock)
+    try:
+        return lock.acquire(timeout=timeout)
+    finally:
+        pool.blocked.discard(lock)
 
 
 class Clock:
@@ -66,8 +83,10 @@ class Pool:
         self._name = name
         self._size = self._limit = size
         self._clock = clock
-        self._context = context
-        self._tasks: collections.deque[tuple[Callable[..., None], tuple[Any, ...]]]
+        self._context = context.copy()
+        self._context.run(_pool.set, self)
+        self.blocked: set[threading.Lock] = set()
+        self._tasks: collections.deque[tuple[Callable[..., object], tuple[Any, ...]]]
         self._tasks = collections.deque()
         self._lock = threading.Lock()
         self._threads: set[threading.Thread] = set()
@@ -75,7 +94,7 @@ class Pool:
         self._waking = self._watching = self._closed = False
         self._started = 0
 
-    def submit(self, task: Callable[..., None], *args: Any) -> None:
+    def submit(self, task: Callable[..., object], *args: Any) -> None:
         self._tasks.append((task, args))
         if not self._waking:
             self._wake()
@@ -119,7 +138,7 @@ class Pool:
             stalled = started == self._started
             # More threads do not help a busy processor, unless the stall goes on.
             idle = time.process_time() - cpu < (time.monotonic() - since) / 2
-            grow = stalled and (idle or stalls >= 100)
+            grow = stalled and (idle or stalls >= 40 or len(self.blocked) >= len(self._threads))
             with self._lock:
                 if not self._tasks:
                     self._watching = False

@@ -16,12 +16,13 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch.distributed as dist
+import torch.distributed
 
 from torchkeel.rpc._errors import InitError
 from torchkeel.rpc._start.place import Place, is_loopback, resolve
 
 T = TypeVar("T")
+dist: Any = torch.distributed  # Its stores are missing from its types.
 
 _hosted: dict[int, int] = {}
 """How many boards of this process serve each port."""
@@ -97,15 +98,18 @@ class Board:
             thread.join(0 if self._stuck else 5)
             self._jobs = queue.SimpleQueue()
 
-    def close(self, *, abandon: bool = False) -> None:
-        """With `abandon`, the last to leave removes a file even though some ranks never came."""
-        self.rest()
+    def close(self, is_spent: Callable[[], bool] = lambda: False) -> None:
+        """A file goes if it `is_spent` and nobody else has it open."""
         path = self.place.path
         if self._store is not None and path is not None:
             with _folder_lock(path):
+                spent = False
+                with contextlib.suppress(StoreLostError):
+                    spent = Path(path).exists() and is_spent()
                 self._store = None
-                if abandon and Path(path).exists():
-                    dist.FileStore(path, 1)
+                if spent:
+                    dist.FileStore(path, 1)  # One that expects a single user deletes as it ends.
+        self.rest()
         self._store = None
         if self.hosts and self.place.master:
             self.hosts = False
@@ -140,7 +144,7 @@ class Board:
             if not os.access(Path(path).parent, os.W_OK) or Path(path).is_dir():
                 raise InitError(f"{place.url}: expected a file in a folder that you can write to")
             with _folder_lock(path):
-                self._do(lambda: self._keep(dist.FileStore(path, place.world_size or -1)))
+                self._do(lambda: self._keep(dist.FileStore(path, -1)))
         elif place.master is None:
             size = place.world_size or -1
             self._do(lambda: self._keep(next(dist.rendezvous(place.url, place.rank, size))[0]))
@@ -167,7 +171,7 @@ class Board:
             self._do(lambda: self._tcp(address, port, is_master=True, **options))
         except StoreLostError:
             self.port_was_taken = True
-            self.deadline = min(self.deadline, time.monotonic())
+            self.deadline = min(self.deadline, time.monotonic() + 1)
             return False
         assert self.place.master is not None
         self.hosts = True
@@ -222,7 +226,7 @@ def _folder_lock(path: str) -> Iterator[None]:
         yield
 
 
-class LentStore(dist.Store):
+class LentStore(dist.Store):  # type: ignore[misc]
     """The store as a backend sees it while starting: its waits end when any rank has failed."""
 
     def __init__(self, board: Board, prefix: str, wait: Callable[[list[str]], None]) -> None:

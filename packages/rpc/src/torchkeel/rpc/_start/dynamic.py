@@ -72,16 +72,17 @@ class Member:
             membership.name_if_free(contact)
         if dead := {line for line in earlier if line not in known or known[line].lost}:
             self._edit(lambda lines: [line for line in lines if line not in dead])
+        if board.hosts:
+            self._agent.peers.expected = time.monotonic() + 1
         board.rest()
 
     def on_loss(self, contact: Contact) -> None:
         """Rank 0 may have taken the store with it. Its successor must find us in the new one."""
-        if contact.peer.rank == 0 and self._board.place.master and not self._board.hosts:
-            if self._rejoining is None or not self._rejoining.is_alive():
-                self._rejoining = threading.Thread(
-                    target=self._rejoin, name="torchkeel-rpc-rejoin", daemon=True
-                )
-                self._rejoining.start()
+        place, busy = self._board.place, self._rejoining and self._rejoining.is_alive()
+        if contact.peer.rank == 0 and place.rank_0_hosts and place.rank and not busy:
+            thread = threading.Thread(target=self._rejoin, name="torchkeel-rpc-rejoin", daemon=True)
+            thread.start()
+            self._rejoining = thread
 
     def close(self) -> None:
         self._closed.set()
@@ -93,7 +94,7 @@ class Member:
             with contextlib.suppress(InitError):
                 if board.is_open and board.is_reachable():
                     left = self._edit(lambda lines: [x for x in lines if x != self._text])
-                    board.close(abandon=not left)
+                    board.close(lambda: not left)
             board.close()
 
     def _rejoin(self) -> None:

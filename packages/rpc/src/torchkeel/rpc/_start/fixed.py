@@ -8,6 +8,7 @@ failed round takes its verdict too, so that its retry meets the others' retry in
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import secrets
@@ -55,7 +56,7 @@ class Decided(InitError):
 
 
 class Round:
-    def __init__(self, board: Board, world_size: int, timeout: float) -> None:
+    def __init__(self, board: Board, world_size: int, timeout: float, patient: bool) -> None:
         self.board = board
         self.rank = board.place.rank
         self._ranks = range(world_size)
@@ -65,34 +66,50 @@ class Round:
         self._seen: dict[int, Card] = {}
         self.verdict: Verdict | None = None
         self.met_the_host = False
-        self.prefix = ""
-        self._enter()
+        self.prefix = self._next = ""
+        self._enter(patient)
 
-    def _enter(self) -> None:
-        board, number = self.board, 0
-        while True:
+    def _enter(self, patient: bool) -> None:
+        board = self.board
+        for number in itertools.count():
             self.prefix = prefix = f"{number}/"
-            number += 1
+            self._next = f"{number + 1}/"
             if (text := board.get(prefix + "verdict")) is None:
                 if not self._is_abandoned():
                     break
                 text = board.swap(prefix + "verdict", "", _dump("an earlier job was cut short"))
             verdict = Verdict.parse(text)
+            mine = (f"seen/{self._me}", f"told/{self.rank}", f"rank/{self.rank}")
             if (
                 time.time() < verdict.until
-                and not board.has([f"{prefix}seen/{self._me}"])
-                and not board.has([f"{prefix}told/{self.rank}"])
+                and not any(board.has([prefix + key]) for key in mine)
+                and board.add(prefix + "told", 0) < len(self._ranks)
             ):
                 self.verdict = verdict
                 break
+        if board.place.rank_0_hosts and not board.hosts:
+            self._await_the_host(patient)
+        board.put(prefix + "open", "")
         board.put(f"{prefix}seen/{self._me}", "")
-        self.met_the_host = board.has([f"{prefix}rank/0"])
+
+    def _await_the_host(self, patient: bool) -> None:
+        """A round that rank 0 has not opened may be on a store that it is about to close."""
+        while not self.board.has([self.prefix + "open"]):
+            if not patient:
+                raise StoreLostError(f"rank 0 has not opened {self.board}", 0)
+            if time.monotonic() > self.board.deadline:
+                raise InitError(f"rank 0 did not arrive within {self._timeout:g} s; start it", 0)
+            time.sleep(0.02)
+        self.met_the_host = True
 
     def _is_abandoned(self) -> bool:
-        """Whether a dead process, of an earlier job on the same file, has this rank."""
+        """Whether all who came are dead: those of an earlier job on the same file."""
+        if self.board.place.path is None or not self.board.has([self.prefix + "first"]):
+            return False
+        keys = itertools.chain(["first"], (f"rank/{rank}" for rank in self._ranks))
+        texts = (self.board.get(self.prefix + key) for key in keys)
         with contextlib.suppress(InitError):
-            text = self.board.get(f"{self.prefix}rank/{self.rank}")
-            return text is not None and cards.read(text).is_dead()
+            return all(cards.read(text).is_dead() for text in texts if text)
         return False
 
     def publish(self, mine: Card, key: bytes) -> list[Card]:
@@ -110,7 +127,6 @@ class Round:
                 f"rank {cards.read(held).rank} have it; give each worker its own"
             )
         self.agree("arrived", "arrive")
-        self.met_the_host = True
         keys = [f"{self.prefix}rank/{rank}" for rank in self._ranks]
         return [cards.accept(text, mine, key) for text in self.board.get_all(keys)]
 
@@ -148,33 +164,42 @@ class Round:
             pause = min(pause * 1.5, 0.05 + len(self._ranks) / 2000)
 
     def leave(self) -> None:
-        """Say that we know the verdict. The store's host stays until the others do, or closes."""
+        """Say that we know the verdict. The store's host stays until the others do, too."""
         board, verdict = self.board, self.verdict
         failed = verdict is None or verdict.cause is not None
-        timed_out = failed and verdict is not None and not verdict.until
         with contextlib.suppress(StoreLostError):
             board.put(f"{self.prefix}told/{self.rank}", "")
-            if board.hosts and not self._all_told(_HOST_WAITS if failed else 5, timed_out):
-                if failed and not timed_out:
-                    # A rank that is still importing torch should learn the cause, too.
-                    threading.Thread(target=self._linger, name="torchkeel-rpc-store").start()
-                    return
+            if board.add(self.prefix + "told", 1) >= len(self._ranks):
+                board.put(self.prefix + "complete", "")
+            some_missing = board.hosts and not self._all_told(_HOST_WAITS if failed else 5)
+            if some_missing and failed and not self._is_spent():
+                # A rank that is still importing torch should learn the cause, too.
+                threading.Thread(target=self._linger, name="torchkeel-rpc-store").start()
+                return
         if failed:
-            board.close(abandon=timed_out)
+            self.close()
         else:
             board.rest()
 
+    def close(self) -> None:
+        self.board.close(lambda: self._is_spent() and not self.board.has([self._next + "open"]))
+
+    def _is_spent(self) -> bool:
+        """Whether nobody is still to learn this round's verdict."""
+        expects_nobody = self.verdict is not None and not self.verdict.until
+        return expects_nobody or self.board.has([self.prefix + "complete"])
+
     def _linger(self) -> None:
         with contextlib.suppress(StoreLostError):
-            self._all_told(_HOST_LINGERS, False)
+            self._all_told(_HOST_LINGERS)
         self.board.close()
 
-    def _all_told(self, patience: float, only_the_present: bool) -> bool:
+    def _all_told(self, patience: float) -> bool:
         board, limit = self.board, time.monotonic() + patience
-        ranks = [r for r in self._ranks if not (r in self._seen and self._seen[r].is_dead())]
-        if only_the_present:
-            ranks = [r for r in ranks if board.has([f"{self.prefix}rank/{r}"])]
-        while not board.has([f"{self.prefix}told/{rank}" for rank in ranks]):
+        expected = len(self._ranks) - sum(card.is_dead() for card in self._seen.values())
+        if self.verdict is not None and self.verdict.cause and not self.verdict.until:
+            expected = sum(board.has([f"{self.prefix}rank/{rank}"]) for rank in self._ranks)
+        while board.add(self.prefix + "told", 0) < expected:
             if time.monotonic() > limit:
                 return False
             time.sleep(0.005)
@@ -196,7 +221,6 @@ class Round:
         self.wait(keys, name_the_missing)
 
     def _look_for_the_dead(self) -> None:
-        self.met_the_host = self.board.has([f"{self.prefix}rank/0"])
         # Only the nearest ranks, so that the work does not grow with the square of the world.
         for step in (*range(-4, 0), *range(1, 5)):
             rank = (self.rank + step) % len(self._ranks)

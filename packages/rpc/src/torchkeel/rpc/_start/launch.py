@@ -73,9 +73,10 @@ class Launch:
 
     def _prefer_a_wrong_name(self, error: InitError) -> None:
         """With no rendezvous to tell the others through, the caller still learns of it."""
-        if isinstance(self._backend, str) and not isinstance(error, UnknownBackendError):
-            if not _registry.is_backend_registered(self._backend):
-                _registry.load(_registry.canonical(self._backend))
+        name = self._backend
+        told = isinstance(error, UnknownBackendError)
+        if isinstance(name, str) and not (told or _registry.is_backend_registered(name)):
+            _registry.load(_registry.canonical(name))
 
     def _open(self, place: places.Place) -> Board:
         host = places.chosen_host(self._options)
@@ -93,11 +94,13 @@ class Launch:
     def _meet(self, place: places.Place, world_size: int) -> None:
         if world_size < 1:
             raise InitError(f"world_size: expected 1 or more, found {world_size}")
+        hasty_until = min(time.monotonic() + 1, self._deadline - 0.5)
         while True:
             board = attempt = None
             try:
                 board = self._open(place)
-                attempt = Round(board, world_size, self._timeout)
+                patient = board.port_was_taken or time.monotonic() > hasty_until
+                attempt = Round(board, world_size, self._timeout, patient)
                 self._take_part(attempt, world_size)
                 return
             except StoreLostError as error:
@@ -105,13 +108,15 @@ class Launch:
                 if board is not None:
                     board.close()
                 met = attempt is not None and attempt.met_the_host
-                if met or not place.master or place.hosts_store or self._is_late():
-                    blame = "rank 0 was lost while starting: " if place.master else ""
-                    raise InitError(f"{blame}{error}", 0 if place.master else None) from None
+                if met or not place.rank_0_hosts or place.hosts_store or self._is_late():
+                    blame = "rank 0 was lost while starting: " if place.rank_0_hosts else ""
+                    raise InitError(f"{blame}{error}", 0 if blame else None) from None
                 time.sleep(0.05)  # That was the store of rank 0's previous attempt.
-            except BaseException:
+            except BaseException as error:
                 if attempt is None and board is not None:
                     board.close()
+                    if board.port_was_taken and isinstance(error, InitError):
+                        raise InitError(_port_taken(place), 0) from None
                 raise
 
     def _is_late(self) -> bool:
@@ -140,7 +145,7 @@ class Launch:
             if not isinstance(error, Exception):
                 raise
             raise raised from (None if isinstance(error, InitError) else error)
-        agent.on_close.append(board.close)
+        agent.on_close.append(attempt.close)
         attempt.leave()
         agent.membership.start_heartbeats(self._heartbeat)
 
@@ -243,15 +248,24 @@ class Launch:
         address = backend.address()
         if not isinstance(address, str):
             raise InitError(f"backend {kind!r}: expected a str from address(), found {address!r}")
-        where = (host, cards.machine(), cards.process_space(), os.getpid())
-        what = (place.world_size, kind, wire.VERSION)
-        return agent, cards.Card(me.name, me.rank, incarnation, address, *what, *where)
+        return agent, cards.Card(
+            name=me.name,
+            rank=me.rank,
+            incarnation=incarnation,
+            address=address,
+            world_size=place.world_size,
+            backend=kind,
+            version=wire.VERSION,
+            host=host,
+            machine=cards.machine(),
+            processes=cards.process_space(),
+            pid=os.getpid(),
+        )
 
     def _undo(self) -> None:
         if self._agent is not None:
-            with contextlib.suppress(
-                Exception
-            ):  # A backend's second failure must not hide the first.
+            # A backend's second failure must not hide the first.
+            with contextlib.suppress(Exception):
                 self._agent.close()
 
 

@@ -19,7 +19,12 @@ class Place:
     """None in a dynamic group."""
     path: str | None = None
     master: tuple[str, int] | None = None
-    hosts_store: bool = False
+    rank_0_hosts: bool = False
+    """Whether the store lives in rank 0, and not in a file or in torchrun's agent."""
+
+    @property
+    def hosts_store(self) -> bool:
+        return self.rank_0_hosts and self.rank == 0
 
 
 def _integer(name: str, value: object) -> int:
@@ -60,8 +65,8 @@ def locate(url: str, rank: int, world_size: int | None) -> Place:
         return Place(url, rank, world_size)
     if not host or not (0 if world_size == 1 else 1) <= port < 65536:
         raise InitError(f"{url}: expected a host and a port from 1 to 65535, found {host}:{port}")
-    hosts = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    return Place(url, rank, world_size, master=(host.strip("[]"), port), hosts_store=hosts)
+    hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    return Place(url, rank, world_size, master=(host.strip("[]"), port), rank_0_hosts=hosts)
 
 
 def resolve(host: str) -> str:

@@ -246,10 +246,10 @@ def _discover(
         batches: dict[Contact, list[int]] = {}
         for sender, link in found:
             batches.setdefault(sender, []).append(abs(link))
-        if not wanted and len(batches) == 1 and found[0][0] is not me:
-            if len(found) <= 64 and all(link < 0 for _, link in found):
-                wanted.update(batches)
-                return found[0][0]
+        only = not wanted and len(batches) == 1 and me not in batches
+        if only and all(link < 0 for _, link in found):
+            wanted.update(batches)
+            return found[0][0]
         found = [(o.sender, o.link) for o in part.reach((), batches.pop(me, ()))]
         for to, numbers in batches.items():
             wanted.setdefault(to, []).extend(numbers)
@@ -259,9 +259,9 @@ def _discover(
         else:
             answers = wait_all([agent.start(*question, plain=True) for question in questions])
         for key, name, link in itertools.chain(*answers):
-            if (sender := agent.peers.live.get(key)) is None:
+            if (upstream := agent.peers.live.get(key)) is None:
                 raise PeerLostError(f"worker {name!r} is lost, and backward needs it", name)
-            found.append((sender, link))
+            found.append((upstream, link))
     return None
 
 

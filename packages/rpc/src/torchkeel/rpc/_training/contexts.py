@@ -97,10 +97,11 @@ class Contexts:
         self._watches_ddp = False
 
     def open(self) -> Context:
-        me = self._agent.me.key
-        context_id = (me >> 32 << 32) + next(self._serials)
+        # Unique among the living by the rank, and among a rank's lives by the random start.
+        me = self._agent.me
+        context_id = (me.peer.rank << 48) + (me.key + next(self._serials)) % (1 << 48)
         with self._lock:
-            return self._add(context_id, me)
+            return self._add(context_id, me.key)
 
     def _add(self, context_id: int, creator: int) -> Context:
         if not self._watches_ddp:

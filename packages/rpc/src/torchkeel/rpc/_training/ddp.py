@@ -1,8 +1,8 @@
 """DistributedDataParallel inside a context.
 
 DDP averages `.grad` from hooks that only an ordinary backward fires. Gradients of a context never
-reach `.grad`, so they are averaged here, after the pass. torch keeps no list of DDP modules, so from
-a worker's first context until its shutdown, their `forward` is wrapped to note them.
+reach `.grad`, so they are averaged here, after the pass. torch keeps no list of DDP modules, so
+from a worker's first context until its shutdown, their `forward` is wrapped to note them.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from torchkeel.rpc import _upstream
+
 _lock = threading.Lock()
 _watchers = 0
 _original: Any = None
@@ -29,20 +31,24 @@ def watch(replicas: Callable[[], list[Any] | None]) -> None:
         _watchers += 1
         if _watchers > 1:
             return
-        original = _original = DistributedDataParallel.forward
+        original: Any = DistributedDataParallel.forward
+        _original = original
 
         @functools.wraps(original)
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
             noted = replicas()
-            if noted is None or not (torch.is_grad_enabled() and self.require_backward_grad_sync):
+            if noted is None or not torch.is_grad_enabled():
                 return original(self, *args, **kwargs)
-            if self not in noted:
+            syncs = self.require_backward_grad_sync
+            if syncs and self not in noted:
                 noted.append(self)
+            elif not syncs and self in noted:
+                noted.remove(self)
             try:
-                with self.no_sync():
+                with self.no_sync(), _upstream.static_graph_asleep(self):
                     return original(self, *args, **kwargs)
             finally:
-                self.require_forward_param_sync = True  # Buffers are still broadcast.
+                self.require_forward_param_sync = syncs  # Buffers are still broadcast.
 
         DistributedDataParallel.forward = forward  # type: ignore[method-assign]
 

@@ -92,11 +92,7 @@ class Linker:
         if not self._grad or context.closed:
             return None
         link = context.tick()
-        if torch.is_grad_enabled():
-            handle = Send.apply(tensor, link)
-        else:
-            with torch.enable_grad():
-                handle = Send.apply(tensor, link)
+        handle = _record(Send, tensor, link)
         _upstream.set_priority(handle.grad_fn, link)
         context.sends[link] = (handle, self._other)
         # If nothing has come in yet, nothing can lie upstream on another worker.
@@ -109,7 +105,13 @@ class Linker:
         if leaf:
             context.received_leaves[tensor] = origin
             return tensor
-        if torch.is_grad_enabled():
-            return Receive.apply(context.anchor, [tensor], origin)  # type: ignore[no-any-return]
+        return _record(Receive, context.anchor, [tensor], origin)
+
+
+def _record(function: Any, *args: object) -> Tensor:
+    """The call's grad mode counts, and not that of the thread which happens to pickle."""
+    if not torch.is_grad_enabled():
         with torch.enable_grad():
-            return Receive.apply(context.anchor, [tensor], origin)  # type: ignore[no-any-return]
+            return _record(function, *args)
+    result: Tensor = function.apply(*args)
+    return result

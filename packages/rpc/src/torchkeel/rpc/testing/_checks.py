@@ -145,7 +145,7 @@ def _die(signal_number: int) -> None:
     if current.agent().backend.in_process:
         current.agent().close(linger=0)
     else:
-        os.kill(os.getpid(), signal_number)
+        signal.raise_signal(signal_number)
 
 
 @_check("every rank reaches every rank")

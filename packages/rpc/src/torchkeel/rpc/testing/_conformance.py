@@ -52,7 +52,8 @@ def check_backend(
     """
     name = _registry.canonical(name)
     order = (name, _registry.load(name), dict(backend_options or {}))
-    packed = cloudpickle.dumps((*order, _options.seconds("timeout", timeout) or float("inf")))
+    seconds = _options.seconds("timeout", timeout) or float("inf")
+    packed = cloudpickle.dumps((*order, seconds))  # type: ignore[no-untyped-call]
     reading, writing = os.pipe()
     argv = [sys.executable, "-m", f"{__package__}._runner", str(writing)]
     results = []

@@ -83,7 +83,7 @@ class Memory:
     def share(
         self, peer: int, parts: Sequence[bytes | bytearray | memoryview]
     ) -> tuple[int, int] | None:
-        """Copy parts into a segment. Returns its number and a descriptor for the caller to close."""
+        """Copy parts into a segment. Returns its number, and a descriptor to close."""
         size = ALIGN + sum(padded(len(part)) for part in parts)
         try:
             with self._lock:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import collections
 import contextlib
+import errno
 import itertools
 import math
 import os
@@ -136,8 +137,11 @@ class Stream:
                     plain = itertools.takewhile(lambda entry: entry[1] is None, rest)
                     rights = [] if descriptor is None else _rights(descriptor)
                     sent = self.sock.sendmsg([first, *(p for p, _ in plain)], rights, _SEND)
-            except _WOULD_BLOCK:
-                return
+            except OSError as error:
+                # The second: this user has too many descriptors under way, for the moment.
+                if isinstance(error, _WOULD_BLOCK) or error.errno == errno.ETOOMANYREFS:
+                    return
+                raise
             if descriptor is not None:
                 os.close(descriptor)
             while backlog and sent >= len(backlog[0][0]):

@@ -1,0 +1,86 @@
+"""The default backend, with authentication and deadlines on, in turns with torch's TensorPipe.
+
+Each round starts fresh processes on loopback, with one torch thread each, and takes the median of
+many calls; TensorPipe has its default options. The raw socket is one byte there and back on a Unix
+socket. Asynchronous calls go in bursts of 1,000. The parameter server holds a 32-64-10 perceptron;
+the two-stage model has four layers 512 wide, and four micro-batches of 32. Both must reach
+TensorPipe's losses. For the world sizes, each worker calls its neighbour ten times.
+"""
+
+import statistics
+from collections.abc import Iterator
+
+import torch
+
+from benchmarks import _rpc_work as work
+from benchmarks._rpc_work import OURS, TCP, TORCH
+from benchmarks.measure import Figure, in_turns
+from integration_tests.harness import run_ranks
+
+ROUNDS = 5
+RAW = "raw socket"
+
+
+def run(body, world_size, *args):
+    env = {"TORCHKEEL_RPC_KEY": "a key for benchmarks, long enough to need no stretching"}
+    return run_ranks(body, world_size, *args, process_group=False, env=env, timeout=300)
+
+
+def calls(rounds: int = ROUNDS) -> Iterator[Figure]:
+    contenders = {
+        name: lambda name=name: run(work.calls, 2, name)[0] for name in (OURS, TCP, TORCH)
+    }
+    contenders[RAW] = lambda: run(lambda rank: work.raw_socket(), 1)[0]
+    found = in_turns(contenders, rounds)
+
+    def figure(title, key, unit, target, scale=1):
+        rows = {n: [r[key] * scale for r in rs] for n, rs in found.items() if key in rs[0]}
+        return Figure(title, unit, rows, TORCH, target, higher_is_better=key == "async")
+
+    yield figure("Empty synchronous call", "empty", "µs", 5)
+    yield figure("Empty synchronous call, 99th percentile", "p99", "µs", None)
+    yield figure("Asynchronous calls", "async", "calls/s", 4)
+    yield figure("Echo of a 4 KB tensor", "4 KB", "µs", 4)
+    yield figure("Echo of a 1 MB tensor", "1 MB", "µs", 2)
+    yield figure("Echo of a 64 MB tensor", "64 MB", "ms", 3.5, 1e-3)
+
+
+def crowd(rounds: int = 3) -> Iterator[Figure]:
+    contenders = {name: lambda name=name: sum(run(work.crowd, 5, name)) for name in (OURS, TORCH)}
+    title = "16 callers in 4 processes on one server"
+    yield Figure(title, "calls/s", in_turns(contenders, rounds), TORCH, higher_is_better=True)
+
+
+def training(rounds: int = 3) -> Iterator[Figure]:
+    for title, two_stages, target in (
+        ("Parameter-server step", False, 2),
+        ("Two-stage model step", True, 1),
+    ):
+        curves = []
+
+        def step_time(name, two_stages=two_stages, curves=curves):
+            milliseconds, losses = run(work.train, 2 + two_stages, name, two_stages)[0]
+            curves.append(losses)
+            torch.testing.assert_close(losses, curves[0], rtol=1e-3, atol=1e-4)
+            return milliseconds
+
+        contenders = {name: lambda name=name: step_time(name) for name in (OURS, TORCH)}
+        yield Figure(title, "ms", in_turns(contenders, rounds), TORCH, target)
+
+
+def footprint() -> Iterator[Figure]:
+    idle = {name: run(work.idle, 2, name) for name in (OURS, TORCH)}
+    yield Figure("CPU use of an idle worker", "% of a core", idle, target=0.1)
+    for world_size in (8, 80):
+        columns = zip(*run(work.ring, world_size), strict=True)
+        rows = (("CPU time to start", "ms"), ("Threads", "threads"), ("Descriptors", "descriptors"))
+        for (title, unit), values in zip(rows, columns, strict=True):
+            samples = {OURS: [statistics.median(values)]}
+            yield Figure(f"{title} per worker, of {world_size} workers", unit, samples)
+
+
+def figures() -> Iterator[Figure]:
+    yield from calls()
+    yield from crowd()
+    yield from training()
+    yield from footprint()

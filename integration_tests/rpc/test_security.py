@@ -1,0 +1,181 @@
+"""Strangers at the ports that these tests' own workers opened on loopback."""
+
+import contextlib
+import json
+import os
+import pickle
+import random
+import socket
+import stat
+from pathlib import Path
+
+import pytest
+import torch
+import trustme
+
+from integration_tests.harness import wait_until
+from integration_tests.rpc.helper import echo, holdings, init, meet, open_a_lane, run, whoami
+from torchkeel import rpc
+from torchkeel.rpc._backends.socket import doors, frames, handshake
+from torchkeel.rpc._core import current, wire
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def connect(peer):
+    address = json.loads(peer.address)
+    return socket.create_connection((address["host"], address["port"]), timeout=60)
+
+
+def is_dropped(sock):
+    with sock, contextlib.suppress(ConnectionError):
+        while sock.recv(4096):
+            pass
+    return True
+
+
+def shake(sock, key, me, peer):
+    try:
+        next(handshake.dial(sock, key, me, peer.incarnation, handshake.LANE))
+    except StopIteration as finished:
+        return finished.value
+    raise AssertionError("a blocking socket never has to wait")
+
+
+def test_strangers_are_dropped_run_nothing_and_disturb_no_call():
+    def body(rank):
+        init(rank)
+        if rank.index == 0:
+            agent = current.agent()
+            peer, marker = agent.peers.find(1).peer, rank.directory / "unpickled"
+            call = wire.HEADER.pack(wire.CALL, agent.me.key, 1, 0) + pickle.dumps(Touch(marker))
+            rpc.rpc_sync(1, whoami)
+            before = rpc.rpc_sync(1, holdings)
+            silent = [connect(peer) for _ in range(doors.MAX_STRANGERS + 50)]
+            during = rpc.rpc_sync(1, holdings)
+            assert during["descriptors"] <= before["descriptors"] + doors.MAX_STRANGERS + 2
+            assert during["threads"] <= before["threads"] + 4
+            for junk in (random.Random(0).randbytes(5000), b"\xff" * 99, *frames.encode([call])):
+                (sock := connect(peer)).sendall(junk)
+                assert is_dropped(sock)
+            with connect(peer) as sock, pytest.raises(handshake.Impostor):
+                shake(sock, bytes(32), agent.me.key, peer)
+            sock = connect(peer)
+            assert shake(sock, agent.backend.config.key, 5, peer) == handshake.WELCOME
+            sock.sendall(frames.PREFIX.pack(0, 0, 1 << 60))
+            assert is_dropped(sock)
+            assert all(map(is_dropped, silent))
+            assert rpc.rpc_sync(1, whoami) == "w1"
+            assert not marker.exists()
+        rpc.shutdown()
+
+    run(body, 2)
+
+
+def test_a_listener_without_the_key_or_a_replayed_proof_is_refused():
+    def converse(*sides):
+        pending = list(sides)
+        while pending:
+            side = pending.pop(0)
+            with contextlib.suppress(StopIteration):
+                next(side)
+                pending.append(side)
+
+    def pair():
+        ends = socket.socketpair()
+        for end in ends:
+            stack.enter_context(end).setblocking(False)
+        return ends
+
+    def listener(sock):
+        return handshake.listen(sock, b"key", 2, b"", lambda *_: handshake.WELCOME)
+
+    with contextlib.ExitStack() as stack:
+        near, far = pair()
+        far.send(handshake.MAGIC + bytes(32) + bytes([handshake.WELCOME]) + bytes(32))
+        with pytest.raises(handshake.Impostor):
+            converse(handshake.dial(near, b"key", 1, 2, handshake.LINK))
+        overheard = far.recv(4096)
+        near, far = pair()
+        near.send(overheard)
+        with pytest.raises(handshake.Impostor):
+            converse(listener(far))
+        near, far = pair()
+        converse(listener(far), handshake.dial(near, b"key", 1, 2, handshake.LINK))
+
+
+def test_the_store_has_no_key_and_local_things_are_the_users_alone():
+    def body(rank):
+        init(rank)
+        kept = rpc.rpc_sync(1 - rank.index, echo, (torch.ones(1 << 18),))
+        store = (rank.directory / "store.rendezvous").read_bytes()
+        key = current.agent().backend.config.key
+        for secret in (key, key.hex().encode(), os.environ["TORCHKEEL_RPC_KEY"].encode()):
+            assert secret not in store
+        links = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
+        segments = [path for path in links if "memfd:torchkeel" in str(path.readlink())]
+        sockets = list(rank.directory.glob("tmp/*.sock"))
+        assert (len(sockets), bool(segments), kept.sum()) == (2, True, 1 << 18)
+        assert {stat.S_IMODE(path.stat().st_mode) for path in segments + sockets} == {0o600}
+        meet(rank, "looked")
+        rpc.shutdown()
+
+    run(body, 2)
+
+
+def test_a_forged_gloo_message_is_not_unpickled():
+    def body(rank):
+        init(rank, "process_group")
+        marker = rank.directory / "unpickled"
+        meet(rank, "started")
+        if rank.index == 0:
+            current.agent().backend._mac = lambda *_: bytes(32)
+            rpc.rpc_async(1, echo, (Touch(marker),))
+        else:
+            wait_until(lambda: len(rpc.list_workers()) == 1, "the forger to be dropped")
+            with pytest.raises(rpc.PeerLostError, match="failed authentication"):
+                rpc.rpc_sync(0, whoami)
+        meet(rank, "done")
+        rpc.shutdown(graceful=False)
+        return marker.exists()
+
+    assert run(body, 2) == [False, False]
+
+
+def tls(folder, name, signer, trusted=None):
+    signer.issue_cert("worker.test").private_key_and_cert_chain_pem.write_to_path(folder / name)
+    (trusted or signer).cert_pem.write_to_path(folder / f"{name}.ca")
+    return {"transport": "tcp", "tls_cert": folder / name, "tls_ca": folder / f"{name}.ca"}
+
+
+def test_tls_carries_calls_and_a_wrong_set_up_is_named(tmp_path):
+    ours, theirs = trustme.CA(), trustme.CA()
+    good = [tls(tmp_path, f"good{index}", ours) for index in range(2)]
+    unsigned, foreign = tls(tmp_path, "unsigned", theirs, ours), tls(tmp_path, "foreign", theirs)
+
+    def body(rank):
+        for options, text in (({}, "uses TLS"), (unsigned, "cannot use the certificate")):
+            with pytest.raises(rpc.InitError, match=text):
+                init(rank, backend_options=options if rank.index else good[0])
+        init(rank, backend_options=good[rank.index])
+        other, tensor = 1 - rank.index, torch.rand(1 << 21)
+        open_a_lane(other)
+        futures = [rpc.rpc_async(other, echo, (value,)) for value in [tensor, *range(200)]]
+        assert torch.equal(rpc.rpc_sync(other, echo, (tensor,)), futures[0].wait())
+        assert torch.futures.wait_all(futures[1:]) == list(range(200))
+        assert {s.sock.version() for s in current.agent().backend._links} == {"TLSv1.3"}
+        meet(rank, "looked")
+        rpc.shutdown()
+        init(rank, backend_options=foreign if rank.index else good[0])
+        with pytest.raises(rpc.PeerLostError, match="authentication failed"):
+            rpc.rpc_sync(other, whoami)
+        meet(rank, "refused")
+        rpc.shutdown()
+
+    run(body, 2)

@@ -1,0 +1,113 @@
+import contextlib
+import os
+import signal
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from integration_tests.rpc.helper import init, run, start
+from torchkeel import rpc
+from torchkeel.rpc import autograd
+
+
+class Model(nn.Module):
+    def __init__(self, branches):
+        super().__init__()
+        torch.manual_seed(0)
+        self.rows, self.dense = nn.Embedding(5, 3, sparse=not branches), nn.Linear(3, 3)
+        self.sometimes = nn.ModuleList(nn.Linear(3, 3) for _ in range(branches))
+
+    def forward(self, x, index):
+        y = self.dense(x) * self.rows(torch.tensor([index]))
+        return self.sometimes[0](y) if self.sometimes and index else y
+
+
+def test_ddp_gives_the_gradients_in_a_context_that_it_gives_outside():
+    def body(rank, settings):
+        x = torch.full((2, 3), rank.index + 1.0, requires_grad=True)
+        branches = 2 if settings.get("find_unused_parameters") else 0
+        ours, theirs = (DistributedDataParallel(Model(branches), **settings) for _ in range(2))
+        for _ in range(2):
+            theirs.zero_grad()
+            with autograd.context() as context_id:
+                for sync in (False, True):
+                    with contextlib.nullcontext() if sync else ours.no_sync():
+                        y = ours(rpc.rpc_sync(1 - rank.index, torch.sin, (x,)), rank.index)
+                        autograd.backward(context_id, [y.square().sum()])
+                found = autograd.get_gradients(context_id)
+            for sync in (False, True):
+                with contextlib.nullcontext() if sync else theirs.no_sync():
+                    theirs(x.sin(), rank.index).square().sum().backward()
+            for mine, reference in zip(ours.parameters(), theirs.parameters(), strict=True):
+                assert mine.grad is None
+                assert (mine in found) == (reference.grad is not None)
+                if mine in found:
+                    torch.testing.assert_close(found[mine].to_dense(), reference.grad.to_dense())
+
+    def each(rank):
+        forward = DistributedDataParallel.forward
+        init(rank)
+        for settings in ({}, {"find_unused_parameters": True}, {"gradient_as_bucket_view": True}):
+            body(rank, settings)
+        rpc.shutdown()
+        assert DistributedDataParallel.forward is forward
+
+    run(each, 2, process_group=True)
+
+
+def test_ddp_with_a_static_graph_averages_too():
+    def body(rank):
+        init(rank)
+        model = DistributedDataParallel(nn.Linear(1, 1, bias=False), static_graph=True)
+        for _ in range(3):
+            with autograd.context() as context_id:
+                autograd.backward(context_id, [model(torch.tensor([rank.index + 1.0])).sum()])
+                assert autograd.get_gradients(context_id)[model.module.weight] == 1.5
+        rpc.shutdown()
+
+    run(body, 2, process_group=True)
+
+
+def dies_in_backward(tensor):
+    result = tensor * 2
+    result.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    return result
+
+
+@pytest.mark.parametrize("backend", ["socket", "process_group"])
+def test_a_worker_killed_in_backward_is_named_and_the_rest_train_on(backend):
+    def body(rank):
+        init(rank, backend, rpc_timeout=0)
+        if rank.index == 0:
+            x = torch.ones(1, requires_grad=True)
+            with autograd.context() as context_id:
+                y = rpc.rpc_sync(1, rpc.rpc_sync, (2, dies_in_backward, (x,)))
+                with pytest.raises(rpc.PeerLostError, match="'w2'"):
+                    autograd.backward(context_id, [y.sum()])
+            with autograd.context() as context_id:
+                autograd.backward(context_id, [rpc.rpc_sync(1, torch.neg, (x,)).sum()])
+                assert autograd.get_gradients(context_id)[x] == -1
+        rpc.shutdown()
+
+    with start(body, 3) as job:
+        job.results([0, 1])
+
+
+def test_tensors_and_gradients_stay_on_their_devices(ranks):
+    def body(rank):
+        devices = [None, None]
+        torch.distributed.all_gather_object(devices, rank.device)
+        other = 1 - rank.index
+        init(rank, device_maps={f"w{other}": {rank.device: devices[other]}})
+        x = torch.ones(100_000, device=rank.device, requires_grad=True)
+        assert rpc.rpc_sync(other, getattr, (x, "device")) == devices[other]
+        with autograd.context() as context_id:
+            y = rpc.rpc_sync(other, torch.mul, (x, 3))
+            autograd.backward(context_id, [y.sum()])
+            assert y.device == rank.device
+            assert torch.equal(autograd.get_gradients(context_id)[x], y)
+        rpc.shutdown()
+
+    ranks.run(body, 2)
