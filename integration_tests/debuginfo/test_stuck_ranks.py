@@ -253,8 +253,8 @@ def test_a_sleeping_rank_is_named_with_its_scopes_and_stack(
     ids=lambda value: getattr(value, "__name__", None),
 )
 def test_a_sleeping_rank_is_named_in_a_program_with_no_scope(run, nodes, layout, size, culprit):
-    if layout is polled and torch.__version__ < "2.10":
-        pytest.skip("gloo's flight recorder is off")
+    if layout in (polled, torch_pipeline) and torch.__version__ < "2.10":
+        pytest.skip("gloo's flight recorder is off, and torch's pipelining aborts over gloo")
     run(layout, size, culprit, fall_asleep, scoped=False)
     settled(nodes, culprit)
 

@@ -94,6 +94,11 @@ def test_two_ranks_in_two_collectives_decide_nothing(judge):
     assert suspects(view) == []
 
 
+def test_ranks_in_backward_are_not_blamed_for_one_that_skipped_it(judge):
+    waits = [wait("possible", "backward")] * 2 + [wait("collective", "barrier", "0")]
+    assert suspects(judge(*[process(r, groups=[group(9)], wait=waits[r]) for r in range(3)])) == [2]
+
+
 def test_a_job_killed_all_at_once_accuses_nobody(judge):
     view = judge(*[process(r, state="killed", changed=1000) for r in range(3)])
     assert (view["verdict"], suspects(view)) == ("failed", [])

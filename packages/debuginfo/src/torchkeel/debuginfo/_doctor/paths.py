@@ -156,7 +156,7 @@ def ddp_hook() -> object:
     if not (dist.is_available() and dist.is_gloo_available()):
         raise UncheckedError("this torch has no gloo")
 
-    def hook(state: object, bucket: _c10d.GradBucket) -> torch.futures.Future[torch.Tensor]:  # type: ignore[name-defined]
+    def hook(state: object, bucket: _c10d.GradBucket) -> torch.futures.Future[torch.Tensor]:
         in_hook = KEY.get(None)
 
         def done(future: Any) -> Any:

@@ -94,7 +94,10 @@ class TerminationWatch:
 
     def _register(self) -> None:
         self._handler = signal.getsignal(signal.SIGTERM)
-        faulthandler.register(signal.SIGTERM, self._descriptor, all_threads=False, chain=True)
+        # The signal may land on one of torch's threads, where only a dump of all writes a line.
+        # But that reads running threads unlocked, so spare a process that means to live on.
+        doomed = self._handler == signal.SIG_DFL
+        faulthandler.register(signal.SIGTERM, self._descriptor, all_threads=doomed, chain=True)
 
     def stay_in_front(self) -> None:
         """Trainers install a handler later, in place of ours."""

@@ -189,7 +189,7 @@ def _scopes(name: str, raw: Mapping[str, Any]) -> Scopes:
 
 def from_json(raw: Mapping[str, Any]) -> Process:
     """Raises one of `MALFORMED`. Unknown keys are ignored, so that the format can grow."""
-    fields = (
+    fields: tuple[Any, ...] = (
         *_fields(raw, _SCALARS),
         _scopes("", raw),
         [_scopes(thread["name"], thread) for thread in raw["threads"]],

@@ -147,8 +147,9 @@ def _kernel_state(pid: int) -> str:
 
 def _signal_stack(data: bytes) -> list[str]:
     """Where SIGTERM found the process: true even of one that held the GIL."""
-    text = data[_layout.SIGNAL :].partition(b"\0")[0].decode(errors="replace")
-    last = text.rpartition("Stack (most recent call first):")[2]
+    dump, complete, _ = data[_layout.SIGNAL :].partition(b"\0")
+    # The main thread comes last.
+    last = dump.decode(errors="replace").rpartition("most recent call first")[2] if complete else ""
     return [f"{file}:{line} in {name}" for file, line, name in _SIGNAL_FRAME.findall(last)][::-1]
 
 

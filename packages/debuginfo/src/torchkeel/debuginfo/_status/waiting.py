@@ -52,6 +52,7 @@ class Waits:
             if (collective := self._collective_of(rank)) is not None:
                 self._inside[collective.key].add(rank)
         self._lowest = {key: min(counts.values()) for key, counts in self._counts.items()}
+        self._highest = {key: max(counts.values()) for key, counts in self._counts.items()}
         self._certain = {r for r, p in ranks.items() if p.wait and p.wait.kind != "possible"}
         self._anyone_blocked = any(p.wait for p in ranks.values())
         self._perhaps = {r for r in ranks.keys() - self._certain if self._may_wait(ranks[r])}
@@ -75,7 +76,14 @@ class Waits:
         ahead = any(self._is_ahead(rank, g) for g in process.groups if g.key not in self._sends)
         if process.wait and process.unfinished_collective is not None:
             return process.unfinished_collective
-        return ahead
+        # Perhaps blocked, and behind nobody: it cannot be what holds up a collective.
+        return ahead or (process.wait is not None and self._is_level(rank))
+
+    def _is_level(self, rank: int) -> bool:
+        return all(
+            group.key not in self._sends and group.count == self._highest.get(group.key)
+            for group in self._ranks[rank].groups
+        )
 
     def _is_ahead(self, rank: int, group: Group) -> bool:
         count = self._counts[group.key].get(rank)
