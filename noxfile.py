@@ -83,6 +83,11 @@ def run(session: nox.Session, tool: str, *args: str) -> None:
     session.run(str(scripts / tool), *args, env={"PATH": path}, external=True)
 
 
+def add(session: nox.Session, group: str) -> None:
+    """Add a dependency group that few sessions need to the shared environment."""
+    run(session, "python", "-m", "pip", "install", "--quiet", *requirements("torch", group))
+
+
 @nox.session(reuse_venv=True)
 def env(session: nox.Session) -> None:
     """Make or update the shared environment, .nox/env."""
@@ -120,6 +125,7 @@ def types(session: nox.Session) -> None:
 @nox.session(python=False, requires=["env"])
 def bench(session: nox.Session) -> None:
     """Run the benchmarks beside their peers. See `-- --help`."""
+    add(session, "bench")
     run(session, "python", "-m", "benchmarks", *session.posargs)
 
 

@@ -1,11 +1,13 @@
-"""Resharding is timed on the states of real loaders with 8 workers, and its memory is the peak
-that `tracemalloc` sees. A resume is timed from building the loader to its first batch, at 90% of
-an epoch. Steady rates use batches of 32 rows, each a tensor of 128 token ids made on the fly. The
-5 GB checkpoint is one `torch.save` file, resharded by the command, whose peak of anonymous memory
-is sampled from outside and includes importing torch. Grain is compared where it is installed
-(`nox -s bench` installs it).
+"""Resharding is timed on the states of real loaders with 8 workers, and its memory is the peak that
+`tracemalloc` sees. A resume is timed from building the loader to its first batch, at 90% of an
+epoch. Steady rates use batches of 32 rows, each a JSON line of 128 token ids decoded into a tensor,
+or else bare integers, the worst case for any overhead. The 5 GB checkpoint is one `torch.save`
+file, resharded by the command, whose peak of anonymous memory is sampled from outside and includes
+importing torch. Grain is compared with its default read options, and also with its prefetching
+turned off.
 """
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -29,8 +31,11 @@ from torchkeel.state import ElasticSampler, ElasticStream, load, reshard, resume
 BATCH = 32
 
 
+LINE = json.dumps(list(range(1000, 1127)))[1:]
+
+
 def row(index: int) -> torch.Tensor:
-    return torch.arange(index, index + 128)
+    return torch.tensor(json.loads(f"[{index}, {LINE}"))
 
 
 class Rows(Dataset):
@@ -61,6 +66,13 @@ class StreamedRows(StatelessRows):
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.at = state["at"]
+
+
+class Integers(StreamedRows):
+    def __iter__(self) -> Iterator[int]:
+        while True:
+            self.at += 1
+            yield self.at
 
 
 def peak_megabytes(work: Callable[[], object]) -> float:
@@ -143,8 +155,9 @@ def resuming() -> Iterator[Figure]:
     ours = at_90_percent(10**9, "indexed")
     # The orders differ, so only the batches' sizes can be compared.
     contenders = {"ours": lambda: len(ours()), **grain_resume(10**9)}
-    peer = ("Grain", 1) if "Grain" in contenders else ()
-    yield Figure('Resume at 90% of 10^9, order="indexed"', "ms", timed(contenders, 9, 1000), *peer)
+    yield Figure(
+        'Resume at 90% of 10^9, order="indexed"', "ms", timed(contenders, 9, 1000), "Grain", 1
+    )
     sizes = {
         "10^9": ours,
         "10^6": at_90_percent(10**6, "indexed"),
@@ -156,23 +169,23 @@ def resuming() -> Iterator[Figure]:
 
 
 def grain_resume(size: int) -> dict[str, Callable[[], int]]:
-    try:
-        import grain
-    except ImportError:
-        return {}
+    import grain
 
-    def first_batch() -> int:
+    def first_batch(options: Any) -> int:
         dataset = grain.MapDataset.range(size).shuffle(0)[::8].batch(BATCH)
-        batches = iter(dataset.to_iter_dataset(grain.ReadOptions(0, 0)))
+        batches = iter(dataset.to_iter_dataset(options))
         batches.set_state({**batches.get_state(), "next_index": len(dataset) * 9 // 10})
         return len(next(batches))
 
-    return {"Grain": first_batch}
+    return {
+        "Grain": partial(first_batch, None),
+        "Grain without prefetching": partial(first_batch, grain.ReadOptions(0, 0)),
+    }
 
 
 def rate(build: Callable[[], StatefulDataLoader], batches: int) -> float:
     iterator = iter(build())
-    for _ in islice(iterator, 200):
+    for _ in islice(iterator, 50):
         pass
     start = time.perf_counter()
     count = sum(len(batch) for batch in islice(iterator, batches))
@@ -193,7 +206,7 @@ def steady() -> Iterator[Figure]:
         return StatefulDataLoader(StreamedRows(0, 1), BATCH, num_workers=workers)
 
     def compare(work: str, workers: int, ours: Any, stock: Any, target: float | None) -> Figure:
-        batches = 600 if workers else 2500
+        batches = 300 if workers else 800
         builds = {"ours": partial(ours, workers), "torchdata": partial(stock, workers)}
         samples = in_turns({name: partial(rate, b, batches) for name, b in builds.items()}, 7)
         return Figure(work, "rows/s", samples, "torchdata", target, higher_is_better=True)
@@ -202,6 +215,16 @@ def steady() -> Iterator[Figure]:
         ours, stock = partial(sampled, ElasticSampler), partial(sampled, StatefulDistributedSampler)
         yield compare(f"ElasticSampler, {where}", workers, ours, stock, 0.9)
         yield compare(f"ElasticStream, {where}", workers, stream, stock_stream, 0.9)
+    integers = {
+        "ours": partial(ElasticStream, Integers, rank=0, world_size=1),
+        "torchdata": partial(Integers, 0, 1),
+    }
+    rates = {
+        name: partial(rate, lambda make=make: StatefulDataLoader(make(), BATCH), 10_000)
+        for name, make in integers.items()
+    }
+    work = "ElasticStream, bare integers"
+    yield Figure(work, "rows/s", in_turns(rates, 7), "torchdata", 0.9, higher_is_better=True)
     for work, world_size, streams, target in (
         ("4 streams on one consumer", 1, 4, 0.9),
         ("4 streams on 3 consumers, which share two", 3, 4, 0.9),
@@ -214,7 +237,7 @@ def steady() -> Iterator[Figure]:
 
 def replaying() -> Iterator[Figure]:
     def first_batch(make: Any) -> Callable[[], list[int]]:
-        state = state_after(100_000 // BATCH, StatefulDataLoader(make(0, 1), BATCH))
+        state = state_after(32_000 // BATCH, StatefulDataLoader(make(0, 1), BATCH))
 
         def work() -> list[int]:
             loader = StatefulDataLoader(ElasticStream(make, rank=0, world_size=1), BATCH)
@@ -224,7 +247,7 @@ def replaying() -> Iterator[Figure]:
         return work
 
     contenders = {"ours": first_batch(StatelessRows), "with a state": first_batch(StreamedRows)}
-    yield Figure("Resume a stream without a state at row 100,000", "ms", timed(contenders, 3, 1000))
+    yield Figure("Resume a stream without a state at row 32,000", "ms", timed(contenders, 3, 1000))
 
 
 def large_checkpoint() -> Iterator[Figure]:

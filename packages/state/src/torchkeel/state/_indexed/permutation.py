@@ -1,6 +1,7 @@
 """Orders of `range(size)`, looked up a block of positions at a time."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from torchkeel.state._values import derived_seed
 
 Order = Callable[[NDArray[np.int64]], NDArray[np.integer]]
 _ROUNDS = 8
+_WORD = 2**64 - 1
+_FEW = 16  # Below this, Python's ints are faster than an array.
 
 
 def torch_order(size: int, seed: int, epoch: int) -> Order:
@@ -26,26 +29,31 @@ def indexed_order(size: int, seed: int, epoch: int) -> Order:
     A Feistel network permutes the next power of four, and is applied again to any value that
     falls outside the dataset, which leaves a permutation of the dataset.
     """
-    half = np.uint64(max(3, -(-(size - 1).bit_length() // 2)))
-    mask = np.uint64(2 ** int(half) - 1)
-    keys = [np.uint64(derived_seed("order", seed, epoch, turn)) for turn in range(_ROUNDS)]
+    half = max(3, -(-(size - 1).bit_length() // 2))
+    mask = 2**half - 1
+    keys = [derived_seed("order", seed, epoch, turn) for turn in range(_ROUNDS)]
 
-    def permute(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    def permute(values: Any) -> Any:
+        """Of one int, or of an array of uint64."""
         left, right = values >> half, values & mask
         for key in keys:
-            mixed = (right + key) * np.uint64(0xBF58476D1CE4E5B9)
-            mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0x94D049BB133111EB)
+            mixed = (right + key) * 0xBF58476D1CE4E5B9 & _WORD
+            mixed = (mixed ^ (mixed >> 29)) * 0x94D049BB133111EB & _WORD
             # Addition rather than XOR: with XOR every round would be an even permutation.
-            left, right = right, (left + (mixed >> np.uint64(32))) & mask
-        joined: NDArray[np.uint64] = (left << half) | right
-        return joined
+            left, right = right, (left + (mixed >> 32)) & mask
+        return (left << half) | right
 
     def look_up(positions: NDArray[np.int64]) -> NDArray[np.integer]:
-        values = permute(positions.astype(np.uint64))
+        values: NDArray[np.uint64] = permute(positions.astype(np.uint64))
         outside = np.flatnonzero(values >= size)
-        while outside.size:
+        while outside.size > _FEW:
             values[outside] = permute(values[outside])
             outside = outside[values[outside] >= size]
+        for index in outside.tolist():
+            value = permute(int(values[index]))
+            while value >= size:
+                value = permute(value)
+            values[index] = value
         return values
 
     return look_up

@@ -16,7 +16,7 @@ from torchkeel.state._indexed.position import rank_length
 from torchkeel.state._model.sampler import ORDERS, ElasticPosition
 from torchkeel.state._values import Fields, brief, checked
 
-_BLOCK = 4096
+_FIRST_BLOCK, _BLOCK = 64, 4096
 
 
 class ElasticSampler(DistributedSampler[int]):
@@ -128,7 +128,8 @@ class _Cursor:
         order = make(start.size, start.seed, epoch) if start.shuffle and count else None
         while self._issued < count:
             epochs.require(epoch)
-            turns = np.arange(self._issued, min(self._issued + _BLOCK, count), dtype=np.int64)
+            stop = min(self._issued + (_BLOCK if self._issued else _FIRST_BLOCK), count)
+            turns = np.arange(self._issued, stop, dtype=np.int64)
             positions = (
                 start.position + self._sampler.rank + turns * start.world_size
             ) % start.size

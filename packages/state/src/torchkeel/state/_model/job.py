@@ -74,6 +74,8 @@ class Job:
         return replace(self, states=(state,), places=(place,), known_world_size=1)
 
     def require_same(self, problem: str, describe: Callable[[LoaderState], Hashable]) -> None:
+        if len(self.states) == 1:
+            return
         groups = defaultdict(list)
         for rank, state in enumerate(self.states):
             groups[describe(state)].append(rank)

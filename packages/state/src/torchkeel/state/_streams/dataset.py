@@ -1,5 +1,8 @@
 """`ElasticStream`, and the pass of one consumer over its shares."""
 
+import contextlib
+import gc
+import itertools
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
@@ -86,6 +89,19 @@ class ElasticStream(IterableDataset[T]):
         )
 
 
+@contextlib.contextmanager
+def _collector_paused(pause: bool) -> Iterator[None]:
+    """Rows that wait in a window would age into full collections, at a third of the rate."""
+    pause = pause and gc.isenabled()
+    try:
+        if pause:
+            gc.disable()
+        yield
+    finally:
+        if pause:
+            gc.enable()
+
+
 class _Pass:
     """Merges the shares' rows by index, then by stream, an order that needs no state of its own."""
 
@@ -128,33 +144,36 @@ class _Pass:
         epoch = stream._epoch.start()
         epoch = self._epoch = epoch if self._epoch is None else self._epoch
         recipe = Recipe(stream.make_dataset, stream.seed, epoch, stream.check_rows)
-        while True:
+        for number in itertools.count():
             # Not when loading: torchdata loads a finished state only to discard it.
             stream._epoch.require(epoch)
-            self._cursors, self._rows = self._progress()
-            self._set_block([], self._indices[:0], None, 0)
-            live = {
-                number: reader
-                for number, reader in enumerate(self._readers)
-                if reader.fill(recipe, self._cursors[number])
-            }
-            if not live:
-                return
-            horizon = min(reader.stop for reader in live.values())
-            parts = [reader.take(horizon) for reader in live.values()]
-            indices, rows = parts[0]
-            owners = np.repeat(list(live), [len(part) for _, part in parts])
-            if len(parts) > 1:
-                indices = np.concatenate([part for part, _ in parts])
-                order = indices.argsort(kind="stable")
-                joined = [row for _, part in parts for row in part]
-                rows, indices, owners = (
-                    [joined[i] for i in order.tolist()],
-                    indices[order],
-                    owners[order],
-                )
-            self._set_block(rows, indices, owners, horizon)
+            with _collector_paused(number > 0):  # The first block may follow a long replay.
+                if not self._next_block(recipe):
+                    return
             yield self._rest
+
+    def _next_block(self, recipe: Recipe) -> bool:
+        self._cursors, self._rows = self._progress()
+        self._set_block([], self._indices[:0], None, 0)
+        live = {
+            number: reader
+            for number, reader in enumerate(self._readers)
+            if reader.fill(recipe, self._cursors[number])
+        }
+        if not live:
+            return False
+        horizon = min(reader.stop for reader in live.values())
+        parts = [reader.take(horizon) for reader in live.values()]
+        indices, rows = parts[0]
+        owners = np.repeat(list(live), [len(part) for _, part in parts])
+        if len(parts) > 1:
+            indices = np.concatenate([part for part, _ in parts])
+            order = indices.argsort(kind="stable")
+            joined = list(itertools.chain.from_iterable(part for _, part in parts))
+            rows = list(map(joined.__getitem__, order.tolist()))
+            indices, owners = indices[order], owners[order]
+        self._set_block(rows, indices, owners, horizon)
+        return True
 
     def _progress(self) -> tuple[list[int], int | None]:
         """The cursors and the count of rows, given how much of the block was taken."""

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 _ITEMS = 16
-_ELEMENTS = 256
+_ELEMENTS = 64
 _DEPTH = 3
 
 
@@ -57,6 +57,6 @@ def _sample(flat: Any) -> Any:
 def _array(sample: Any) -> Iterator[bytes]:
     values = sample.tolist()
     if values and isinstance(values[0], float):
-        yield (b"%.4g" * len(values[::16])) % tuple(values[::16])
+        yield (b"%.4g" * len(values[::4])) % tuple(values[::4])
     else:
         yield repr(values).encode(errors="replace")

@@ -1,6 +1,7 @@
 """The global generators of Python, numpy and torch, as one value."""
 
 import random
+import struct
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +34,10 @@ class Rng(NamedTuple):
         """Make this the process's state, and return the one that it had."""
         before = Rng.current()
         random.setstate(self.python)
-        np.random.set_state(self.numpy)
+        inner = self.numpy["state"]
+        if isinstance(key := inner.get("key"), np.ndarray):
+            inner = {**inner, "key": key.tolist()}  # numpy reads a list four times as fast.
+        np.random.set_state({**self.numpy, "state": inner})
         torch.set_rng_state(self.torch)
         return before
 
@@ -42,7 +46,7 @@ class Rng(NamedTuple):
         version, words, gauss = self.python
         twister = self.numpy["state"]
         return [
-            [version, np.array(words, "<u4").tobytes(), gauss],
+            [version, struct.pack(f"<{len(words)}I", *words), gauss],
             [
                 twister["key"].astype("<u4").tobytes(),
                 twister["pos"],
