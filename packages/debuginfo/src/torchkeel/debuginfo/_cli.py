@@ -49,13 +49,7 @@ def _progress(files: Sequence[str]) -> Iterable[str]:
 
 
 def _report(paths: Sequence[Path], stalled_after: float, track: Track = iter) -> Report:
-    collecting = gc.isenabled()
-    gc.disable()  # It would search the records again and again, and they hold no cycles.
-    try:
-        found = collect(paths, track)
-    finally:
-        if collecting:
-            gc.enable()
+    found = collect(paths, track)
     if not found.processes:
         problems = "".join(f"; {p.path}: {p.problem}" for p in found.problems[:5])
         raise BadInputError(
@@ -161,4 +155,7 @@ def doctor(as_json: Json = False) -> None:
 
 
 def main() -> None:
+    # Records hold no cycles, and by default the collector would search thousands again and again.
+    gc.set_threshold(500_000)
+    gc.freeze()
     app(prog_name="torchkeel-debuginfo")

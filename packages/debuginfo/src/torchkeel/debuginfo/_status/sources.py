@@ -88,7 +88,7 @@ def _read_file(found: Found, path: str) -> None:
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode):
                 raise UnreadableError("foreign: not a regular file")
-            head = os.pread(descriptor, 4096, 0)
+            head = os.pread(descriptor, 1024, 0)
             if head.startswith(_layout.MAGIC):
                 process, whole = read_record(descriptor, status.st_ino)
                 found.add(process)
