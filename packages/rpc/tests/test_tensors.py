@@ -124,3 +124,10 @@ def test_other_things_arrive_too(trip):
 
 def are_one(a, b):
     return a is b
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused(trip):
+    tensor = torch.ones(100)[50:]
+    tensor.untyped_storage().resize_(0)
+    with pytest.raises(rpc.RpcError, match="freed"):
+        trip(tensor)

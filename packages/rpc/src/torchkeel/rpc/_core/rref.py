@@ -174,7 +174,7 @@ class _Proxy:
         self.__call = call
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name.startswith("_Proxy"):
+        if name.startswith("_Proxy") or name in ("__deepcopy__", "__setstate__"):
             raise AttributeError(name)
         return functools.partial(self.__call, name)
 

@@ -65,7 +65,8 @@ def _reduce_strided(tensor: torch.Tensor) -> Any:
 def _bytes(tensor: torch.Tensor, size: int) -> bytes | memoryview:
     """A copy if they are few, or else a view that keeps the tensor alive."""
     address = tensor.data_ptr()
-    if size and not address:
+    storage = tensor.untyped_storage()
+    if size and (not address or address + size > storage.data_ptr() + storage.nbytes()):
         raise RpcError("cannot send a tensor whose storage is freed or absent")
     if size < OUT_OF_BAND:
         return _ALL[address - 1 : address - 1 + size].tobytes() if size else b""

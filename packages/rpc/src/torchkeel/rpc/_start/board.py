@@ -26,6 +26,7 @@ dist: Any = torch.distributed  # Its stores are missing from its types.
 
 _hosted: dict[int, int] = {}
 """How many boards of this process serve each port."""
+_left_at: dict[int, float] = {}
 
 
 class StoreLostError(InitError):
@@ -110,6 +111,8 @@ class Board:
                 if spent:
                     dist.FileStore(path, 1)  # One that expects a single user deletes as it ends.
         self.rest()
+        if self._store is not None and self.place.master and not self.hosts:
+            _left_at[self.place.master[1]] = time.monotonic()
         self._store = None
         if self.hosts and self.place.master:
             self.hosts = False
@@ -179,6 +182,8 @@ class Board:
         return True
 
     def _connect(self, host: str, port: int) -> None:
+        # On a prompt retry, let rank 0 close its old store: torch prints a trace if it is met.
+        time.sleep(max(_left_at.pop(port, 0) + 0.2 - time.monotonic(), 0))
         # torch's own retries back off for many seconds, and overrun their timeout.
         while True:
             try:
