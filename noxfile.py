@@ -6,10 +6,13 @@ call its interpreter.
 
 from __future__ import annotations
 
+import argparse
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 if sys.version_info < (3, 11):  # noqa: UP036 - this runs on whatever `python3` is
@@ -26,6 +29,7 @@ PACKAGES = [
     "contract",
     "roles",
 ]
+PARALLEL = ["--numprocesses=auto", "--dist=worksteal"]
 
 
 def rerun_with_nox() -> None:
@@ -60,20 +64,26 @@ def requirements(*groups: str) -> tuple[str, ...]:
     return nox.project.dependency_groups(nox.project.load_toml(ROOT / "pyproject.toml"), *groups)
 
 
-def install(session: nox.Session, *groups: str) -> None:
-    """Install torch, the packages (editable) and dependency groups, unless nothing changed."""
+def install(session: nox.Session, group: str, torch: Sequence[str] | None = None) -> None:
+    """Install torch, the packages (editable) and a dependency group, unless nothing changed."""
     folders = [ROOT / "packages" / name for name in PACKAGES]
-    wanted = requirements(*groups)
+    wanted = requirements(group)
+    torch = requirements("torch") if torch is None else torch
     projects = [tomllib.loads((f / "pyproject.toml").read_text())["project"] for f in folders]
-    torch = requirements("torch")
     digest = hashlib.sha256(repr((ROOT, torch, wanted, projects)).encode()).hexdigest()
-    stamp = Path(session.virtualenv.location) / f"installed-{'-'.join(groups)}"
+    stamp = Path(session.virtualenv.location) / "installed"
     if stamp.exists() and stamp.read_text() == digest:
         return
     session.log("Installing; the first time takes a few minutes")
-    session.install(*torch)
-    session.install(*torch, *wanted, *(f"--editable={folder}" for folder in folders))
-    stamp.write_text(digest)
+    if torch:
+        session.install(*torch)
+    done = session.run_install(
+        *("python", "-m", "pip", "install", *torch, *wanted),
+        *(f"--editable={folder}" for folder in folders),
+        silent=True,
+    )
+    if done is not None:  # None under --no-install.
+        stamp.write_text(digest)
 
 
 def run(session: nox.Session, tool: str, *args: str) -> None:
@@ -88,49 +98,127 @@ def add(session: nox.Session, group: str) -> None:
     run(session, "python", "-m", "pip", "install", "--quiet", *requirements("torch", group))
 
 
+shared = nox.session(python=False, requires=["env"])
+
+
 @nox.session(reuse_venv=True)
 def env(session: nox.Session) -> None:
     """Make or update the shared environment, .nox/env."""
     install(session, "dev")
 
 
-@nox.session(python=False, requires=["env"])
+@shared
 def demo(session: nox.Session) -> None:
     """Kill a training job, and resume it on another number of ranks."""
-    run(session, "python", "docs/examples/demo.py")
+    run(session, "python", "docs/examples/demo.py", *session.posargs)
 
 
-@nox.session(python=False, requires=["env"])
+@shared
 def tests(session: nox.Session) -> None:
     """Run the unit and integration tests. Arguments after `--` go to pytest."""
-    run(session, "pytest", "--numprocesses=auto", "--dist=worksteal", *session.posargs)
+    run(session, "pytest", *PARALLEL, *session.posargs)
 
 
-@nox.session(python=False, requires=["env"])
+@shared
 def lint(session: nox.Session) -> None:
     """Check style, format and the direction of imports."""
     run(session, "ruff", "check")
     run(session, "ruff", "format", "--check")
-    run(session, "lint-imports")
-    for name in PACKAGES:
-        run(session, "lint-imports", f"packages/{name}/pyproject.toml")
+    for folder in (".", *(f"packages/{name}" for name in PACKAGES)):
+        run(session, "lint-imports", "--no-logo", f"{folder}/pyproject.toml")
 
 
-@nox.session(python=False, requires=["env"])
+@shared
 def types(session: nox.Session) -> None:
     """Check the source with mypy --strict."""
     run(session, "mypy", "--strict", *(f"--package=torchkeel.{name}" for name in PACKAGES))
 
 
-@nox.session(python=False, requires=["env"])
+@shared
+def docs(session: nox.Session) -> None:
+    """Build the manual, strictly, into build/site. `-- serve` shows it."""
+    add(session, "docs")
+    run(session, "mkdocs", *(session.posargs or ["build"]), "--strict")
+
+
+@shared
 def bench(session: nox.Session) -> None:
     """Run the benchmarks beside their peers. See `-- --help`."""
     add(session, "bench")
     run(session, "python", "-m", "benchmarks", *session.posargs)
 
 
+@shared
+def upstream(session: nox.Session) -> None:
+    """Run torch's own RPC and autograd tests, from its wheel, against torchkeel.rpc."""
+    run(session, "pytest", *PARALLEL, "-m", "upstream", *session.posargs)
+
+
+@shared
+def soak(session: nox.Session) -> None:
+    """Run the long tests: a million calls, and jobs that are killed again and again."""
+    run(session, "pytest", "-m", "soak", *session.posargs)
+
+
+@shared
+def slurm(session: nox.Session) -> None:
+    """Run jobs on a three-node Slurm in a network namespace. It needs root."""
+    run(session, "pytest", "-m", "slurm", *session.posargs)
+
+
+@shared
+def hosts(session: nox.Session) -> None:
+    """Run RPC between network namespaces, and cut their link. It needs root."""
+    run(session, "pytest", "-m", "hosts", *session.posargs)
+
+
+@nox.session(python=False, requires=["env"], name="install")
+def install_(session: nox.Session) -> None:
+    """Build each package, and run it installed outside the checkout, alone and with the others."""
+    add(session, "build")
+    run(session, "pytest", "-m", "install", *session.posargs)
+
+
 @nox.session(reuse_venv=True)
 def trainers(session: nox.Session) -> None:
     """Test against third-party trainers and datasets, in an environment of their own."""
     install(session, "trainers")
-    session.run("pytest", "--numprocesses=auto", "-m", "trainers", *session.posargs)
+    session.run("pytest", *PARALLEL, "-m", "trainers", *session.posargs)
+
+
+@nox.session(reuse_venv=True, venv_backend="micromamba|venv", tags=["matrix"])
+@nox.parametrize(("python", "torch"), [("3.11", "2.9.1"), ("3.13", "2.14.1"), ("3.12", "2.16.0")])
+def compat(session: nox.Session, torch: str) -> None:
+    """Run the tests on another Python and torch."""
+    # PyPI has only CUDA builds, of several gigabytes. conda-forge has CPU builds of older ones.
+    if session.venv_backend == "micromamba" and torch != "2.16.0":
+        session.conda_install(f"pytorch-cpu={torch}", "numpy", channel="conda-forge")
+        install(session, "test", [])
+    else:
+        install(session, "test", [f"torch=={torch}"])
+    session.run("pytest", *PARALLEL, *session.posargs)
+
+
+@nox.session(name="compat-torchx", tags=["matrix"])
+def compat_torchx(session: nox.Session) -> None:
+    """Run the tests of roles on torchx-nightly, and without torch."""
+    project = nox.project.load_toml(ROOT / "packages/roles/pyproject.toml")["project"]
+    others = [name for name in project["dependencies"] if not name.startswith("torchx")]
+    session.install("torchx-nightly", *others, *requirements("pytest"), "kubernetes")
+    session.install("--no-deps", "--editable=packages/roles")
+    session.run("pytest", "packages/roles", *session.posargs)
+
+
+@nox.session(reuse_venv=True, venv_params=["--system-site-packages"])
+def gpu(session: nox.Session) -> None:
+    """Run the GPU tests, then the benchmarks. `-- --gpus N` fails with fewer cards."""
+    parser = argparse.ArgumentParser(prog="nox -s gpu --")
+    parser.add_argument("--gpus", type=int, default=1)
+    options, for_pytest = parser.parse_known_args(session.posargs)
+    # Before gigabytes are installed for nothing.
+    if not shutil.which("nvidia-smi"):
+        session.error("found no NVIDIA driver (nvidia-smi), and this session needs a GPU")
+    # No version is named, so the runner's own torch serves, or else PyPI's CUDA build.
+    install(session, "gpu", [])
+    session.run("python", "-m", "integration_tests.harness.gpus", str(options.gpus), *for_pytest)
+    session.run("python", "-m", "benchmarks", "--out=build/gpu")

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from integration_tests.harness import (
     RankError,
     RankTimeoutError,
+    gpus,
     is_running,
     run_command,
     run_ranks,
@@ -156,3 +157,8 @@ def test_gpu_leases_are_disjoint_and_whole(tmp_path):
             pass
         with lease(1, 3, tmp_path) as second:
             assert sorted(first + second) == [0, 1, 2]
+
+
+def test_a_runner_with_too_few_cards_cannot_pass(capsys):
+    assert gpus.main(torch.cuda.device_count() + 1, []) == 1
+    assert "GPUs are asked for" in capsys.readouterr().out
