@@ -99,3 +99,31 @@ def test_a_pattern_of_many_stars_ends(tmp_path):
     rules = "*a" * 40 + "b\n" + "**/a/" * 20 + "b"
     names = {"a" * 200, "a/" * 45 + "c"}
     assert shipped(write_tree(tmp_path, dict.fromkeys(names, "") | {".gitignore": rules})) > names
+
+
+@pytest.mark.parametrize("outer", ["data/\n*.pt", "third/"])
+def test_what_a_submodule_tracks_is_shipped_whatever_the_outer_rules(tmp_path, outer):
+    write_tree(tmp_path, {".gitignore": outer, "third/data/x.py": "", "third/data/y.py": ""})
+    inner = tmp_path / "third"
+    git(tmp_path, "init", "-q")
+    git(inner, "init", "-q")
+    git(inner, "add", "data/x.py")
+    git(inner, "-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-qm", "x")
+    git(tmp_path, "add", "-f", ".gitignore", "third")
+    write_tree(inner, {"w.pt": ""})
+    for _ in range(2):
+        tracked = git(tmp_path, "ls-files", ".gitignore").split()
+        tracked += [f"third/{name}" for name in git(inner, "ls-files").split()]
+        assert shipped(tmp_path) == set(tracked)
+        git(inner, "add", "data/y.py")
+
+
+def test_a_failure_of_git_is_not_remembered(tmp_path, monkeypatch, caplog):
+    write_tree(tmp_path, {".gitignore": "*", "x.py": ""})
+    git(tmp_path, "init", "-q")
+    git(tmp_path, "add", "-f", "x.py")
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", "/nowhere")
+        assert shipped(tmp_path) == set()
+    assert "could not ask git" in caplog.text
+    assert shipped(tmp_path) == {"x.py"}

@@ -295,3 +295,27 @@ def test_gc_removes_the_least_recently_used_and_spares_the_recent(code, store):
     assert sum(path.stat().st_size for path in (store / "objects").iterdir()) == 2006
     assert gc(max_bytes=0).kept == (taken[3].digest,)
     assert read_tree(taken[3].path) == read_tree(code)
+
+
+def test_gc_works_on_a_full_disk(code, monkeypatch):
+    taken = snapshot(code)
+
+    def full(path, *_, **__):
+        number = errno.EEXIST if os.path.lexists(path) else errno.ENOSPC
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "mkdir", full)
+    assert gc(max_bytes=0, keep=0).removed == (taken.digest,)
+
+
+def test_what_a_power_loss_emptied_is_found_after_the_boot(code, store, monkeypatch):
+    damaged = snapshot(code).path / "train.py"
+    overwrite(damaged, "\0\0\0")
+    # A loss of data leaves ctime alone; here the index is made newer than the damage instead.
+    opened, source = store_module.Store(store), code.resolve()
+    saved = index.Index.load(opened, source)
+    saved.sealed = damaged.stat().st_ctime_ns + 1
+    saved.save(opened, source)
+    assert read_tree(snapshot(code).path) != CODE
+    monkeypatch.setattr(index, "boot_id", lambda: "the next boot")
+    assert read_tree(snapshot(code).path) == CODE

@@ -18,13 +18,12 @@ from pathlib import Path
 from torchkeel.roles._errors import OverrideError
 from torchkeel.roles._snapshots.build import NO_LINK, Snapshot, in_parallel, make_skeleton
 from torchkeel.roles._snapshots.index import Index, Inspection
-from torchkeel.roles._snapshots.store import JOB_MARKER, opened
+from torchkeel.roles._snapshots.store import JOB_MARKER, jobs_path, opened
 
 
 def job_folder(snapshot: Snapshot, name: str, job_dir: str | None = None) -> Path:
     """Slurm's `job_dir` if that is unused, else a new folder in it or beside the store."""
-    store = snapshot.path.parents[1]
-    parent = Path(os.environ.get("TORCHKEEL_ROLES_JOBS") or f"{store}-jobs").absolute()
+    parent = jobs_path(snapshot.path.parents[1])
     if job_dir is not None:
         parent = Path(job_dir).absolute()
         if not parent.is_dir() or not any(parent.iterdir()):

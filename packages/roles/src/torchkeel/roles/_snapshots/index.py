@@ -1,7 +1,8 @@
 """What the last snapshot of a directory learned, so that the next need not read unchanged files.
 
 Both sides go by ctime, which no program can set back. A source file is unchanged while its stat is;
-a stored file is intact while its inode has not changed since `sealed`.
+a stored file is intact while its inode has not changed since `sealed`. Nothing is flushed to the
+disk, and a power loss can empty a file without touching its inode, so a boot ends that trust.
 """
 
 import hashlib
@@ -9,6 +10,7 @@ import io
 import json
 import os
 import stat
+import time
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,7 +19,7 @@ from typing import Self
 
 from torchkeel.roles._snapshots.store import Store
 
-_VERSION = b"1"
+_VERSION = b"2"
 
 
 def object_name(sha256: str, mode: int) -> str:
@@ -40,6 +42,13 @@ def name_by_content(path: str) -> str:
         return object_name(sha256.hexdigest(), os.fstat(file.fileno()).st_mode)
 
 
+def boot_id() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:  # a needless change only costs a check of the stored files
+        return str((time.time() - time.monotonic()) // 60)
+
+
 @dataclass
 class Index:
     verdicts: dict[str, str] = field(default_factory=dict)
@@ -48,6 +57,7 @@ class Index:
     # From an object's name to the inode and size that held it at `sealed`.
     stored: dict[str, list[int]] = field(default_factory=dict)
     sealed: int = 0
+    boot: str = field(default_factory=boot_id)
 
     @classmethod
     def load(cls, store: Store, source: Path) -> Self:
@@ -56,7 +66,8 @@ class Index:
             head, _, body = _path(store, source).read_bytes().partition(b"\n")
         except FileNotFoundError:
             return cls()
-        return cls(**json.loads(body)) if head == _header(body) else cls()
+        index = cls(**json.loads(body)) if head == _header(body) else cls()
+        return index if index.boot == boot_id() else cls(index.verdicts, index.sources)
 
     def save(self, store: Store, source: Path) -> None:
         body = json.dumps(vars(self), separators=(",", ":")).encode()

@@ -1,20 +1,18 @@
 """List the files of a directory that a snapshot ships."""
 
-import functools
 import hashlib
 import os
 import stat
-import subprocess
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torchkeel.roles._errors import OverrideError, log, printable
 from torchkeel.roles._snapshots.ignore import Rules
+from torchkeel.roles._snapshots.repository import Repository, read_small
 from torchkeel.roles._snapshots.store import JOB_MARKER, STORE_MARKER
 
 MAX_FILES = 1_000_000
 MAX_DEPTH = 100
-_MAX_RULE_BYTES = 1 << 20
 
 _DEFAULTS = Rules(
     b"""\
@@ -50,6 +48,7 @@ class _Scope:
     key: str
     git: tuple[Rules, ...] = ()
     torchx: tuple[Rules, ...] = ()
+    repository: Repository | None = None
     tracked_only: bool = False
 
 
@@ -62,9 +61,12 @@ class Scan:
     files: dict[str, os.stat_result] = field(default_factory=dict)
     links: dict[str, str] = field(default_factory=dict)
     verdicts: dict[str, str] = field(default_factory=dict)
+    _guessed: bool = False
 
     def run(self) -> None:
         self._folder("", self._outer_scope(), asked=True)
+        if self._guessed:  # ask git again next time
+            self.verdicts.clear()
         folders = (
             {str(parent) for path in self.files for parent in Path(path).parents}
             if self.links
@@ -79,52 +81,16 @@ class Scan:
             ):
                 self._warn(path, f"links to {target}, which the snapshot does not hold")
 
-    @functools.cached_property
-    def _repository(self) -> Path | None:
-        return next((p for p in (self.root, *self.root.parents) if (p / ".git").exists()), None)
-
-    @functools.cached_property
-    def _tracked(self) -> set[str]:
-        """What git tracks, and the folders above it: no .gitignore applies to those."""
-        if self._repository is None or not self._git_file("index").exists():
-            return set()
-        try:
-            listed = subprocess.run(
-                ["git", "-c", "core.fsmonitor=false", "ls-files", "-z"],
-                cwd=self.root,
-                env={k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")},
-                capture_output=True,
-                check=True,
-                timeout=60,
-            ).stdout
-        except (OSError, subprocess.SubprocessError):
-            self._warn("", "could not ask git what it tracks, so .gitignore applies to every file")
-            return set()
-        tracked: set[str] = set()
-        for path in os.fsdecode(listed).split("\0"):
-            while path and path not in tracked:
-                tracked.add(path)
-                path = path.rpartition("/")[0]
-        return tracked
-
-    def _git_file(self, name: str) -> Path:
-        assert self._repository is not None
-        home = self._repository / ".git"
-        if home.is_file():  # a linked work tree or a submodule
-            home = self._repository / os.fsdecode(_read(home)).removeprefix("gitdir:").strip()
-        if name != "index" and (common := _read(home / "commondir")):
-            home /= os.fsdecode(common).strip()
-        return home / name
-
     def _outer_scope(self) -> _Scope:
         """The rules that reach the directory from higher up in its repository."""
-        top = self._repository
+        top = next((p for p in (self.root, *self.root.parents) if (p / ".git").exists()), None)
         if top is None:
             return _Scope("")
+        repository = Repository(top, self.root)
         above = [parent for parent in self.root.parents if parent.is_relative_to(top)]
-        sources = [(p / ".gitignore", p) for p in above] + [(self._git_file("info/exclude"), top)]
+        sources = [(p / ".gitignore", p) for p in above] + [(repository.file("info/exclude"), top)]
         git = tuple(
-            Rules(_read(file), prepend=os.fsencode("".join(f"{p}/" for p in parts)))
+            Rules(read_small(file), prepend=os.fsencode("".join(f"{p}/" for p in parts)))
             for file, home in sources
             for parts in [self.root.relative_to(home).parts]
         )
@@ -133,9 +99,7 @@ class Scan:
             own = replace(rules, prepend=rules.prepend.removesuffix(b"/"))
             if rules.prepend and (rule := own.match("", True)) and not rule.negated:
                 git = ()
-        index = self._git_file("index")
-        state = (info.st_ino, info.st_ctime_ns) if index.exists() and (info := index.stat()) else ()
-        return _Scope(_digest(repr((git, state))), git)
+        return _Scope(_digest(repr((git, repository.state))), git, repository=repository)
 
     def _folder(self, prefix: str, scope: _Scope, *, asked: bool) -> None:
         if prefix.count("/") > MAX_DEPTH:
@@ -177,9 +141,14 @@ class Scan:
             )
 
     def _deepened(self, scope: _Scope, prefix: str, entries: dict[str, os.DirEntry[str]]) -> _Scope:
+        if prefix and ".git" in entries:  # a submodule or a clone, which tracks its own files
+            inner = Repository(self.root / prefix, self.root / prefix, prefix)
+            rules = Rules(read_small(inner.file("info/exclude")), strip=len(prefix))
+            key = _digest(repr((scope.key, rules, inner.state)))
+            scope = replace(scope, key=key, git=(rules, *scope.git), repository=inner)
         for name in (".gitignore", ".torchxignore"):
             if name in entries:
-                rules = Rules(_read(Path(entries[name].path)), strip=len(prefix))
+                rules = Rules(read_small(Path(entries[name].path)), strip=len(prefix))
                 key = _digest(repr((scope.key, name, rules)))
                 if name == ".gitignore":
                     scope = replace(scope, key=key, git=(rules, *scope.git))
@@ -198,7 +167,10 @@ class Scan:
         git = next(filter(None, (rules.match(path, is_folder) for rules in scope.git)), None)
         if own or not (scope.tracked_only or (git and not git.negated)):
             return _IN
-        return _OUT if path not in self._tracked else _TRACKED if is_folder else _IN
+        tracked = scope.repository.tracked if scope.repository else set()
+        if tracked is None:
+            self._guessed = True
+        return _OUT if path not in (tracked or ()) else _TRACKED if is_folder else _IN
 
     def _link(self, path: str, *, asked: bool) -> None:
         link = self.root / path
@@ -218,14 +190,6 @@ class Scan:
 
     def _warn(self, path: str, message: str) -> None:
         log.warning("%s", printable(f"{self.root / path}: {message}"))
-
-
-def _read(path: Path) -> bytes:
-    if not path.is_file():
-        return b""
-    if path.stat().st_size > _MAX_RULE_BYTES:
-        raise OverrideError(f"{path}: larger than the limit of 1 MiB; use broader patterns")
-    return path.read_bytes()
 
 
 def _digest(text: str) -> str:

@@ -39,6 +39,10 @@ def store_path(store: str | os.PathLike[str] | None) -> Path:
     return Path(os.path.realpath(Path(store).expanduser()))
 
 
+def jobs_path(store: Path) -> Path:
+    return Path(os.environ.get("TORCHKEEL_ROLES_JOBS") or f"{store}-jobs").expanduser().absolute()
+
+
 def check_running(stop: threading.Event | None) -> None:
     if stop is not None and stop.is_set():
         raise OverrideError("the snapshot was cancelled")
@@ -74,13 +78,13 @@ def opened(root: Path, stop: threading.Event | None = None) -> Iterator[Store]:
         with _locked(root, stop):
             if not _check_format(root):
                 (root / STORE_MARKER).write_text(f"{FORMAT}\n")
-            shutil.rmtree(root / "work", ignore_errors=True)
             for name in ("objects", "trees", "used", "index", "work"):
                 (root / name).mkdir(exist_ok=True)
+            _empty(root / "work")
             try:
                 yield Store(root)
             finally:
-                shutil.rmtree(root / "work", ignore_errors=True)
+                _empty(root / "work")
     except OSError as error:
         remedy = "fix it, or list the file in .torchxignore"
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -95,6 +99,16 @@ def opened(root: Path, stop: threading.Event | None = None) -> Iterator[Store]:
         raise OverrideError(f"{error.filename or root}: {reason}; {remedy}") from error
 
 
+def _empty(folder: Path) -> None:
+    """The folder itself stays: on a full disk, `gc` could not make it again."""
+    with contextlib.suppress(OSError):
+        for path in folder.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink()
+
+
 def _check_format(root: Path) -> bool:
     """Whether the store is set up. Any other folder with content is refused: `gc` deletes."""
     names = {path.name for path in root.iterdir()} - {_LOCK, "lost+found"}
@@ -105,8 +119,8 @@ def _check_format(root: Path) -> bool:
                 "choose another store"
             )
         return False
-    found = (root / STORE_MARKER).read_text(errors="replace").strip()
-    if found not in (FORMAT, ""):  # empty after a kill during set-up
+    found = (root / STORE_MARKER).read_text(errors="replace").strip("\0\n\r ")
+    if found not in (FORMAT, ""):  # empty after a kill or a power loss during set-up
         raise OverrideError(
             f"{root}: expected store format {FORMAT}, found {found[:20]!r}; "
             "upgrade torchkeel-roles, or choose another store"
