@@ -135,6 +135,8 @@ def test_a_name_with_dots_or_brackets_is_matched_against_the_roles():
         ("w*.image=x", "no role matches 'w\\*'.*'trainer', 'reader'"),
         ("env.A=1", "put a role or '\\*' before the field"),
         ("trainer.num_replica=2", "did you mean 'num_replicas'"),
+        ("trainer.gpus=2", "did you mean 'resource.gpu'"),
+        ("trainer.nnodes=2", "did you mean 'num_replicas'"),
         ("trainer.resource.memmb=2", "did you mean 'memMB'"),
         ({"*": {"resource": {"gpus": 1}}}, "trainer.resource.gpus: .*did you mean 'gpu'"),
         ("trainer.num_replicas=two", "trainer.num_replicas: expected an int, found 'two'"),

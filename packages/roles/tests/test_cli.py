@@ -60,6 +60,18 @@ def test_a_dry_run_builds_no_image_and_makes_no_folder(tmp_path):
     assert not (tmp_path / "job").exists()
 
 
+@pytest.mark.parametrize("scheduler", ["local_cwd", "slurm", "kubernetes"])
+def test_a_dry_run_hides_secrets(scheduler):
+    options = KUBERNETES if scheduler == "kubernetes" else {}
+    cfg = ",".join(f"{key}={value}" for key, value in options.items())
+    sets = ["env.HF_TOKEN=s3cr3t", "env.A=shown", "args+=--password=s3cr3t"]
+    sets += ["pod.containers.0.env+={name: API_KEY, value: s3cr3t}"]
+    args = ["run", "--dryrun", f"-s={scheduler}", "-cfg", cfg, *(f"--set=t.{s}" for s in sets)]
+    out = command(*args, DDP, "--script", "t.py").stdout
+    assert "s3cr3t" not in out
+    assert all(word in out.partition("REQUEST")[2] for word in ("shown", "--password=<hidden>"))
+
+
 def test_a_component_in_a_file_may_defer_values():
     Path("comp.py").write_text('''
 from torchx import specs

@@ -224,3 +224,21 @@ def test_the_nightlys_overrides_are_adopted():
     role = apply(app, "*.image=x").roles[0]
     assert (role.image, role.max_retries, role.overrides) == ("x", 2, {})
     assert specs.macros.Values("", "", "7", "").apply(role).args == ["7"]
+
+
+def test_calls_at_the_same_time_share_one_coroutine():
+    started = threading.Barrier(3)
+
+    async def build():
+        await asyncio.sleep(0.05)
+        return "built"
+
+    app = specs.AppDef("job", [defer(specs.Role("a", ""), {"image": build()})])
+
+    def progress(place, state):
+        if state == "started":
+            started.wait(PATIENCE)
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        apps = pool.map(lambda _: apply(app, progress=progress), range(3))
+    assert [each.roles[0].image for each in apps] == ["built"] * 3

@@ -1,6 +1,7 @@
 """Judged by the dry runs of TorchX's own schedulers, which contact nothing."""
 
 import copy
+import dataclasses
 import pickle
 import re
 
@@ -155,6 +156,16 @@ def test_a_roles_own_pre_proc_still_runs_once_after_two_applies():
     assert found.cmd.count("--own") == 1
     assert found.materialize().count("--qos=x --account=y") == 2
     assert "account" not in request(first, "slurm").materialize()
+
+
+def test_a_role_made_by_replace_keeps_its_flags_and_package_through_apply(tmp_path):
+    layers = ["*.slurm.qos=x", "*.metadata.a=$$", package(write_tree(tmp_path, {"t.py": ""}))]
+    app = pickle.loads(pickle.dumps(apply(single("run"), *layers)))
+    app.roles.append(dataclasses.replace(app.roles[0], name="twin", num_replicas=2))
+    again = apply(app, "twin.slurm.account=y")
+    script = request(again, "slurm").materialize()
+    assert [script.count(text) for text in ("--qos=x", "--account=y", "store-jobs")] == [3, 2, 3]
+    assert [role.metadata for role in again.roles] == [app.roles[0].metadata] * 2
 
 
 class Recorded(KubernetesScheduler):

@@ -144,3 +144,9 @@ def test_a_snapshot_that_vanished_since_apply_is_refused(app, code):
     gc(max_bytes=0, keep=0)
     with pytest.raises(OverrideError, match="apply again"):
         run(applied)
+
+
+def test_a_machine_without_slurm_is_told_so(app, monkeypatch):
+    monkeypatch.setenv("PATH", "/nowhere")
+    with pytest.raises(OverrideError, match=r"no sbatch on PATH.*login node"):
+        run(app, scheduler="slurm")

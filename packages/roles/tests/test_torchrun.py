@@ -164,3 +164,12 @@ def test_appending_reaches_the_program_behind_a_shell():
     assert script(apply(single("sh", "-c", 'python t.py "$@"', "sh"), "*.args+=a b")) == "a b"
     with pytest.raises(OverrideError, match="which command"):
         apply(single("sh", "-c", "make && make test"), "*.args+=x")
+
+
+@pytest.mark.parametrize(
+    "flags", ["-c --", "-c -e", "-O extglob -c", "-euo pipefail -c", "-o errexit +x -Ec"]
+)
+def test_the_script_is_found_among_a_shells_options(flags):
+    app = single("bash", *flags.split(), "torchrun --nnodes 2 t.py", num_replicas=2)
+    (role,) = apply(app, "*.num_replicas=3", "*.args+=a b").roles
+    assert role.args == [*flags.split(), "torchrun --nnodes 3 t.py 'a b'"]

@@ -27,8 +27,11 @@ DEFAULT_TIMEOUT = 3600.0
 _GRACE = 2.0  # for cancelled coroutines to clean up
 _USE_ASYNC = "use `await apply_async(...)`"
 
-# A coroutine can be awaited only once, yet the app that holds it may be applied again.
-_awaited: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+# A coroutine can be awaited only once, yet the app that holds it may be applied again, also at the
+# same time. Each future gives a list of the coroutine's result, or an empty one.
+_awaited: "weakref.WeakKeyDictionary[Any, concurrent.futures.Future[list[Any]]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +83,22 @@ def in_thread(function: Callable[[], T]) -> "concurrent.futures.Future[T]":
     run = contextvars.copy_context().run
     threading.Thread(target=run, args=(call,), name="torchkeel-roles", daemon=True).start()
     return future
+
+
+async def _once(coroutine: Any) -> Any:
+    mine: concurrent.futures.Future[list[Any]] = concurrent.futures.Future()
+    mine.set_running_or_notify_cancel()  # so that no other waiter can cancel it
+    shared = _awaited.setdefault(coroutine, mine)
+    if shared is mine:
+        results = []
+        try:
+            if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
+                results.append(await coroutine)
+        finally:
+            mine.set_result(results)
+    if not (results := await asyncio.wrap_future(shared)):
+        raise Explained("this coroutine is used up; pass its function instead")
+    return results[0]
 
 
 class Resolution:
@@ -195,11 +214,7 @@ class Resolution:
             elif asyncio.isfuture(value):
                 value = await self._task(value)
             elif inspect.iscoroutine(value):
-                if value not in _awaited:
-                    if inspect.getcoroutinestate(value) != inspect.CORO_CREATED:
-                        raise Explained("this coroutine is used up; pass its function instead")
-                    _awaited[value] = await value
-                value = _awaited[value]
+                value = await _once(value)
             elif inspect.isawaitable(value):
                 value = await value
             else:

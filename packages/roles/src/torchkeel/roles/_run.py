@@ -18,10 +18,12 @@ from torchkeel.roles._errors import OverrideError, explained, log, printable, su
 from torchkeel.roles._overrides.apply import apply
 from torchkeel.roles._overrides.layers import Layer
 from torchkeel.roles._overrides.plan import discard_all
+from torchkeel.roles._requests import pod
 from torchkeel.roles._requests.patch import RequestPatch
 from torchkeel.roles._snapshots.build import Snapshot
 from torchkeel.roles._snapshots.checkout import check_out, job_folder
 from torchkeel.roles._status import interval, statuses
+from torchkeel.roles._values.secrets import hide
 
 if TYPE_CHECKING:
     from torchx.runner.api import Runner
@@ -75,6 +77,8 @@ def wait(handle: specs.AppHandle, *, timeout: float | None = None) -> specs.AppS
 
     With a `timeout`, raises `OverrideError` after so many seconds, and leaves the job running.
     """
+    with explained("expected a handle that `run` returned"):
+        specs.parse_app_handle(handle)
     runner = _runners.get(handle) or _new_runner()
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     for status in statuses(runner, handle):
@@ -146,14 +150,22 @@ class Submission:
                 )
 
     def dryrun(self, app: specs.AppDef) -> Any:
-        """The request, with no image built and no folder made."""
+        """The request to show: no image is built, no folder made, and no secret included."""
         self._place(app)
         for role in app.roles:
+            role.args, role.env, role.metadata = map(hide, (role.args, role.env, role.metadata))
             if hasattr(role, "workspace"):
                 role.workspace = None
-        return self._request(app, None)
+        dryrun_info = self._request(app, None)
+        if self.scheduler == "kubernetes":
+            pod.hide_secrets(dryrun_info.request)
+        return dryrun_info
 
     def submit(self, app: specs.AppDef) -> specs.AppHandle:
+        if self.scheduler == "slurm" and not shutil.which("sbatch"):
+            raise OverrideError(
+                "slurm: found no sbatch on PATH; submit from a login node, or load Slurm's module"
+            )
         snapshot, workspace = self._place(app)
         dryrun_info = self._request(app, workspace)
         self.request = dryrun_info.request

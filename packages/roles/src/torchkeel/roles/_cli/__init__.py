@@ -19,7 +19,7 @@ from torchkeel.roles._overrides.diff import diff
 from torchkeel.roles._overrides.layers import Layer, package
 from torchkeel.roles._run import Submission
 from torchkeel.roles._snapshots.collect import gc
-from torchkeel.roles._snapshots.store import store_path
+from torchkeel.roles._snapshots.store import jobs_path, store_path
 
 cli = typer.Typer(
     help="Override any value of a TorchX job, and package its code.",
@@ -27,6 +27,7 @@ cli = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
 )
 
 # Everything from the component's name on belongs to the component.
@@ -92,7 +93,7 @@ def run_command(
     files: Files = None,
     directory: Directory = None,
     store: StoreOption = None,
-    dryrun: Annotated[bool, Option("--dryrun", help="Print the request; submit nothing.")] = False,
+    dryrun: Annotated[bool, Option("--dryrun", help="Print the request, less secrets.")] = False,
     wait: Annotated[
         bool,
         Option("--wait", "--log", "--tee_logs", help="Stream logs; exit 1 if the job fails."),
@@ -125,7 +126,10 @@ def run_command(
             workspace = defaults.get("workspace", str(Path.cwd()))
         submission = Submission(
             runner,
-            scheduler or defaults.get("scheduler") or get_default_scheduler_name(),
+            # argparse reads `-s=slurm`, where click keeps the sign.
+            (scheduler or "").removeprefix("=")
+            or defaults.get("scheduler")
+            or get_default_scheduler_name(),
             given.get("scheduler_args", {}),
             workspace,
             parent_run_id or given.get("parent_run_id"),
@@ -159,8 +163,8 @@ def run_command(
 
 
 def _show_request(submission: Submission, app: Any, as_json: bool) -> None:
-    fields = dataclasses.asdict(app)
     request = str(submission.dryrun(app))
+    fields = dataclasses.asdict(app)
     if as_json:
         output.print_json({"scheduler": submission.scheduler, "app": fields, "request": request})
         return
@@ -223,6 +227,9 @@ def gc_command(
                 ("kept", len(done.kept), _mb(done.size_bytes)),
             ],
         )
+    jobs = jobs_path(store_path(store))
+    if jobs.is_dir() and any(jobs.iterdir()):
+        output.say(f"job folders hold your output, and are left for you to delete: {jobs}")
     if done.size_bytes > limit:
         output.say(f"warning: still above {max_size}: the rest was used within --keep {keep}")
 

@@ -39,7 +39,9 @@ def follow(submission: Submission, handle: str, app: specs.AppDef) -> specs.AppS
     deadline = time.monotonic() + _DRAIN
     for thread in threads:
         thread.join(max(deadline - time.monotonic(), 0))
-    say(f"{handle}: {state}")
+    # Slurm's own word tells a time limit from a crash.
+    plain = state == specs.AppState.SUCCEEDED or status.msg in ("", specs.NONE, state.name)
+    say(f"{handle}: {state}" if plain else f"{handle}: {state} ({status.msg})")
     return state
 
 

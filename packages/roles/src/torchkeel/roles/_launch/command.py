@@ -42,14 +42,19 @@ class Command:
     @property
     def _script_index(self) -> int | None:
         """Where `args` holds the script of `bash -c`, also behind a wrapper such as `env`."""
-        in_shell = False
-        for index, word in enumerate((self.entrypoint, *self.args[:-1])):
-            if not in_shell:
-                in_shell = PurePosixPath(word).name in _SHELLS
-            elif re.fullmatch(r"-[a-z]*c[a-z]*", word):
-                return index
-            elif not word.startswith("-") and word != "pipefail":
-                break
+        words = (self.entrypoint, *self.args)
+        shell = next((at for at, w in enumerate(words) if PurePosixPath(w).name in _SHELLS), None)
+        if shell is None:
+            return None
+        has_script = is_value = False
+        for index, word in enumerate(self.args[shell:], shell):
+            if is_value:
+                is_value = False
+            elif word.startswith(("-", "+")):
+                has_script |= bool(re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", word))
+                is_value = bool(re.fullmatch(r"[-+][a-zA-Z]*[oO][a-zA-Z]*|--(rc|init-)file", word))
+            else:
+                return index if has_script else None
         return None
 
     @property

@@ -165,6 +165,7 @@ class Plan:
         roles = [draft.finish() for draft in drafts]
         for draft, edits in zip(drafts, self.edits, strict=True):
             draft.patch.snapshot = self._snapshot or draft.patch.snapshot
+            draft.patch.anchor()
             renames = [edit for edit in edits if edit.path == ("name",)]
             if renames and sum(role.name == draft.role.name for role in roles) > 1:
                 raise renames[-1].error(f"two roles would be called {draft.role.name!r}")
@@ -187,7 +188,7 @@ async def _snapshot(package: Package) -> Snapshot:
     try:
         return await asyncio.wrap_future(_lazy.in_thread(work))
     except OverrideError as error:
-        raise _lazy.Explained(str(error)) from error
+        raise _lazy.Explained(str(error).removeprefix(f"{package.directory}: ")) from error
     finally:
         stop.set()
 

@@ -32,11 +32,19 @@ class Schema:
 
     def find(self, dotted: str) -> tuple[KeyPath, Kind]:
         head, dot, rest = dotted.partition(".")
+        if head not in self.fields and (meant := self._meant(head)):
+            raise Invalid(f"no field {head!r}; did you mean {meant!r}?")
         kind = self.fields[kinds.field_name(head, self.fields)]
         if head == "pod":
             kind = kinds.model_kind("V1Pod")
         path, kind = _descend((head,), kind, rest) if dot else ((head,), kind)
         return path, kind
+
+    def _meant(self, name: str) -> str | None:
+        """The field that a component's or torchrun's option of this name sets."""
+        nested = {n.lower(): f"resource.{n}" for n in kinds.members(self.fields["resource"])}
+        others = {"nnodes": "num_replicas", "j": "num_replicas", "h": "resource"}
+        return (nested | others).get(name.lower().replace("gpus", "gpu").replace("cpus", "cpu"))
 
 
 def _descend(path: KeyPath, kind: Kind, dotted: str) -> tuple[KeyPath, Kind]:

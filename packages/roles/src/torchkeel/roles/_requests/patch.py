@@ -1,7 +1,8 @@
 """The `pre_proc` of every role that `apply` returns.
 
 It is an attribute of the instance, so the role stays a plain `Role` that compares, copies and
-pickles as before, and any TorchX runner can submit it.
+pickles as before, and any TorchX runner can submit it. `dataclasses.replace` keeps fields only, so
+the role's metadata holds the patch too, where the next `apply` or `run` finds it.
 """
 
 from collections.abc import Callable
@@ -20,6 +21,10 @@ from torchkeel.roles._values.edits import Edit, read
 from torchkeel.roles._values.kinds import KeyPath
 
 
+class _Metadata(dict[str, Any]):
+    patch: "RequestPatch | None" = None
+
+
 @dataclass(eq=False, repr=False)
 class RequestPatch:
     role: specs.Role
@@ -36,10 +41,20 @@ class RequestPatch:
     def of(cls, role: specs.Role) -> Self:
         """The role's patch, which is attached if it has none."""
         found = vars(role).get("pre_proc")
+        if isinstance(role.metadata, _Metadata):
+            found = found or role.metadata.patch
+            role.metadata = dict(role.metadata)
         if not isinstance(found, cls):
-            found = vars(role)["pre_proc"] = cls(role, found)
+            found = cls(role, found)
+        vars(role)["pre_proc"] = found
         found.role = role  # after `copy.copy`, it is still the original
         return found
+
+    def anchor(self) -> None:
+        """Let the patch outlive a `dataclasses.replace` of its role."""
+        if self.slurm or self.pod or self.snapshot:
+            self.role.metadata = metadata = _Metadata(self.role.metadata)
+            metadata.patch = self
 
     def pod_value(self, path: KeyPath) -> Any:
         return read(pod.preview(self.pod), path[1:])

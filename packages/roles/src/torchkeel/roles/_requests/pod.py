@@ -13,6 +13,7 @@ from torchkeel.roles._values import macros
 from torchkeel.roles._values.convert import model_to_dict
 from torchkeel.roles._values.edits import Edit, write
 from torchkeel.roles._values.kinds import Kind, ListOf, MapOf, Record, fields_of, model_kind
+from torchkeel.roles._values.secrets import hide
 
 _ROLE_LABEL = "torchx.pytorch.org/role-name"
 
@@ -32,6 +33,14 @@ def patch(
         _keep_as_typed(task["template"].spec.containers[0], typed_env, typed_args)
         if edits:
             task["template"] = _edited(task["template"], edits)
+
+
+def hide_secrets(request: Any) -> None:
+    for task in request.resource["spec"]["tasks"]:
+        spec = task["template"].spec
+        for container in (*spec.containers, *(spec.init_containers or ())):
+            for variable in container.env or ():
+                variable.value = hide(variable.value, variable.name)
 
 
 def _keep_as_typed(container: Any, env: Collection[str], args: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torchx import specs
 
-from torchkeel.roles._errors import Invalid, nearest, printable
+from torchkeel.roles._errors import Invalid, OverrideError, nearest, printable
 from torchkeel.roles._values.kinds import TEXT, OneOf, Scalar
 
 VALUE = OneOf((TEXT, Scalar(bool)), optional=False)
@@ -62,7 +62,11 @@ def flag_value(flag: str, value: str | bool) -> str | bool:
 
 
 def replicas_of(request: Any, role: specs.Role) -> list[Any]:
-    return [request.replicas[f"{role.name}-{index}"] for index in range(role.num_replicas)]
+    own = re.compile(rf"{re.escape(role.name)}-[0-9]+")
+    found = [replica for name, replica in request.replicas.items() if own.fullmatch(name)]
+    if not found:
+        raise OverrideError("found no replica of this role in TorchX's request", role=role.name)
+    return found
 
 
 def patch(request: Any, role: specs.Role, flags: Mapping[str, str | bool]) -> None:
