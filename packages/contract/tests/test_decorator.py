@@ -386,6 +386,21 @@ def test_materializing_a_lazy_module_is_allowed_and_can_be_undone():
     assert run(lazy, fail=False).weight.shape == (3, 2)
 
 
+@pytest.mark.parametrize("materialize", [False, True])
+def test_a_failure_leaves_lazy_buffers_lazy(materialize):
+    @contract
+    def fail(module):
+        if materialize:
+            module(torch.ones(2, 3))
+        raise KeyError("late")
+
+    lazy = nn.LazyBatchNorm1d()
+    with pytest.raises(KeyError, match="late"):
+        fail(lazy)
+    assert isinstance(lazy.running_mean, nn.UninitializedBuffer)
+    assert lazy(torch.ones(2, 5)).shape == (2, 5)
+
+
 def test_deep_and_cyclic_models_work():
     root = inner = nn.Module()
     for _ in range(3000):

@@ -159,7 +159,7 @@ class Backup:
                     refill = value.extend if type(value) is list else value.update
                     refill(self._containers.get(id(value), ()))
         for saved in zip(self._scan.tensors, self._kinds, self._data, self._trained, strict=True):
-            with torch.inference_mode(saved[2].is_inference()):
+            with torch.inference_mode(not tensors.is_lazy(saved[2]) and saved[2].is_inference()):
                 _restore_tensor(*saved)
         for cls, properties in self._properties.items():
             for name in _properties(cls).keys() - properties.keys():
