@@ -40,7 +40,12 @@ class Net(nn.Module):
     width: int = 4
 
 
+class Wide(nn.Linear):
+    pass
+
+
 net = Net()
+wide = Wide(2, 2)
 linear = nn.Linear(2, 2)
 linears = [nn.Linear(2, 2), nn.Linear(2, 2)]
 pair = (nn.Linear(2, 2), Net())
@@ -83,6 +88,14 @@ def bare_in_place(module: nn.Module) -> None: ...
 
 @contract()
 def only_linear(module: nn.Linear) -> None: ...
+
+
+@contract(Count)
+def layer_in_place(module: nn.Linear | nn.Conv2d, rank: int) -> None: ...
+
+
+@contract()
+def linears_in_place(modules: Sequence[nn.Linear]) -> None: ...
 
 
 @contract()
@@ -149,6 +162,9 @@ assert_type(in_place(net), Net)
 assert_type(in_place(module=linear, rank=2, mode="b"), nn.Linear)
 assert_type(bare_in_place(net), Net)
 assert_type(only_linear(linear), nn.Linear)
+assert_type(only_linear(wide), Wide)
+assert_type(layer_in_place(module=wide, rank=1), Wide)
+assert_type(linears_in_place(linears), Sequence[nn.Linear])
 assert_type(many_in_place(linears, 1), list[nn.Linear])
 assert_type(many_in_place(pair, rank=1), tuple[nn.Linear, Net])
 assert_type(either(net), Net)
@@ -161,6 +177,12 @@ in_place(net, mode="c")  # wrong
 in_place(net, rnak=2)  # wrong
 in_place(linears)  # wrong
 only_linear(net)  # wrong
+only_linear(nn.Module())  # wrong
+only_linear(torch.ones(1))  # wrong
+layer_in_place(net, 1)  # wrong
+layer_in_place(wide, "1")  # wrong
+linears_in_place([net])  # wrong
+linears_in_place(linear)  # wrong
 many_in_place(linears)  # wrong
 many_in_place(linear, 1)  # wrong
 either(3)  # wrong
@@ -175,6 +197,7 @@ assert_type(generic.__name__, str)
 assert_type(in_place.__name__, str)
 bare.state(net).anything = 1
 callback: Callable[[nn.Linear], nn.Linear] = concrete
+narrow_callback: Callable[[nn.Linear], nn.Linear] = only_linear
 other_callback: Callable[[nn.Module], object] = in_place
 print(generic.state(net).cals)  # wrong
 generic.state(net).calls = "1"  # wrong

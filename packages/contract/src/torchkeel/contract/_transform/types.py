@@ -15,6 +15,7 @@ F = TypeVar("F", bound=Callable[..., nn.Module | Iterable[nn.Module]])
 Target = TypeVar("Target", bound=nn.Module | Iterable[nn.Module])
 Result = TypeVar("Result", bound=nn.Module | Iterable[nn.Module])
 One = TypeVar("One", bound=nn.Module)
+One_co = TypeVar("One_co", bound=nn.Module, covariant=True)
 Many = TypeVar("Many", bound=Sequence[nn.Module])
 OneOrList = TypeVar("OneOrList", bound=nn.Module | list[Any])
 Either = TypeVar("Either", bound=nn.Module | Sequence[nn.Module])
@@ -68,12 +69,23 @@ class OnMany(Stateful[S_co], Generic[P, S_co]):
         def __call__(self, module: Many, *args: P.args, **kwargs: P.kwargs) -> Many: ...
 
 
+class Both(Protocol[S_co, One_co]):
+    """An intersection of two types, from two of a module's methods that return `Self`."""
+
+    def cpu(self) -> S_co: ...
+    def eval(self) -> One_co: ...
+
+
 class OnExactly(Stateful[S_co], Generic[Target, P, S_co]):
-    """The function asks for a narrower type. That is checked, and is the result's type."""
+    """The function asks for a narrower type. A module keeps its own, and a sequence takes that."""
 
     if TYPE_CHECKING:
 
+        @overload
+        def __call__(self, module: Both[Target, One], *args: P.args, **kwargs: P.kwargs) -> One: ...
+        @overload
         def __call__(self, module: Target, *args: P.args, **kwargs: P.kwargs) -> Target: ...
+        def __call__(self, module: Any, *args: Any, **kwargs: Any) -> Any: ...
 
 
 class Decorator(Protocol[S_co]):
