@@ -2,7 +2,6 @@
 
 import copy
 import re
-import warnings
 from pathlib import Path
 
 import pytest
@@ -244,11 +243,24 @@ def findings(rank):
     assert (found(model), applied(model[0])) == ({}, ("parallelize_module",))
     assert "1.weight, 1.bias: outside the tensor-parallel mesh" in "".join(audit(model).unchecked)
 
-    model = nn.Sequential(mlp(rank), checkpoint_wrapper(mlp(rank)))
-    assert "pass plan=" in str(audit(model))
-    with warnings.catch_warnings(action="ignore"):
-        parallelize_module(model, mesh, {"*.0": ColwiseParallel()})
-    assert found(model) == {"not-parallelized": ("1.0",)}
+    adapter = nn.Sequential(nn.Linear(4, 1), nn.Linear(1, 4)).to(rank.device)
+    model[0] = nn.ModuleDict({"base": model[0], "adapter": adapter})
+    assert "0.adapter.1.bias" in found(model)["added-after-tensor-parallel"]
+
+    model = fully_shard(mlp(rank), mesh=mesh)
+    parallelize_module(model, mesh, {"2": ColwiseParallel()})
+    assert found(model) == {"added-after-tensor-parallel": ("2.weight", "2.bias")}
+    with pytest.raises(RuntimeError, match="mixed"):
+        step(rank, model)
+
+    model = mlp(rank)
+    before = snapshot(model)
+    fully_shard(model, mesh=mesh, ignored_params=set(model[0].parameters()))
+    assert found(model, before=before) == {}
+    assert "0.weight, 0.bias: FSDP was told to ignore" in str(audit(model, before=before))
+    model[2] = nn.Linear(4, 4, device=rank.device)
+    assert found(model, before=before) == {"added-after-fsdp": ("2.weight", "2.bias")}
+    assert "2.weight" in found(model, before=snapshot(model))["added-after-fsdp"]
 
     stages = [fully_shard(mlp(rank), mesh=mesh), mlp(rank)]
     report = audit(

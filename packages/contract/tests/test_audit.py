@@ -1,5 +1,7 @@
 """What needs no second rank. The rest is in integration_tests/contract."""
 
+import contextlib
+import copy
 import gc
 import pickle
 import weakref
@@ -10,6 +12,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.optim import SGD
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import CheckpointError
 
 from packages.contract.tests.models import Net, picture
 from torchkeel.contract import ContractError, assert_ranks_agree, audit, checkpoint, snapshot
@@ -66,6 +69,33 @@ def test_an_optimizer_may_also_train_something_else():
     report = audit(net, SGD([*net.parameters(), nn.Parameter(torch.ones(1))]))
     assert report.findings == ()
     assert "1 tensor(s) that are not in the model" in report.unchecked[0]
+
+
+@pytest.mark.parametrize(
+    "masters",
+    [
+        lambda weights: [w.detach().float().requires_grad_() for w in weights],
+        lambda weights: [nn.Parameter(w.detach().float()) for w in weights],
+        lambda weights: [w.detach().clone().requires_grad_() for w in weights],
+        lambda weights: [nn.Parameter(torch.cat([w.detach().float().flatten() for w in weights]))],
+    ],
+    ids=["tensors", "parameters", "same dtype", "flat"],
+)
+def test_master_weights_are_unchecked_rather_than_stale(masters):
+    net = Net().bfloat16()
+    report = audit(net, SGD(masters(list(net.parameters()))), before=snapshot(net))
+    assert report.findings == ()
+    assert "master copies" in report.unchecked[0]
+
+
+def test_weights_replaced_by_narrower_ones_are_not_taken_for_masters():
+    layer = nn.Linear(2, 2)
+    optimizer, before = SGD(layer.parameters()), snapshot(layer)
+    layer.load_state_dict(nn.Linear(2, 2).bfloat16().state_dict(), assign=True)
+    assert found(layer, optimizer, before=before) == {"stale-optimizer": ("weight", "bias")}
+    layer = nn.Linear(2, 2, device="meta")
+    optimizer = SGD(layer.parameters())
+    assert list(found(layer.to_empty(device="cpu").bfloat16(), optimizer)) == ["stale-optimizer"]
 
 
 def test_to_empty_unties_a_meta_model():
@@ -141,6 +171,51 @@ def test_checkpoint_must_be_outside_a_compile_that_rewrites_autograd():
     outer = nn.Sequential(checkpoint(Net()))
     outer.compile(backend="aot_eager")
     assert found(outer) == {"checkpoint-inside-compile": ("0",)}
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.a(x) + self.b(x)
+
+
+class Uncompiled(Pair):
+    forward = torch.compiler.disable(Pair.forward)
+
+
+class Tanh(nn.Module):
+    def forward(self, x):
+        return x.tanh()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("first", "block", "right"),
+    [
+        (nn.Linear(4, 4), Pair(), False),
+        (nn.Identity(), nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4)), False),
+        (nn.Identity(), Pair(), True),
+        (nn.Identity(), nn.Linear(4, 4), True),
+        (nn.Identity(), Pair().requires_grad_(False), True),
+        (nn.Linear(4, 4), Uncompiled(), True),
+        (nn.Linear(4, 4), Tanh(), True),
+    ],
+)
+def test_checkpoint_inside_compile_is_flagged_only_where_it_goes_wrong(first, block, right):
+    def gradients(net):
+        net(torch.linspace(-1, 1, 12).reshape(3, 4)).square().sum().backward()
+        return [p.grad for p in net.parameters()]
+
+    model = nn.Sequential(first, block, nn.Linear(4, 1))
+    expected = gradients(copy.deepcopy(model))
+    model[1] = torch.compile(checkpoint(block), backend="aot_eager")
+    assert found(model) == ({} if right else {"checkpoint-inside-compile": ("1",)})
+    with contextlib.nullcontext() if right else pytest.raises(CheckpointError):
+        torch.testing.assert_close(gradients(model), expected)
+    torch.compiler.reset()
 
 
 def test_a_report_shows_names_cause_and_fix():

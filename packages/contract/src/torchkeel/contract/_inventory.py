@@ -16,8 +16,8 @@ class Scope:
     fsdp: bool = False
     replicas: tuple[ddp.Replicas, ...] = ()
     parallelized: bool = False
-    hidden: bool = False
-    """It is inside a compile or checkpoint wrapper."""
+    wrappers: int = 0
+    """The compile and checkpoint wrappers around it."""
     opaque: bool = False
     """What holds it could not be read."""
 
@@ -87,7 +87,7 @@ def _enter(node: Node, scope: Scope, found: Inventory, sharded: set[int]) -> Sco
     if node.wrapper == modules.FSDP1:
         raise Unreadable("FullyShardedDataParallel (FSDP1) flattens its parameters")
     if node.wrapper in modules.HIDING:
-        scope = replace(scope, hidden=True)
+        scope = replace(scope, wrappers=scope.wrappers + 1)
     if tensors.is_parallelized(module):
         scope = replace(scope, parallelized=True)
     if isinstance(module, FSDPModule):

@@ -53,9 +53,11 @@ def assert_ranks_agree(
         return
     group = dist.group.WORLD if group is None else group
     if not isinstance(group, dist.ProcessGroup):
+        outside = group == dist.GroupMember.NON_GROUP_MEMBER
         raise ContractError(
             f"{_PLACE}: expected a process group that includes this rank, found "
-            f"{type(group).__name__}; from a device mesh, pass mesh.get_group(name)"
+            f"{'one without it' if outside else type(group).__name__}; pass this rank's own, such "
+            "as mesh.get_group(name)"
         )
     try:
         store = store_of(group)
@@ -132,7 +134,7 @@ def _judge_values(reports: dict[int, describe.Values]) -> Verdict:
     if not drifted:
         return Verdict()
     (name, (usual, odd, *_)), *others = drifted.items()
-    also = f" (so do {listed(other for other, _ in others)})" if others else ""
+    also = f" (as do those of {listed(other for other, _ in others)})" if others else ""
     return Verdict(
         f"the values of parameter {listed([name])} differ between {on_ranks(usual)} and "
         f"{on_ranks(odd)}{also}; they were initialized differently, or their gradients are not "

@@ -20,7 +20,7 @@ def ranks(model: Inventory) -> int:
     return max([*sizes, *(held.ranks for held in model.replicas.values())], default=0)
 
 
-def check(model: Inventory, notes: Notes) -> None:
+def check(model: Inventory, predate_fsdp: frozenset[Slot], notes: Notes) -> None:
     if not (model.units or model.replicas):
         if world_size() > 1 and not model.unreadable:
             notes.skip(
@@ -40,7 +40,9 @@ def check(model: Inventory, notes: Notes) -> None:
             continue
         if any(id(slot.tensor) in held.ignored for held in slot.scope.replicas):
             notes.skip("DDP was told to ignore them; they drift unless you reduce them", slot.name)
-        elif (code := _unreduced(slot, model)) and alone:
+        elif (code := _unreduced(slot, model)) == "added-after-fsdp" and slot in predate_fsdp:
+            notes.skip("FSDP was told to ignore them; they drift unless you reduce them", slot.name)
+        elif code and alone:
             notes.skip("not reduced, which is harmless with one data-parallel rank", slot.name)
         elif code:
             notes.find(code, slot.name)

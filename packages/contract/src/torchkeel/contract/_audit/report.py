@@ -51,7 +51,7 @@ WORDING: dict[Code, tuple[str, str]] = {
     "added-after-fsdp": (
         "FSDP does not reduce their gradients, so the ranks drift apart; they were added after "
         "fully_shard, or are in its ignored_params",
-        "add layers and adapters before fully_shard",
+        "add layers and adapters before fully_shard; for ignored_params, pass before=",
     ),
     "replaced-after-fsdp": (
         "replaced or converted after fully_shard, so FSDP fails or goes on with its own tensors",
@@ -103,8 +103,10 @@ WORDING: dict[Code, tuple[str, str]] = {
         "call parallelize_module before wrapping, and check the plan's names",
     ),
     "added-after-tensor-parallel": (
-        "added or tied after parallelize_module, so whole tensors meet shards and forward fails",
-        "add and tie before parallelize_module, and put the new layers in its plan",
+        "added or tied after parallelize_module, or held by FSDP before it, so whole tensors meet "
+        "shards and forward fails",
+        "add and tie before parallelize_module, put the new layers in its plan, and call "
+        "fully_shard after it",
     ),
     "tensor-parallel-in-replicate": (
         "replicate replaces tensor-parallel parameters at the first forward, so the optimizer "
@@ -195,7 +197,7 @@ class Notes:
             self._found.setdefault(code, {}).update(dict.fromkeys(n or "(root)" for n in names))
 
     def skip(self, reason: str, *names: str) -> None:
-        self._unchecked.setdefault(reason, {}).update(dict.fromkeys(names))
+        self._unchecked.setdefault(reason, {}).update(dict.fromkeys(n or "(root)" for n in names))
 
     def report(self) -> Report:
         findings = [

@@ -11,9 +11,10 @@ from torchkeel.contract._audit import (
     optimizers,
     snapshots,
     tensor_parallel,
+    unreached,
 )
 from torchkeel.contract._audit.report import Notes, Report
-from torchkeel.contract._audit.snapshots import Snapshot
+from torchkeel.contract._audit.snapshots import Past, Snapshot
 from torchkeel.contract._errors import ContractError
 from torchkeel.contract._inventory import take_inventory
 from torchkeel.contract._upstream import tensors
@@ -33,9 +34,10 @@ def audit(
     Args:
         model: The outermost module, or this rank's pipeline stages.
         optimizer: All the optimizers that train it.
-        before: A `snapshot` from before the transforms. Without it, a broken tie cannot be seen.
+        before: A `snapshot` from before the transforms. Without it, a broken tie cannot be seen,
+            and FSDP's `ignored_params` look like parameters that were added later.
         plan: The plan given to `parallelize_module`. Without it, a plan that missed every layer
-            cannot be seen.
+            shows only in torch's warning, which a filter may have dropped.
     """
     if before is not None and not isinstance(before, Snapshot):
         raise ContractError(
@@ -46,18 +48,20 @@ def audit(
     notes = Notes()
     for reason in inventory.unreadable:
         notes.skip(f"optimizers and gradient reduction: {reason}")
+    past = Past() if before is None else snapshots.check(before, inventory, notes)
     if optimizer is None:
         notes.skip("optimizers: none was given")
     else:
-        optimizers.check(inventory, optimizers.held_by(optimizer), notes)
-    data_parallel.check(inventory, notes)
-    paths = None if plan is None else tensor_parallel.parse_plan(plan)
-    tensor_parallel.check(inventory, paths, notes)
+        optimizers.check(inventory, optimizers.held_by(optimizer), past.tensors, notes)
+    data_parallel.check(inventory, past.predate_fsdp, notes)
+    if plan is None:
+        unreached.check_traces(inventory, past.misses, notes)
+    else:
+        unreached.check_plan(inventory, plan, notes)
+    tensor_parallel.check(inventory, notes)
     checkpointing.check(inventory, notes)
     if before is None:
         notes.skip("ties: no snapshot was given as before=")
-    else:
-        snapshots.check(before, inventory, notes)
     for slot in inventory.slots:
         if tensors.is_lazy(slot.tensor):
             notes.skip("lazy; audit again after the first forward", slot.name)

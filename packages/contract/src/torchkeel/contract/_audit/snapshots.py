@@ -10,7 +10,7 @@ from torch import nn
 from torchkeel.contract._audit.report import Notes
 from torchkeel.contract._inventory import Inventory, Slot, take_inventory
 from torchkeel.contract._tree import without_stage
-from torchkeel.contract._upstream import tensors
+from torchkeel.contract._upstream import plans, tensors
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +20,9 @@ class Recorded:
     dtype: torch.dtype
     identity: int
     """The tensor's `id`. Even a weak reference would make `swap_tensors`, and so `to`, fail."""
+    owner: int
+    """Its module's `id`."""
+    under_fsdp: bool
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -27,6 +30,7 @@ class Snapshot:
     """The names, ties, shapes, dtypes and identities of a model's parameters, for `audit`."""
 
     _parameters: tuple[Recorded, ...]
+    _misses: frozenset[plans.Miss]
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -50,12 +54,23 @@ def snapshot(model: nn.Module | Sequence[nn.Module]) -> Snapshot:
 
     The snapshot keeps no tensor or module alive.
     """
-    return Snapshot(
-        tuple(
-            Recorded(slot.name, tensors.shape(slot.tensor), slot.tensor.dtype, id(slot.tensor))
-            for slot in take_inventory(model, "snapshot").slots
-        )
+    return Snapshot(tuple(map(_record, take_inventory(model, "snapshot").slots)), plans.misses())
+
+
+def _record(slot: Slot) -> Recorded:
+    tensor, owner = slot.tensor, id(slot.node.module)
+    return Recorded(
+        slot.name, tensors.shape(tensor), tensor.dtype, id(tensor), owner, slot.scope.fsdp
     )
+
+
+@dataclass(frozen=True, slots=True)
+class Past:
+    """What a snapshot tells the other checks."""
+
+    tensors: frozenset[int] = frozenset()
+    predate_fsdp: frozenset[Slot] = frozenset()
+    misses: frozenset[plans.Miss] | None = None
 
 
 def _new_root(before: Snapshot, model: Inventory) -> str:
@@ -91,7 +106,7 @@ def _successors(before: Snapshot, model: Inventory) -> dict[str, list[Slot]]:
     }
 
 
-def check(before: Snapshot, model: Inventory, notes: Notes) -> None:
+def check(before: Snapshot, model: Inventory, notes: Notes) -> Past:
     now = _successors(before, model)
     for names in before.ties:
         slots = [slot for name in names for slot in now[name]]
@@ -109,3 +124,11 @@ def check(before: Snapshot, model: Inventory, notes: Notes) -> None:
                 old.dtype != slot.tensor.dtype
             ):
                 notes.skip("the shape or dtype has changed since the snapshot", slot.name)
+    # FSDP keeps the modules that it sharded alive, so no newer one can have taken such an id.
+    predate_fsdp = frozenset(
+        slot
+        for old in before._parameters
+        for slot in now[old.name]
+        if old.owner == id(slot.node.module) and not old.under_fsdp
+    )
+    return Past(frozenset(old.identity for old in before._parameters), predate_fsdp, before._misses)

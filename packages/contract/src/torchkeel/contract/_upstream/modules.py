@@ -105,3 +105,8 @@ def compile_backend(module: nn.Module) -> str | None:
     while hasattr(backend, "_torchdynamo_orig_backend"):
         backend = backend._torchdynamo_orig_backend
     return str(getattr(backend, "compiler_name", ""))
+
+
+def is_never_compiled(module: nn.Module) -> bool:
+    """Whether `torch.compiler.disable` is on the module or its forward."""
+    return bool(getattr(module.forward, "_torchdynamo_disable", False))

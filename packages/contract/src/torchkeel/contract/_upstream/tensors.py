@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor, Placement, Shard
 
 LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
+# What torch's column-wise and row-wise styles accept.
+LAYERS = (nn.Linear, nn.Embedding)
 
 
 def is_lazy(tensor: Tensor) -> bool:
@@ -67,3 +69,17 @@ def exchanges_shards(layer: nn.Module, ranks: int) -> bool:
         for placement in layouts
     )
     return (split and ranks > 1) or any(arguments[-1] is False for arguments in outputs)
+
+
+def splits_sequence(layer: nn.Module) -> bool:
+    """Whether it is an embedding that gives each rank its own part of the sequence."""
+    if not isinstance(layer, nn.Embedding) or not (spread := layout(layer.weight)):
+        return False
+    outputs = _style_arguments(layer._forward_hooks)
+    return spread[0].shape[-1] > 1 and any(layouts == (Shard(1),) for layouts, *_ in outputs)
+
+
+def prepares_inputs(module: nn.Module) -> bool:
+    """Whether a style such as `PrepareModuleInput` redistributes what it takes or gives."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return any(getattr(hook, "__qualname__", "").startswith("PrepareModule") for hook in hooks)
