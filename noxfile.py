@@ -166,12 +166,6 @@ def slurm(session: nox.Session) -> None:
     run(session, "pytest", "-m", "slurm", *session.posargs)
 
 
-@shared
-def hosts(session: nox.Session) -> None:
-    """Run RPC between network namespaces, and cut their link. It needs root."""
-    run(session, "pytest", "-m", "hosts", *session.posargs)
-
-
 @nox.session(python=False, requires=["env"], name="install")
 def install_(session: nox.Session) -> None:
     """Build each package, and run it installed outside the checkout, alone and with the others."""

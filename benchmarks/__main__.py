@@ -41,13 +41,14 @@ def main() -> int:
     results = {}
     for name in options.names or known:
         results[name] = []
-        for figure in importlib.import_module(f"benchmarks.{name}").figures():
+        module = importlib.import_module(f"benchmarks.{name}")
+        for figure in module.figures():
             print(f"{name}: measured {figure.work}", file=sys.stderr, flush=True)
             results[name].append(figure)
         report.show(name, results[name])
         report.write(results, options.out)
         if options.docs:
-            report.update_docs(name, results[name], HERE.parent / "docs")
+            report.update_docs(name, results[name], module.__doc__, HERE.parent / "docs")
     print(f"Results and plots are in {options.out}")
     return 0
 

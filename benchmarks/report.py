@@ -94,10 +94,11 @@ def read(path: Path) -> Results:
     return {name: [Figure(**fields) for fields in found] for name, found in figures.items()}
 
 
-def update_docs(name: str, figures: Sequence[Figure], docs: Path) -> None:
+def update_docs(name: str, figures: Sequence[Figure], method: str, docs: Path) -> None:
     """Rewrite what lies between the package's two markers in benchmarks.md."""
     rows = [COLUMNS, ("---",) * len(COLUMNS), *map(_row, figures)]
-    body = f"Measured on {machine()}.\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    body = f"{method.strip()}\n\nMeasured on {machine()}.\n\n"
+    body += "".join(f"| {' | '.join(row)} |\n" for row in rows)
     if plot(figures, docs / "images" / f"bench-{name}.png"):
         body += f"\n![The ratios of {name}](images/bench-{name}.png)\n"
     page = docs / "benchmarks.md"

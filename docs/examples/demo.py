@@ -1,18 +1,20 @@
-"""Kill a job of 4 ranks in mid-epoch, and resume it on 3: with torchdata alone, and with torchkeel.
+"""A job of 4 ranks hangs. Name the stuck rank, kill it, and resume on 3 with nothing lost.
 
-Both are compared with a run that was never interrupted. Exits 1 unless torchkeel's is exact.
+The resume is done with torchdata alone and with torchkeel, and both are compared with a run that
+was never interrupted. Exits 1 unless torchkeel's is exact.
 """
 
 import json
+import os
+import secrets
 import shutil
+import signal
+import subprocess
 import sys
 import time
-from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from matplotlib.figure import Figure
+from comparison import Run, logged, plot
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
@@ -20,92 +22,68 @@ from torchx.components.dist import ddp
 from torchx.runner import get_runner
 from torchx.specs import AppState
 
-from torchkeel.roles import apply
+from torchkeel import roles
 
 HERE = Path(__file__).resolve().parent
 OUT = HERE.parents[1] / "build" / "demo"
-STEPS, FAIL_AT, ROUNDING, DEADLINE = 100, 47, 1e-4, 600
-LOOPBACK = {
+STEPS, HANG_AT, ROUNDING, DEADLINE = 100, 47, 1e-4, 600
+ENV = {
+    "TORCHKEEL_RPC_KEY": secrets.token_hex(),
     "PET_LOCAL_ADDR": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
 console = Console()
 
 
-def launch(name: str, title: str, ranks: int, *args: object, expect=AppState.SUCCEEDED) -> Path:
-    """Run train.py through TorchX. The component asks for 4 ranks, and `apply` resizes it."""
+def launch(name: str, title: str, ranks: int, *args: str, hangs: bool = False) -> Path:
+    """Package and run train.py. The component asks for 4 ranks, and `apply` resizes it."""
     out = OUT / name
-    app = ddp("--out", str(out), script=str(HERE / "train.py"), j="1x4", env=dict(LOOPBACK))
-    app = apply(app, f"train.nproc_per_node={ranks}", *(f"train.args+={arg}" for arg in args))
+    env = {**ENV, "TORCHKEEL_DEBUGINFO_DIR": str(out / "records")}
+    app = roles.apply(
+        ddp(script="train.py", j="1x4"),
+        {"train": {"nproc_per_node": ranks, "args+": [f"--out={out}", *args], "env": env}},
+        roles.package(HERE, store=OUT / "store"),
+    )
     started = time.monotonic()
     with get_runner() as runner, Progress(console=console, transient=True) as bar:
         task = bar.add_task(title, total=STEPS)
         handle = runner.run(app, "local_cwd", {"log_dir": str(OUT / "logs" / name)})
-        while not (status := runner.status(handle)).is_terminal():
-            bar.update(task, completed=max((entry["step"] for entry in logged(out)), default=0))
+        watching = hangs
+        while not (state := runner.status(handle)).is_terminal():
+            step = max((entry["step"] for entry in logged(out)), default=0)
+            bar.update(task, completed=step)
+            if watching and step == HANG_AT - 1:
+                watching = not kill_the_stuck_rank(out / "records")
             if time.monotonic() > started + DEADLINE:
                 break
             time.sleep(0.2)
-    if status.state != expect:
-        sys.exit(f"{title}: the job is {status.state}, not {expect}; see {OUT / 'logs' / name}")
+    if watching or state.state != (AppState.FAILED if hangs else AppState.SUCCEEDED):
+        sys.exit(f"{title}: the job is {state.state}; see {OUT / 'logs' / name}")
     console.print(f"{title} [dim]({time.monotonic() - started:.0f} s)")
     return out
 
 
-def logged(out: Path, up_to: float = float("inf")) -> list[dict]:
-    """What the ranks logged. A line that is still being written is left out."""
-    lines = [line for log in out.glob("rank_*.jsonl") for line in log.read_text().split("\n")[:-1]]
-    return [entry for entry in map(json.loads, lines) if entry["step"] <= up_to]
-
-
-@dataclass
-class Run:
-    log: list[dict]
-    weights: torch.Tensor
-
-    @classmethod
-    def read(cls, out: Path, before: list[dict]) -> "Run":
-        tensors = torch.load(out / "final.pt").values()
-        return cls(before + logged(out), torch.cat([tensor.flatten() for tensor in tensors]))
-
-    def compare(self, reference: "Run") -> tuple[int, int, float]:
-        """Samples lost, samples repeated, and the relative distance between the final weights."""
-        seen, wanted = (Counter(i for e in r.log for i in e["samples"]) for r in (self, reference))
-        distance = (self.weights - reference.weights).norm() / reference.weights.norm()
-        return (wanted - seen).total(), (seen - wanted).total(), distance.item()
-
-    def curves(self) -> tuple[list[int], list[float], list[int]]:
-        """Steps, the mean loss at each, and the repeats up to it."""
-        steps = sorted({entry["step"] for entry in self.log})
-        losses, repeats, seen = [], [], Counter()
-        for step in steps:
-            entries = [entry for entry in self.log if entry["step"] == step]
-            seen.update(index for entry in entries for index in entry["samples"])
-            losses.append(sum(entry["loss"] for entry in entries) / len(entries))
-            repeats.append(seen.total() - len(seen))
-        return steps, losses, repeats
-
-
-def plot(runs: dict[str, Run], resumed_at: int, path: Path) -> None:
-    figure = Figure(figsize=(10, 3.4), layout="constrained")
-    loss, repeated = figure.subplots(1, 2)
-    styles = [("lightgrey", 5), ("tab:red", 1.2), ("tab:blue", 1.2)]
-    for (name, run), (color, width) in zip(runs.items(), styles, strict=True):
-        steps, losses, repeats = run.curves()
-        loss.plot(steps[19:], losses[19:], color=color, linewidth=width, label=name)
-        repeated.plot(steps, repeats, color=color, linewidth=width)
-    for axes, label in ((loss, "loss"), (repeated, "samples trained on twice")):
-        axes.axvline(resumed_at, color="black", linestyle=":", label="4 ranks become 3")
-        axes.set(xlabel="step", ylabel=label)
-    loss.legend()
-    figure.savefig(path, dpi=110)
+def kill_the_stuck_rank(records: Path) -> bool:
+    """Ask `status`, as an operator would. False while it names nobody."""
+    command = [sys.executable, "-m", "torchkeel.debuginfo", "status", "--stalled-after=3", records]
+    view = json.loads(subprocess.run([*command, "--json"], capture_output=True).stdout)
+    if not view["suspects"]:
+        return False
+    console.print("$ torchkeel-debuginfo status records", style="bold")
+    console.out(subprocess.run(command, capture_output=True, text=True).stdout, highlight=False)
+    [suspect] = view["suspects"]
+    if suspect["rank"] != 1:
+        sys.exit("status named another rank than the one that hangs")
+    [pid] = (process["pid"] for process in view["processes"] if process["id"] == suspect["id"])
+    os.kill(pid, signal.SIGKILL)
+    return True
 
 
 def main() -> int:
     shutil.rmtree(OUT, ignore_errors=True)
     whole = launch("whole", "Trained on 4 ranks, uninterrupted", 4)
-    title = f"Trained on 4 ranks, and killed rank 1 at step {FAIL_AT}"
-    killed = launch("killed", title, 4, f"--fail-at={FAIL_AT}", expect=AppState.FAILED)
+    title = f"Trained on 4 ranks until one hung at step {HANG_AT}, and killed it"
+    killed = launch("killed", title, 4, f"--hang-at={HANG_AT}", hangs=True)
     checkpoint = max(killed.glob("step-*/model.pt")).parent
     step, resume = int(checkpoint.name.removeprefix("step-")), f"--resume={checkpoint}"
     title = f"Resumed step {step} on 3 ranks with"
@@ -123,6 +101,12 @@ def main() -> int:
     for name, (lost, repeated, distance) in results.items():
         table.add_row(name, str(lost), str(repeated), f"{distance:.1e}")
     console.print(table)
+    held_out = [entry["held_out"] for entry in logged(ours) if "held_out" in entry][-1]
+    console.print(
+        "Over RPC, the {worker} saw step={step} and a held-out loss of {loss:.2f}".format(
+            **held_out
+        )
+    )
     plot(runs, step, OUT / "demo.png")
     console.print(f"The plot is {OUT / 'demo.png'}", markup=False, soft_wrap=True)
 

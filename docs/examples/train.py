@@ -6,9 +6,8 @@ torchrun --nproc-per-node 3 train.py --out more --resume run/step-0040
 
 import argparse
 import json
-import os
-import signal
 import sysconfig
+import time
 from pathlib import Path
 
 import torch
@@ -18,16 +17,17 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from torchkeel.state import load, resume
+from torchkeel import contract, debuginfo, rpc, state
 
 SAMPLES, LENGTH, GLOBAL_BATCH, SAVE_EVERY = 2400, 64, 24, 20
 
 
 class Text(Dataset):
-    def __init__(self) -> None:
+    def __init__(self, held_out: bool = False) -> None:
         files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-c]*.py"))
-        text = bytearray(b"".join(file.read_bytes() for file in files)[: SAMPLES * LENGTH])
-        self.rows = torch.frombuffer(text, dtype=torch.uint8).long().view(SAMPLES, LENGTH)
+        text = bytearray(b"".join(file.read_bytes() for file in files)[: 2 * SAMPLES * LENGTH])
+        halves = torch.frombuffer(text, dtype=torch.uint8).long().view(2, SAMPLES, LENGTH)
+        self.rows = halves[int(held_out)]
 
     def __len__(self) -> int:
         return SAMPLES
@@ -51,9 +51,29 @@ class LanguageModel(nn.Module):
         return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), rows[:, 1:].flatten())
 
 
+def evaluate(weights: dict[str, torch.Tensor]) -> dict:
+    """Runs on the evaluation worker, where the caller's scopes are still in force."""
+    model = LanguageModel()
+    model.load_state_dict(weights)
+    with torch.no_grad():
+        loss = model(Text(held_out=True).rows[::50])
+    return {**debuginfo.current(), "loss": loss.item(), "worker": rpc.get_worker_info().name}
+
+
+def save(folder: Path, step: int, model: nn.Module, optimizer, loader) -> None:
+    folder.mkdir(exist_ok=True)
+    torch.save(loader.state_dict(), folder / f"loader_rank_{dist.get_rank()}.pt")
+    dist.barrier()  # The weights come last, and so mark a checkpoint as complete.
+    if dist.get_rank() == 0:
+        saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
+        torch.save(saved, folder / "model.partial")
+        (folder / "model.partial").rename(folder / "model.pt")
+
+
 def main(options: argparse.Namespace) -> None:
     dist.init_process_group("gloo")
     rank, world_size = dist.get_rank(), dist.get_world_size()
+    rpc.init_rpc("evaluator" if rank == world_size - 1 else f"trainer{rank}")
     torch.manual_seed(0)
     model, text = LanguageModel(), Text()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
@@ -61,42 +81,42 @@ def main(options: argparse.Namespace) -> None:
     batch_size = GLOBAL_BATCH // world_size
     loader = StatefulDataLoader(text, batch_size, sampler=sampler, num_workers=options.workers)
 
-    step = 0
+    done = 0
     if options.resume:
         saved = torch.load(options.resume / "model.pt")
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
-        step = saved["step"]
+        done = saved["step"]
         if options.plain:
             loader.load_state_dict(torch.load(options.resume / f"loader_rank_{rank}.pt"))
         else:
-            resume(loader, load(options.resume))
+            state.resume(loader, state.load(options.resume))
 
+    contract.assert_ranks_agree(model)
     ddp = DistributedDataParallel(model)
+    contract.audit(ddp, optimizer).raise_if_any()
+
     options.out.mkdir(parents=True, exist_ok=True)
     with (options.out / f"rank_{rank}.jsonl").open("w", buffering=1) as log:
-        for indices, rows in loader:
-            step += 1
-            if step == options.fail_at and rank == 1:
-                os.kill(os.getpid(), signal.SIGKILL)
-            loss = ddp(rows)
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            entry = {"step": step, "loss": loss.item(), "samples": indices.tolist()}
-            print(json.dumps(entry), file=log)
-
-            if step % SAVE_EVERY == 0:
-                folder = options.out / f"step-{step:04}"
-                folder.mkdir(exist_ok=True)
-                torch.save(loader.state_dict(), folder / f"loader_rank_{rank}.pt")
-                dist.barrier()  # The weights come last, and so mark a checkpoint as complete.
-                if rank == 0:
-                    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-                    torch.save({**state, "step": step}, folder / "model.partial")
-                    (folder / "model.partial").rename(folder / "model.pt")
+        for step, (indices, rows) in enumerate(loader, done + 1):
+            with debuginfo.scope(step=step, trainer=rank):
+                if step == options.hang_at and rank == 1:
+                    time.sleep(3600)  # A file server that never answers.
+                loss = ddp(rows)
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                entry = {"step": step, "loss": loss.item(), "samples": indices.tolist()}
+                if step % SAVE_EVERY == 0:
+                    save(options.out / f"step-{step:04}", step, model, optimizer, loader)
+                    if rank == 0:
+                        entry["held_out"] = rpc.rpc_sync(
+                            "evaluator", evaluate, (model.state_dict(),)
+                        )
+                print(json.dumps(entry), file=log)
     if rank == 0:
         torch.save(model.state_dict(), options.out / "final.pt")
+    rpc.shutdown()
     dist.destroy_process_group()
 
 
@@ -106,5 +126,5 @@ if __name__ == "__main__":
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--resume", type=Path, help="a checkpoint's folder")
     parser.add_argument("--plain", action="store_true", help="resume with load_state_dict")
-    parser.add_argument("--fail-at", type=int, metavar="STEP", help="rank 1 is killed there")
+    parser.add_argument("--hang-at", type=int, metavar="STEP", help="rank 1 hangs there")
     main(parser.parse_args())
