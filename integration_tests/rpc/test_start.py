@@ -220,3 +220,14 @@ def test_a_bad_rendezvous_is_explained(url, text, monkeypatch):
     monkeypatch.delenv("MASTER_ADDR", raising=False)
     with pytest.raises(rpc.InitError, match=text):
         rpc.init_rpc("w0", None, 0, 2, rpc.RpcBackendOptions(init_method=url))
+
+
+def test_workers_that_torchrun_restarts_do_not_inherit_the_failure(tcp_url):
+    port = int(tcp_url.rpartition(":")[2])
+    agents_store = dist.TCPStore(
+        "127.0.0.1", port, is_master=True, master_listen_fd=listener(tcp_url)
+    )
+    env = {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
+    run(lambda rank: failure(rank, "sockt", tcp_url, size=2).rank, 1, env=env)
+    run(lambda rank: works(rank, url=tcp_url), 2, env=env | {"TORCHELASTIC_RESTART_COUNT": "1"})
+    assert agents_store.num_keys() > 0

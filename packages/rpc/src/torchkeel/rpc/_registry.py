@@ -64,7 +64,10 @@ def canonical(backend: object) -> str:
 def load(name: str) -> Factory:
     """The factory of a canonical name. A plug-in cannot take a built-in backend's place."""
     if name in _BUILT_IN:
-        return cast(Factory, pkgutil.resolve_name(_BUILT_IN[name]))
+        try:
+            return cast(Factory, pkgutil.resolve_name(_BUILT_IN[name]))
+        except ImportError as error:
+            raise InitError(f"backend {name!r} is unavailable: {error}") from error
     if name in _registered:
         return _registered[name]
     points = importlib.metadata.entry_points(group=GROUP)

@@ -22,6 +22,9 @@ import torch
 from torchkeel.rpc import _upstream
 from torchkeel.rpc._backend import Backend, BackendConfig, Message, Peer
 
+if not (torch.distributed.is_available() and torch.distributed.is_gloo_available()):
+    raise ImportError("this torch was built without gloo; use the backend 'socket'")
+
 _HEADER = struct.Struct("<QQ32s")
 """Number of parts, bytes in the body, and the body's MAC."""
 _MAC = 32

@@ -70,7 +70,7 @@ class Agent:
         self.clock = Clock(f"{label}-clock")
         self.calls = Pool(f"{label}-call", options.num_worker_threads, self.clock, self._context)
         # Replies and heartbeats must not queue behind a backlog of calls.
-        self.chores = Pool(f"{label}-chore", 2, self.clock, self._context)
+        self.chores = Pool(f"{label}-chore", 4, self.clock, self._context)
         self.pending = Pending(self)
         self.ledger = Ledger(self)
         self.membership = Membership(self)

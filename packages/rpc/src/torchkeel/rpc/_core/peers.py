@@ -98,8 +98,9 @@ class Peers:
     def lose(self, key: int, reason: str) -> Contact | None:
         """Returns the contact if it was alive until now."""
         with self.changed:
-            if (contact := self.live.pop(key, None)) is not None:
+            if (contact := self.live.get(key)) is not None:
                 contact.lost = reason
+                del self.live[key]
                 self.changed.notify_all()
         return contact
 

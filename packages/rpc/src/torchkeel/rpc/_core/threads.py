@@ -159,20 +159,23 @@ class Pool:
             while self._run_one():
                 pass
             with self._lock:
-                if self._closed and not tasks:
-                    self._threads.discard(threading.current_thread())
-                    return
                 if tasks:
                     continue
+                if self._closed or (self._sleepers and len(self._threads) > self._size):
+                    self._retire()
+                    return
                 self._sleepers.append(bed)
             if not bed.acquire(timeout=_IDLE):
                 with self._lock:
                     if bed in self._sleepers:
                         self._sleepers.remove(bed)
-                        self._threads.discard(threading.current_thread())
-                        self._limit = max(self._size, len(self._threads))
+                        self._retire()
                         return
                 bed.acquire()
+
+    def _retire(self) -> None:
+        self._threads.discard(threading.current_thread())
+        self._limit = max(self._size, len(self._threads))
 
     def _run_one(self) -> bool:
         try:

@@ -46,8 +46,7 @@ class Board:
         self._jobs = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._stuck = False
-        # torchrun's store outlives the workers that it restarts.
-        self._prefix = f"torchkeel.rpc/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/"
+        self._prefix = "torchkeel.rpc/"
         try:
             self._open(everywhere)
         except BaseException:

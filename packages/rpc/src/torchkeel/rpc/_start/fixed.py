@@ -36,13 +36,15 @@ class Verdict:
     rank: int | None
     until: float
     """Until when, by the wall clock, late ranks are told. 0 after a timeout or a success."""
+    restarts: str = ""
+    """torchrun's store outlives the workers that it restarts, and those are not late ranks."""
 
     @classmethod
     def parse(cls, text: str) -> Verdict:
         try:
             found = json.loads(text)
             cause = found["cause"] and _printable(found["cause"])
-            return cls(cause, found["rank"], float(found["until"]))
+            return cls(cause, found["rank"], float(found["until"]), found["restarts"])
         except (ValueError, KeyError, TypeError, RecursionError):
             return cls(f"the rendezvous store holds a damaged verdict, {text[:40]!r}", None, 0)
 
@@ -82,6 +84,7 @@ class Round:
             mine = (f"seen/{self._me}", f"told/{self.rank}", f"rank/{self.rank}")
             if (
                 time.time() < verdict.until
+                and verdict.restarts == _restarts()
                 and not any(board.has([prefix + key]) for key in mine)
                 and board.add(prefix + "told", 0) < len(self._ranks)
             ):
@@ -103,12 +106,14 @@ class Round:
         self.met_the_host = True
 
     def _is_abandoned(self) -> bool:
-        """Whether all who came are dead: those of an earlier job on the same file."""
-        if self.board.place.path is None or not self.board.has([self.prefix + "first"]):
+        """Whether an earlier job left it: all who came are dead, or the one with our rank is."""
+        if self.board.place.rank_0_hosts or not self.board.has([self.prefix + "first"]):
             return False
         keys = itertools.chain(["first"], (f"rank/{rank}" for rank in self._ranks))
         texts = (self.board.get(self.prefix + key) for key in keys)
         with contextlib.suppress(InitError):
+            if (own := self.board.get(f"{self.prefix}rank/{self.rank}")) is not None:
+                return cards.read(own).is_dead()
             return all(cards.read(text).is_dead() for text in texts if text)
         return False
 
@@ -236,5 +241,9 @@ class Round:
         return self.verdict
 
 
+def _restarts() -> str:
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+
+
 def _dump(cause: str | None, rank: int | None = None, until: float = 0) -> str:
-    return json.dumps(asdict(Verdict(cause, rank, until)))
+    return json.dumps(asdict(Verdict(cause, rank, until, _restarts())))
