@@ -47,6 +47,18 @@ def test_inspect_shows_streams_and_problems(tmp_path):
     assert "different steps" in run("inspect", tmp_path / "b").stdout
 
 
+@pytest.mark.parametrize("rank", [0, 3])
+def test_one_ranks_file_can_be_inspected_but_not_resharded(old, tmp_path, rank):
+    file = old / f"dataloader_rank_{rank}.pt"
+    [loader] = json.loads(run("inspect", file, "--json").stdout)["loaders"]
+    assert (loader["world_size"], loader["ranks"][0]["rank"]) == (None, rank)
+    assert "left out" in run("reshard", file, "--out", tmp_path / "new", code=2).stderr
+
+
+def test_an_output_without_a_name_is_refused(old):
+    assert "already exists" in run("reshard", old, "--out", old.anchor, code=2).stderr
+
+
 def test_text_from_a_file_stays_text(tmp_path):
     [state] = Job(world=1).states(1)
     torch.save({"[red]\x1b[2J": {**state, "dataset_state": "[/bold]"}}, tmp_path / "a.pt")
@@ -92,7 +104,7 @@ def test_a_loader_that_is_left_behind_is_pointed_out(tmp_path):
     values = [{"train": a, "val": b} for a, b in zip(Job().states(2), Job().states(1), strict=True)]
     old = write(tmp_path / "old", "rank_{}.pt", values)
     command = ("reshard", old, "--world-size", 2, "--key", "train")
-    assert "rank_*.pt:val" in run(*command, "--out", tmp_path / "one").stdout
-    run(*command, "--key", "val", "--out", tmp_path / "both")
+    assert "rank_*.pt:val was not resharded" in run(*command, "--out", tmp_path / "one").stderr
+    assert not run(*command, "--key", "val", "--out", tmp_path / "both").stderr
     for key in ("train", "val"):
         assert load(tmp_path / "both", key=key) == reshard(load(old, key=key), world_size=2)

@@ -224,12 +224,43 @@ def test_a_damaged_checkpoint_is_refused_by_file(tmp_path, damage, message):
 
 def test_one_ranks_file_is_not_taken_for_all(tmp_path):
     write(tmp_path, "rank_{}.pt", Job().states(2))
-    with pytest.raises(StateError, match=r"rank_1\.pt: this rank's file was left out"):
+    with pytest.raises(StateError, match=r"rank_1\.pt: .* this file was left out"):
         load(tmp_path / "rank_0.pt")
     with pytest.raises(StateError, match="given twice"):
         load(tmp_path / "rank_3.pt", tmp_path / "rank_3.pt")
     with pytest.raises(StateError, match="cannot be read"):
         load(tmp_path / "absent")
+
+
+def test_one_ranks_file_of_an_elastic_sampler_stands_for_all(tmp_path):
+    job = Job(sampler="elastic")
+    head, states = job.run(2)
+    one = write(tmp_path / "old", "rank_{}.pt", states) / "rank_2.pt"
+    save(reshard(load(one), world_size=3), tmp_path / "new", like=one)
+    tail, _ = advance(job.but(world=3).loaded(load(tmp_path / "new")), None)
+    assert sorted(all_rows(head + tail)) == list(range(100))
+
+
+def test_a_folder_of_steps_is_not_taken_for_ranks(tmp_path):
+    for step in (1, 2):
+        torch.save(Job().states(step)[0], tmp_path / f"step_{step}00.pt")
+    with pytest.raises(StateError, match="the file of one step"):
+        load(tmp_path)
+
+
+def test_distributed_weights_do_not_hide_the_states_below_them(tmp_path):
+    dcp.save({"weights": torch.ones(3)}, checkpoint_id=tmp_path, no_dist=True)
+    write(tmp_path, "loader/rank_{}.pt", states := Job().states(2))
+    assert load(tmp_path) == states
+
+
+@pytest.mark.parametrize("other", ["validation.pt", "backup/data.pt"])
+def test_a_truncated_file_is_not_passed_over_for_another_state(tmp_path, other):
+    for name in ("data.pt", other):
+        write(tmp_path, name, Job(world=1).states(2))
+    cut(tmp_path / "data.pt")
+    with pytest.raises(StateError, match=r"data\.pt: the file is truncated"):
+        load(tmp_path)
 
 
 def test_randomly_damaged_bytes_give_only_state_errors(tmp_path):

@@ -92,7 +92,7 @@ def check_chain(data, workers):
     if sampler != "shuffle":
         whole = job.but(world=1, workers=0, drop_last=False)
         order = all_rows(whole.run()[0])
-        assert set(order[: job.size - tail - job.drop_last * job.world]) <= set(seen)
+        assert set(order[: max(0, job.size - tail - job.drop_last * job.world)]) <= set(seen)
 
 
 def remaining(job, loaders):
@@ -221,6 +221,20 @@ def test_a_ranks_own_state_alone_is_refused_until_the_count_is_given():
     assert sorted(all_rows(head + tail)) == list(range(100))
 
 
+def test_a_ranks_own_state_is_refused_by_a_single_process_too():
+    with pytest.raises(StateError, match="old_world_size"):
+        resume(Job(sampler="sequential").loader(0), Job().states(2)[0])
+    alone = Job(sampler="shuffle", world=1)
+    assert resume(alone.loader(0), alone.states(2)[0]).samples_consumed == 10
+
+
+def test_a_refused_state_leaves_the_loader_as_it_was():
+    loader = Job().loader(0)
+    with pytest.raises(StateError, match="old_world_size"):
+        resume(loader, Job().states(None)[0])
+    assert loader.next_iter_state is None
+
+
 def test_one_state_cannot_speak_for_ranks_at_different_offsets():
     uneven = Job(world=3, batch=4, size=110)
     _, states = advance(uneven.resumed(Job(size=110).states(2)), 1)
@@ -277,7 +291,7 @@ def test_a_custom_stateful_sampler_moves_to_other_workers():
     head, states = advance([loader(0, 4)], 3)
     resume(new := loader(2, 5), states)
     assert rows(head[0]) + rows(new) == list(range(29, -1, -1))
-    with pytest.raises(StateError, match="custom sampler"):
+    with pytest.raises(StateError, match="custom stateful sampler"):
         reshard(states, world_size=2)
 
 

@@ -285,6 +285,27 @@ def test_shared_objects_are_refused():
         list(ElasticStream(reusing, rank=0, world_size=1))
 
 
+def test_rows_that_share_a_buffer_are_refused():
+    def make(rank, world):
+        buffer = np.zeros(2)
+        for row in range(10**4):
+            buffer[:] = row
+            yield {"tokens": buffer[:1]}
+
+    with pytest.raises(StateError, match="changes a row after yielding it"):
+        list(ElasticStream(make, rank=0, world_size=1))
+
+
+def test_another_global_numpy_generator_is_refused_by_name():
+    default = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.PCG64(0))
+    try:
+        with pytest.raises(StateError, match="found PCG64"):
+            list(ElasticStream(Counting, rank=0, world_size=1))
+    finally:
+        np.random.set_bit_generator(default)
+
+
 def test_fingerprints_tell_rows_apart_and_never_change():
     def row(x):
         return {"ids": torch.arange(5000) + x, "text": f"é{x}", "more": [np.full(3, x / 3), 0.5]}

@@ -12,7 +12,7 @@ from torchkeel.state._containers.files import reading
 from torchkeel.state._errors import StateError
 from torchkeel.state._indexed.repair import repair
 from torchkeel.state._live import look_at
-from torchkeel.state._model.loader import parse
+from torchkeel.state._model.loader import counts_batches, parse
 from torchkeel.state._values import checked
 
 
@@ -57,7 +57,7 @@ class _Item:
     def state_dict(self) -> dict[str, Any]:
         saved = self.loader.state_dict()
         state = parse(saved)
-        if state.steps_since_snapshot or state.sampler.samples_yielded is None:
+        if counts_batches(state):
             saved = replace(state, batch_size=self.batch_size).to_dict()
         # As bytes, since dcp would take a dict apart and mix the ranks' fields.
         return {self.key: pickle.dumps(saved), "world_size": self.world_size}

@@ -8,22 +8,15 @@ from torchkeel.state._indexed.position import rank_position
 from torchkeel.state._indexed.repair import mend
 from torchkeel.state._model.job import Job
 from torchkeel.state._model.loader import LoaderState, WorkerState
+from torchkeel.state._model.sampler import NAMES
 from torchkeel.state._model.stream import is_consumer, read_consumer
 from torchkeel.state._streams.plan import is_elastic
 from torchkeel.state._values import brief, spans
 
-_SAMPLERS = {
-    "plain": "no sampler state",
-    "distributed": "StatefulDistributedSampler",
-    "shuffle": "shuffle=True",
-    "elastic": "ElasticSampler",
-    "custom": "a custom stateful sampler",
-}
 
-
-def describe(job: Job) -> dict[str, Any]:
+def describe(job: Job, first_rank: int) -> dict[str, Any]:
     first = job.first
-    ranks = [_rank(job, rank) for rank in range(len(job.states))]
+    ranks = [{"rank": first_rank + n, **_rank(job, n)} for n in range(len(job.states))]
     samples = [rank["samples"] for rank in ranks]
     consumed = None
     if first.sampler.elastic and not first.steps_since_snapshot:
@@ -48,7 +41,7 @@ def describe(job: Job) -> dict[str, Any]:
 def _sampler(state: LoaderState) -> str | None:
     if state.iterable:
         return "ElasticStream" if is_elastic(state) else None
-    return _SAMPLERS[state.sampler.kind]
+    return NAMES[state.sampler.kind]
 
 
 def _rank(job: Job, rank: int) -> dict[str, Any]:
@@ -56,14 +49,13 @@ def _rank(job: Job, rank: int) -> dict[str, Any]:
     samples = None
     if not state.iterable:
         try:
-            samples = rank_position(job, mend(state, place)[0])[1]
+            samples = rank_position(job, state if state.finished else mend(state, place)[0])[1]
         except StateError:
             samples = None  # `assumptions` or `problems` says why.
     workers = [_worker(state, index, worker, place) for index, worker in enumerate(state.workers)]
     if is_elastic(state) and None not in (rows := [worker["rows"] for worker in workers]):
         samples = sum(rows)
     return {
-        "rank": rank,
         "place": place,
         "batches_yielded": state.batches_yielded,
         "steps_since_snapshot": state.steps_since_snapshot,

@@ -31,9 +31,13 @@ class Live:
     resizable: bool
     """The ranks deal from one order, so that their number can change."""
     size: int | None
+    batched: bool
     batch_size: int | None
+    """1 without batches, and None under a custom batch sampler."""
     drop_last: bool
     counts_samples: bool
+    shares_generator: bool
+    """The loader draws its workers' seed from the sampler's generator."""
 
     @property
     def unrepeatable(self) -> bool:
@@ -81,6 +85,7 @@ def look_at(loader: Any) -> Live:
     if not (isinstance(rank, int) and isinstance(world_size, int)):
         rank = world_size = None
     sized = sampler.dataset if strided else sampler
+    generator = getattr(sampler, "generator", None)
     return Live(
         sampler=sampler,
         kind=kind,
@@ -88,9 +93,11 @@ def look_at(loader: Any) -> Live:
         world_size=world_size,
         resizable=(strided and shard is None) or (shard is not None and known and not strided),
         size=len(sized) if known and isinstance(sized, Sized) else None,
+        batched=batcher is not None,
         batch_size=1 if batcher is None else batcher.batch_size if known else None,
         drop_last=bool(getattr(batcher, "drop_last", False)),
         counts_samples=counts_samples,
+        shares_generator=generator is not None and generator is loader.generator,
     )
 
 

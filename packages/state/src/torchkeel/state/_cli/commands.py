@@ -1,16 +1,12 @@
-"""The commands. They import torch only when they run, so that `--help` is quick."""
+"""The commands' options. They import torch only when they run, so that `--help` is quick."""
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from torchkeel.state._cli import display
-from torchkeel.state._values import spans
-
-if TYPE_CHECKING:
-    from torchkeel.state._containers.search import Checkpoint, Loader, Progress
 
 app = typer.Typer(
     help="Inspect, reshard, verify and repair the checkpoints of torchdata's StatefulDataLoader.",
@@ -35,21 +31,6 @@ OldWorldSize = Annotated[
 _SAMPLER_DROP_LAST = typer.Option(help="The distributed sampler's drop_last.")
 
 
-def _open(paths: list[Path], trust: bool, progress: "Progress") -> "Checkpoint":
-    from torchkeel.state._containers.files import warn_if_unsafe
-    from torchkeel.state._containers.search import search
-
-    warn_if_unsafe(trust)
-    return search(paths, trust, progress)
-
-
-def _chosen(checkpoint: "Checkpoint", keys: list[str] | None) -> "list[Loader]":
-    """The named loaders, or else all."""
-    from torchkeel.state._containers.search import choose
-
-    return [choose(checkpoint, key) for key in keys] if keys else checkpoint.loaders
-
-
 @app.command()
 def inspect(
     paths: Paths,
@@ -61,20 +42,11 @@ def inspect(
 ) -> None:
     """Show each rank's and worker's progress, and what the states leave open."""
     with display.running() as progress:
-        from torchkeel.state._containers.checkpoint import states_of
-        from torchkeel.state._inspect import describe
-        from torchkeel.state._model.job import read_job
+        from torchkeel.state._cli import actions
 
-        checkpoint = _open(paths, trust, progress)
-        loaders = []
-        for loader in _chosen(checkpoint, key):
-            job = read_job(states_of(checkpoint, loader), old_world_size, old_batch_size)
-            loaders.append({"key": loader.key, **describe(job)})
-    if json:
-        display.emit({"loaders": loaders})
-    else:
-        for described in loaders:
-            display.show_loader(described)
+        checkpoint = actions.open_checkpoint(paths, trust, progress)
+        report = actions.inspect(checkpoint, key, old_world_size, old_batch_size)
+    (display.emit if json else display.show_inspected)(report)
 
 
 @app.command()
@@ -101,56 +73,25 @@ def reshard(
 ) -> None:
     """Write the checkpoint for other ranks, workers or batch size. A size not given stays."""
     with display.running() as progress:
-        from torchkeel.state import _inspect, _reshard
-        from torchkeel.state._containers.checkpoint import states_of, write
-        from torchkeel.state._containers.search import choose
-        from torchkeel.state._model.job import read_job
+        from torchkeel.state._cli import actions
 
-        checkpoint = _open(paths, trust, progress)
-        changes, loaders = {}, []
-        for loader in _chosen(checkpoint, key) if key else [choose(checkpoint, None)]:
-            states = states_of(checkpoint, loader)
-            changes[loader] = _reshard.reshard(
-                states,
-                world_size=world_size,
-                num_workers=num_workers,
-                batch_size=batch_size,
-                dataset_size=dataset_size,
-                old_batch_size=old_batch_size,
-                old_world_size=old_world_size,
-                sampler_drop_last=sampler_drop_last,
-                allow_repeats=allow_repeats,
-                drop_worker_states=drop_worker_states,
-            )
-            job = read_job(states, old_world_size, old_batch_size)
-            assumed = _inspect.assumptions(job)
-            if not dataset_size and not job.first.iterable and not job.first.sampler.elastic:
-                assumed.append(
-                    "the epoch's last batch is still to come: `dataset_size` checks that"
-                )
-            new_size = world_size or job.known_world_size
-            if new_size != job.known_world_size:
-                assumed += _left_as_it_was(checkpoint, loader, key or [])
-            sizes = {"old_world_size": job.known_world_size, "world_size": new_size}
-            loaders.append({"key": loader.key, **sizes, "assumptions": assumed})
-        write(checkpoint, changes, out, link, progress)
-    if json:
-        display.emit({"out": str(out), "loaders": loaders})
-        return
-    for done in loaders:
-        ranks = f"{done['old_world_size']} ranks to {done['world_size']}, " * bool(
-            done["world_size"]
+        report = actions.reshard(
+            actions.open_checkpoint(paths, trust, progress),
+            key,
+            out,
+            link,
+            progress,
+            world_size=world_size,
+            num_workers=num_workers,
+            batch_size=batch_size,
+            dataset_size=dataset_size,
+            old_batch_size=old_batch_size,
+            old_world_size=old_world_size,
+            sampler_drop_last=sampler_drop_last,
+            allow_repeats=allow_repeats,
+            drop_worker_states=drop_worker_states,
         )
-        display.say(f"{done['key']}: {ranks}written to {out}", "bold")
-        display.show_notes("assumed", done["assumptions"])  # type: ignore[arg-type]
-
-
-def _left_as_it_was(checkpoint: "Checkpoint", loader: "Loader", keys: list[str]) -> list[str]:
-    others = [each.key for each in checkpoint.loaders if each not in _chosen(checkpoint, keys)]
-    notes = [f"{name} is not needed: it keeps its old position" for name in others]
-    if loader.files.after is not None and loader.path:
-        notes.append("all else in the ranks' files is alike: new ranks get copies of the old ones'")
-    return notes
+    (display.emit if json else display.show_resharded)(report)
 
 
 @app.command()
@@ -185,14 +126,8 @@ def verify(
             drop_last=drop_last,
             progress=lambda done, total: progress("replaying", done, total),
         )
-    counts: dict[str, Any] = dataclasses.asdict(result)
-    if json:
-        display.emit({"ok": result.ok, **counts})
-    else:
-        display.show_counts({**counts, "steps": spans(set(result.steps))})
-        if len(set(result.steps)) > 1:
-            display.say("the ranks have different numbers of steps left, which hangs DDP", "red")
-        display.say(*(("exact", "green") if result.ok else ("not exact", "red")))
+    report = {"ok": result.ok, **dataclasses.asdict(result)}
+    (display.emit if json else display.show_verified)(report)
     raise typer.Exit(0 if result.ok else 1)
 
 
@@ -207,22 +142,8 @@ def repair(
 ) -> None:
     """Write the checkpoint with the states mended that stock torchdata would resume wrongly."""
     with display.running() as progress:
-        from torchkeel.state._containers.checkpoint import states_of, write
-        from torchkeel.state._indexed.repair import mend
-        from torchkeel.state._model.job import read_job
+        from torchkeel.state._cli import actions
 
-        checkpoint = _open(paths, trust, progress)
-        changes, repairs = {}, []
-        for loader in _chosen(checkpoint, key):
-            job = read_job(states_of(checkpoint, loader))
-            mended = list(map(mend, job.states, job.places))
-            for rank, (_, faults) in enumerate(mended):
-                repairs += [{"key": loader.key, "rank": rank, "fault": fault} for fault in faults]
-            if any(faults for _, faults in mended):
-                changes[loader] = [state.to_dict() for state, _ in mended]
-        write(checkpoint, changes, out, link, progress)
-    if json:
-        display.emit({"out": str(out), "repairs": repairs})
-        return
-    display.show_notes("mended", [f"{r['key']}, rank {r['rank']}: {r['fault']}" for r in repairs])
-    display.say(f"{'written' if repairs else 'nothing to mend; copied'} to {out}", "bold")
+        checkpoint = actions.open_checkpoint(paths, trust, progress)
+        report = actions.repair(checkpoint, key, out, link, progress)
+    (display.emit if json else display.show_repaired)(report)

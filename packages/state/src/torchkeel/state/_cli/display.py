@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -63,7 +64,39 @@ def running() -> Iterator[Callable[[str, int, int], None]]:
         say(f"warning: {message}", "yellow", stderr=True)
 
 
-def show_loader(loader: dict[str, Any]) -> None:
+def show_inspected(report: dict[str, Any]) -> None:
+    for loader in report["loaders"]:
+        _show_loader(loader)
+
+
+def show_resharded(report: dict[str, Any]) -> None:
+    for loader in report["loaders"]:
+        old, new = loader["old_world_size"], loader["world_size"]
+        ranks = f"{old} ranks to {new}, " if old else ""
+        say(f"{loader['key']}: {ranks}written to {report['out']}", "bold")
+        _show_notes("assumed", loader["assumptions"])
+
+
+def show_verified(report: dict[str, Any]) -> None:
+    steps = set(report["steps"])
+    counts = {name: n for name, n in report.items() if name != "ok"} | {"steps": spans(steps)}
+    table = Table(*counts)
+    table.add_row(*map(str, counts.values()))
+    Console().print(table)
+    if len(steps) > 1:
+        say("the ranks have different numbers of steps left, which hangs DDP", "red")
+    say(*(("exact", "green") if report["ok"] else ("not exact", "red")))
+
+
+def show_repaired(report: dict[str, Any]) -> None:
+    ranks = defaultdict(list)
+    for each in report["repairs"]:
+        ranks[each["key"], each["fault"]].append(each["rank"])
+    _show_notes("mended", [f"{key}, rank {spans(r)}: {fault}" for (key, fault), r in ranks.items()])
+    say(f"{'written' if ranks else 'nothing to mend; copied'} to {report['out']}", "bold")
+
+
+def _show_loader(loader: dict[str, Any]) -> None:
     facts = [
         loader["dataset"],
         loader["sampler"],
@@ -77,8 +110,8 @@ def show_loader(loader: dict[str, Any]) -> None:
         names = spans(rank["rank"] for rank in ranks)
         table.add_row(names, *(Text("\n".join(map(plain, cell))) for cell in cells))
     Console().print(table)
-    show_notes("assumed", loader["assumptions"])
-    show_notes("problem", loader["problems"], "red")
+    _show_notes("assumed", loader["assumptions"])
+    _show_notes("problem", loader["problems"], "red")
 
 
 def _cells(rank: dict[str, Any]) -> list[list[str]]:
@@ -99,12 +132,6 @@ def _cells(rank: dict[str, Any]) -> list[list[str]]:
     return [[batches], ["?" if rank["samples"] is None else str(rank["samples"])], workers]
 
 
-def show_notes(label: str, notes: list[str], style: str = "") -> None:
+def _show_notes(label: str, notes: list[str], style: str = "") -> None:
     for note in notes:
         say(f"{label}: {note}", style)
-
-
-def show_counts(counts: dict[str, Any]) -> None:
-    table = Table(*counts)
-    table.add_row(*map(str, counts.values()))
-    Console().print(table)

@@ -1,16 +1,15 @@
-"""`load` and `save`."""
+"""`load` and `save`, and writing a checkpoint again with other states in it."""
 
 import os
 import pickle
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torchkeel.state._containers import naming, output, trainers, trees
-from torchkeel.state._containers.dcp import Distributed
 from torchkeel.state._containers.files import File, reading, warn_if_unsafe
 from torchkeel.state._containers.naming import Pattern
+from torchkeel.state._containers.ranks import ranked, states_of
 from torchkeel.state._containers.search import (
     Checkpoint,
     Document,
@@ -22,10 +21,13 @@ from torchkeel.state._containers.search import (
     search,
 )
 from torchkeel.state._errors import StateError
-from torchkeel.state._model.job import Loaded, Saved, read_job
-from torchkeel.state._model.loader import parse, read
+from torchkeel.state._model.job import Saved, read_job
+from torchkeel.state._model.loader import parse
 from torchkeel.state._streams.plan import is_elastic
-from torchkeel.state._values import same, spans
+from torchkeel.state._values import same
+
+Edits = dict[str, tuple[Document, Any]]
+"""For each file to be written, by name: the old one that it is modelled on, and its content."""
 
 
 def load(*paths: StrPath, key: str | None = None, trust: bool = False) -> list[dict[str, Any]]:
@@ -65,71 +67,13 @@ def save(
     if isinstance(states, Mapping):
         raise StateError("expected a list of states by rank, found one state", "pass [state]")
     if like is None:
-        with output.new_folder(Path(directory).absolute()) as staging:
+        with output.new_folder(Path(directory)) as staging:
             for rank, state in enumerate(states):
                 File(staging, None).write(state, staging / f"dataloader_rank_{rank}.pt")
         return
     warn_if_unsafe(trust)
     checkpoint = search([like] if isinstance(like, str | os.PathLike) else like, trust)
     write(checkpoint, {choose(checkpoint, key): states}, Path(directory), link)
-
-
-def _ranked(checkpoint: Checkpoint, loader: Loader) -> list[Member]:
-    if not loader.members[0].digits:
-        return loader.members
-    by_rank: dict[int, Member] = {}
-    for member in loader.members:
-        if (other := by_rank.setdefault(int(member.digits), member)) is not member:
-            raise StateError(
-                f"rank {int(member.digits)} is also in {other.place}",
-                "keep one state for each rank",
-                member.place,
-            )
-    expected = max(max(by_rank) + 1, checkpoint.counts[loader.files])
-    if missing := [rank for rank in range(min(expected, 2**20)) if rank not in by_rank]:
-        example = checkpoint.root / loader.files.name(missing[0], _width(loader))
-        raise StateError(
-            f"the state of rank {spans(missing)} is missing",
-            "pass one for each data-parallel rank, numbered from 0",
-            str(example),
-        )
-    return [by_rank[rank] for rank in range(expected)]
-
-
-def _width(loader: Loader) -> int:
-    return naming.width(member.digits for member in loader.members)
-
-
-def states_of(checkpoint: Checkpoint, loader: Loader) -> Loaded:
-    members = _ranked(checkpoint, loader)
-    first = members[0]
-    if isinstance(first.document, Distributed) and not first.digits and not first.pickled:
-        fetchers = [key for key in first.document.names if "fetcher_ended" in key]
-        if any(key[: len(loader.path)] == loader.path for key in fetchers):
-            raise StateError(
-                "dcp.save has mixed the fields of different ranks' streams into one state",
-                "next time, save {'dataloader': for_dcp(loader)}",
-                first.place,
-            )
-    recorded = trainers.recorded_world_size(loader)
-    if first.digits and recorded not in (None, len(members)):
-        raise StateError(
-            f"it records {recorded} ranks, but holds the states of {len(members)}",
-            "pass the state of every data-parallel rank, once",
-            first.place,
-        )
-    states = [member.state for member in members]
-    if trainers.epoch_ended(loader):
-        states = [replace(read(m.state, m.place), finished=True).to_dict() for m in members]
-    loaded = Loaded(
-        states,
-        [member.place for member in members],
-        shared=not first.digits,
-        world_size=len(members) if first.digits else recorded,
-        whole_batches=naming.is_accelerates(loader.files.before),
-    )
-    read_job(loaded)
-    return loaded
 
 
 def write(
@@ -140,7 +84,7 @@ def write(
     progress: Progress | None = None,
 ) -> None:
     """Write the checkpoint to `out`, with new states for these loaders."""
-    edited: dict[str, tuple[Document, Any]] = {}
+    edited: Edits = {}
     for loader, states in changes.items():
         _put(checkpoint, loader, states, edited)
     replaced = {member.document.path for loader in changes for member in loader.members}
@@ -150,7 +94,7 @@ def write(
         else:
             rest = list({m.document.path for each in checkpoint.loaders for m in each.members})
     rest = [path for path in rest if path not in replaced]
-    with output.new_folder(Path(os.path.abspath(out))) as staging:  # noqa: PTH100
+    with output.new_folder(out) as staging:
         for done, (name, (document, tree)) in enumerate(edited.items()):
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
             document.write(tree, staging / name)
@@ -162,34 +106,36 @@ def write(
                 progress("linking" if link else "copying", done + 1, len(rest))
 
 
-def _put(
-    checkpoint: Checkpoint, loader: Loader, states: Saved, edited: dict[str, tuple[Document, Any]]
-) -> None:
+def _put(checkpoint: Checkpoint, loader: Loader, states: Saved, edited: Edits) -> None:
     """Add a loader's new states to the files to be written. A new rank's file starts as a copy."""
-    members, width = _ranked(checkpoint, loader), _width(loader)
-    per_file = loader.files.after is not None
+    members, width = ranked(checkpoint, loader), loader.width
     if not members[0].digits:
         _require_alike(states, members[0].place)
-    for rank in range(len(states) if per_file else 1):
-        member = members[rank % len(members)]
-        name = loader.files.name(rank, width)
+    file_per_rank = loader.files.after is not None
+    for rank in range(len(states) if file_per_rank else 1):
+        member, name = members[rank % len(members)], loader.files.name(rank, width)
         document, tree = edited.get(name, (member.document, member.document.tree))
-        ranks = [rank] if per_file or not loader.last_key else range(len(states))
-        values = {r: pickle.dumps(states[r]) if member.pickled else states[r] for r in ranks}
-        old = trees.get(tree, loader.path)
-        new = _by_rank(old, values, loader.last_key, width) if loader.last_key else values[rank]
-        tree = trees.updated(tree, loader.path, new)
+        if loader.last_key:
+            held = [rank] if file_per_rank else range(len(states))
+            values = {each: _stored(states[each], member) for each in held}
+            value = _by_rank(trees.get(tree, loader.path), values, loader.last_key, width)
+        else:
+            value = _stored(states[rank], member)
+        tree = trees.updated(tree, loader.path, value)
         before, after = parse(member.state), parse(states[rank])
-        # A lone state that was only repaired still stands for as many ranks as before.
-        lone = (
-            len(states) == 1 and not member.digits and after.sampler.count == before.sampler.count
-        )
-        count = trainers.recorded_world_size(loader) if lone else None
-        tree = trainers.keep_in_step(tree, loader, before, after, count or len(states))
-        edited[name] = document, tree
+        ranks = len(states)
+        if ranks == 1 and not member.digits and after.sampler.count == before.sampler.count:
+            # A shared state that has not moved still stands for as many ranks as before.
+            ranks = trainers.recorded_world_size(loader) or 1
+        edited[name] = document, trainers.keep_in_step(tree, loader, before, after, ranks)
+
+
+def _stored(state: Mapping[str, Any], like: Member) -> Any:
+    return pickle.dumps(state) if like.pickled else state
 
 
 def _by_rank(old: Any, values: dict[int, Any], keys: Pattern | type[int], width: int) -> Any:
+    """The container of the ranks' states, of the same type and with its other entries."""
     if not isinstance(old, dict):
         return tuple(values.values()) if isinstance(old, tuple) else list(values.values())
     if not isinstance(keys, Pattern):

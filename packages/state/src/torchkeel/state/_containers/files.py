@@ -58,7 +58,7 @@ def warn_if_unsafe(trust: bool) -> None:
         warnings.warn(
             "before 2.10, torch cannot load untrusted files safely (CVE-2026-24747); upgrade "
             "torch, or pass trust=True for files of your own",
-            stacklevel=4,
+            stacklevel=3,
         )
 
 
@@ -82,6 +82,13 @@ def may_hold_state(path: Path) -> bool:
                 mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as raw,
             ):
                 return raw.find(marker) >= 0
+    return False
+
+
+def is_cut_short(path: Path) -> bool:
+    """A file of `torch.save` that lacks its end, so that nobody can tell what it held."""
+    with contextlib.suppress(OSError):
+        return _head(path).startswith(_ZIP) and not zipfile.is_zipfile(path)
     return False
 
 

@@ -13,7 +13,7 @@ from torchkeel.state._errors import StateError
 _PARTIAL = re.compile(r"\..*\.partial-[0-9a-f]{8}")
 
 
-def require_unused(out: Path) -> None:
+def _require_unused(out: Path) -> None:
     if out.is_symlink() or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
         raise StateError("the output already exists", "choose a new or empty folder", str(out))
 
@@ -21,9 +21,10 @@ def require_unused(out: Path) -> None:
 @contextlib.contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
     """Fill a hidden folder beside `out`, then flush it to disk and rename it."""
-    staging = out.with_name(f".{out.name[:100]}.partial-{uuid.uuid4().hex[:8]}")
+    out = Path(os.path.abspath(out))  # noqa: PTH100 - a link must not be followed
+    staging = out.parent / f".{out.name[:100]}.partial-{uuid.uuid4().hex[:8]}"
     try:
-        require_unused(out)
+        _require_unused(out)
         staging.mkdir(parents=True)
         yield staging
         for path in (*staging.rglob("*"), staging):

@@ -9,7 +9,7 @@ from typing import Any
 
 from torchkeel.state._containers import naming, trees
 from torchkeel.state._containers.dcp import METADATA, Distributed, read_distributed
-from torchkeel.state._containers.files import File, may_hold_state, read_file, reading
+from torchkeel.state._containers.files import File, is_cut_short, may_hold_state, read_file, reading
 from torchkeel.state._containers.naming import Pattern
 from torchkeel.state._containers.trees import KeyPath
 from torchkeel.state._errors import StateError
@@ -18,6 +18,7 @@ from torchkeel.state._values import brief
 StrPath = str | os.PathLike[str]
 Progress = Callable[[str, int, int], object]
 Document = File | Distributed
+Groups = dict[Pattern, list[tuple[str, str]]]
 MAX_FOLDER_DEPTH = 3
 _CHECKPOINT_SUFFIXES = {".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle"}
 
@@ -48,6 +49,10 @@ class Loader:
         name = str(self.files).removesuffix(METADATA).rstrip("/")
         return f"{name}:{inner}" if name and inner else name or inner
 
+    @property
+    def width(self) -> int:
+        return naming.width(member.digits for member in self.members)
+
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
@@ -56,7 +61,7 @@ class Checkpoint:
     """A whole folder was given, so all else in it belongs to the checkpoint too."""
     loaders: list[Loader]
     counts: dict[Pattern, int]
-    """How many files each pattern has, with or without a state."""
+    """How many ranks each pattern has at least, going by its files, with or without a state."""
 
 
 def search(paths: Sequence[StrPath], trust: bool, progress: Progress | None = None) -> Checkpoint:
@@ -66,11 +71,19 @@ def search(paths: Sequence[StrPath], trust: bool, progress: Progress | None = No
     if len(given) == 1 and given[0].name == METADATA:
         given = [given[0].parent]
     if len(given) == 1 and given[0].is_dir():
-        root, is_folder = given[0], True
-        groups = _scan(root)
-    else:
-        root, is_folder = Path(os.path.commonpath([path.parent for path in given])), False
-        groups = _listed(given, root)
+        for groups in _levels(root := given[0]):
+            if loaders := _read(root, groups, trust, progress, required=False):
+                return Checkpoint(root, True, loaders, {p: len(g) for p, g in groups.items()})
+        raise _nothing_in(root)
+    root = Path(os.path.commonpath([path.parent for path in given]))
+    groups = _listed(given, root)
+    loaders = _read(root, groups, trust, progress, required=True)
+    return Checkpoint(root, False, loaders, {p: _count(root, p, g) for p, g in groups.items()})
+
+
+def _read(
+    root: Path, groups: Groups, trust: bool, progress: Progress | None, required: bool
+) -> list[Loader]:
     loaders: dict[Loader, Loader] = {}
     names = [(pattern, *entry) for pattern, entries in groups.items() for entry in entries]
     for done, (pattern, name, digits) in enumerate(names):
@@ -78,15 +91,13 @@ def search(paths: Sequence[StrPath], trust: bool, progress: Progress | None = No
         document = read(root / name, trust)
         with reading(document.path):
             found = list(_members(document, pattern, digits, trust))
-        if not found and not is_folder:
+        if required and not found:
             raise _nothing_in(document.path)
         for loader, member in found:
             loaders.setdefault(loader, loader).members.append(member)
         if progress:
             progress("reading", done + 1, len(names))
-    if not loaders:
-        raise _nothing_in(root)
-    return Checkpoint(root, is_folder, list(loaders), {p: len(e) for p, e in groups.items()})
+    return list(loaders)
 
 
 def _nothing_in(path: Path) -> StateError:
@@ -97,8 +108,8 @@ def _nothing_in(path: Path) -> StateError:
     )
 
 
-def _listed(given: list[Path], root: Path) -> dict[Pattern, list[tuple[str, str]]]:
-    """Named files. Leaving out a rank that lies beside them is almost surely a mistake."""
+def _listed(given: list[Path], root: Path) -> Groups:
+    """Named files, and those with a state in named folders."""
     names = []
     for path in given:
         with reading(path):
@@ -113,22 +124,20 @@ def _listed(given: list[Path], root: Path) -> dict[Pattern, list[tuple[str, str]
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise StateError("the file is given twice", "pass each rank's once", str(root / twice))
-    groups = naming.by_pattern(names)
-    for pattern, entries in groups.items():
-        if pattern.after is not None:
-            width = naming.width(digits for _, digits in entries)
-            following = root / pattern.name(max(int(digits) for _, digits in entries) + 1, width)
-            if following.exists():
-                raise StateError(
-                    "this rank's file was left out",
-                    "pass the files of all ranks, or their folder",
-                    str(following),
-                )
-    return groups
+    return naming.by_pattern(names)
 
 
-def _scan(root: Path) -> dict[Pattern, list[tuple[str, str]]]:
-    """The files of the shallowest level that may hold a state."""
+def _count(root: Path, pattern: Pattern, entries: list[tuple[str, str]]) -> int:
+    """Leaving out a rank whose file lies beside the named ones is almost surely a mistake."""
+    if pattern.after is None:
+        return 1
+    digits = [each for _, each in entries]
+    following = max(map(int, digits)) + 1
+    return following + (root / pattern.name(following, naming.width(digits))).exists()
+
+
+def _levels(root: Path) -> Iterator[Groups]:
+    """The files that may hold a state, level by level from the top."""
     level, unread = [root], []
     for _ in range(MAX_FOLDER_DEPTH + 1):
         with reading(root):
@@ -137,20 +146,22 @@ def _scan(root: Path) -> dict[Pattern, list[tuple[str, str]]]:
         files = [e.relative_to(root).as_posix() for e in entries if not e.is_dir()]
         groups = naming.by_pattern(name for name in files if not name.endswith(".distcp"))
         # All files of a pattern are read if one has a state, so that no damaged rank is missed.
-        found = {
+        yield {
             pattern: members
             for pattern, members in groups.items()
             if any(_is_candidate(root / name) for name, _ in members)
         }
-        if found:
-            return found
         unread += [name for name in files if Path(name).suffix.lower() in _CHECKPOINT_SUFFIXES]
         level = [entry for entry in entries if entry.is_dir()]
-    return naming.by_pattern(unread[:16])  # Reading these shows what is wrong with them.
+    yield naming.by_pattern(unread[:16])  # Reading these shows what is wrong with them.
 
 
 def _is_candidate(path: Path) -> bool:
-    return path.is_file() and (path.name == METADATA or may_hold_state(path))
+    if not path.is_file():
+        return False
+    # Passing over a truncated file would put another loader, or an older copy, in its place.
+    damaged = path.suffix.lower() in _CHECKPOINT_SUFFIXES and is_cut_short(path)
+    return damaged or path.name == METADATA or may_hold_state(path)
 
 
 def _members(

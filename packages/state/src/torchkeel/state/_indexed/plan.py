@@ -1,72 +1,83 @@
-"""Turn the old ranks' map-style states into new ones."""
+"""Turn the old ranks' map-style states into new ones.
 
-from collections.abc import Callable, Sequence
+A state goes one of four ways: a custom sampler's is put back as it was, a finished one becomes the
+start of the next epoch, one from between two snapshots is left for torchdata to catch up if the
+batches stay the same, and any other is moved to the offset that `position` works out.
+"""
+
+from collections.abc import Callable
 from dataclasses import replace
 
 from torchkeel.state._errors import StateError
 from torchkeel.state._indexed import position
 from torchkeel.state._indexed.repair import mend
+from torchkeel.state._indexed.workers import deal_workers
 from torchkeel.state._model.job import Job, Plan, Shape
-from torchkeel.state._model.loader import LoaderState, WorkerState, with_workers
-from torchkeel.state._model.sampler import SamplerState
-from torchkeel.state._values import same
+from torchkeel.state._model.loader import LoaderState, counts_batches, with_workers
+from torchkeel.state._model.sampler import NAMES, ONE_ORDER, ElasticPosition, SamplerState
 
 Convert = Callable[[SamplerState], SamplerState]
 
 
+def _unconverted(sampler: SamplerState) -> SamplerState:
+    return sampler
+
+
 def in_step(job: Job, shares_generator: bool = False) -> Job:
     """The job with its states mended, if all were saved at one step."""
-    job.require_same("the ranks were saved at different steps", describe_step)
+    job.require_same("the ranks were saved at different steps", _describe_step)
     pairs = zip(job.states, job.places, strict=True)
     return replace(job, states=tuple(mend(*pair, shares_generator)[0] for pair in pairs))
 
 
-def describe_step(state: LoaderState) -> str:
+def _describe_step(state: LoaderState) -> str:
     return "finished" if state.finished else f"step {state.batches_yielded}"
 
 
-def plan(job: Job, shape: Shape, convert: Convert | None = None, elastic: bool = False) -> Plan:
-    """Plan for a job that is `in_step`.
-
-    `convert` gives the new loader's kind of sampler state, and `elastic` says that this is an
-    ElasticSampler's. By default the kind stays.
-    """
+def plan(job: Job, shape: Shape, convert: Convert | None = None) -> Plan:
+    """Plan for a job that is `in_step`. `convert` is for a loader that saves another kind."""
     kind = job.first.sampler.kind
-    if kind in ("shuffle", "custom") and shape.changes_world(job):
-        sampler = "shuffle=True" if kind == "shuffle" else "a custom sampler's state"
+    if kind not in ONE_ORDER and shape.changes_world(job):
         raise StateError(
-            f"with {sampler} the ranks share no known order, so their number cannot change",
+            f"with {NAMES[kind]} the ranks share no known order, so their number cannot change",
             "keep it for this run, and use DistributedSampler or ElasticSampler from now on",
             job.places[0],
         )
-    if kind in ("shuffle", "custom") and len(job.states) > 1:
-        alone = replace(shape, world_size=None)
-        plans = [plan(job.only(rank), alone) for rank in range(len(job.states))]
-        counts = [each.consumed for each in plans if each.consumed is not None]
-        total = sum(counts) if counts else None
-        repeated = sum(each.repeated for each in plans)
-        return Plan(lambda r: plans[r].state_for(0), total, repeated, unit=plans[0].unit)
+    if kind not in ONE_ORDER and len(job.states) > 1:
+        return _rank_by_rank(job, shape)
 
-    workers = _workers(job, shape, replays=convert is None and _can_replay(job, shape))
+    replays = convert is None and _can_replay(job, shape)
+    workers = deal_workers(job, shape, replays)
     if kind == "custom":
-        moved = _keep_custom(job, shape)
+        moved = _keep_custom(job, shape, replays)
     elif job.first.finished:
-        moved = _next_epoch(job, shape, convert)
-    elif _can_replay(job, shape) and not job.batch_size:
-        moved = Plan(job.template, None)
+        moved = _next_epoch(job, shape, convert or _unconverted)
+    elif replays:
+        # With the batch size, moving would work too: that checks the states and counts samples.
+        counted = _move(job, shape, _unconverted) if job.batch_size else Plan(job.template, None)
+        moved = replace(counted, state_for=job.template)
     else:
-        moved = _move(job, shape, convert, elastic or (convert is None and kind == "elastic"))
-        if convert is None and _can_replay(job, shape):
-            moved = replace(moved, state_for=job.template)
+        moved = _move(job, shape, convert or _unconverted)
 
     def state_for(rank: int) -> LoaderState:
         state = moved.state_for(rank)
-        if state.steps_since_snapshot or state.sampler.samples_yielded is None:
-            known = job.first.batch_size and (shape.batch_size or job.batch_size)
-            state = replace(state, batch_size=known)
+        if job.first.batch_size and counts_batches(state):  # Keep `for_dcp`'s record true.
+            state = replace(state, batch_size=shape.batch_size or job.batch_size)
         return with_workers(state, shape.workers_for(state), workers(rank), rank)
 
     return replace(moved, state_for=state_for)
+
+
+def _rank_by_rank(job: Job, shape: Shape) -> Plan:
+    alone = replace(shape, world_size=None)
+    plans = [plan(job.only(rank), alone) for rank in range(len(job.states))]
+    counts = [each.consumed for each in plans if each.consumed is not None]
+    return Plan(
+        lambda rank: plans[rank].state_for(0),
+        consumed=sum(counts) if counts else None,
+        repeated=sum(each.repeated for each in plans),
+        unit=plans[0].unit,
+    )
 
 
 def _can_replay(job: Job, shape: Shape) -> bool:
@@ -83,7 +94,7 @@ def _counts_samples(job: Job, shape: Shape) -> bool:
     return saved if shape.counts_samples is None else shape.counts_samples
 
 
-def _keep_custom(job: Job, shape: Shape) -> Plan:
+def _keep_custom(job: Job, shape: Shape, replays: bool) -> Plan:
     """A sampler that we do not know can only be put back where it was saved."""
     state = job.template(0)
     if state.sampler.samples_yielded is None and shape.changes_batch(job):
@@ -93,7 +104,7 @@ def _keep_custom(job: Job, shape: Shape) -> Plan:
             job.places[0],
         )
     pending = 0 if state.finished else state.steps_since_snapshot
-    if pending and _can_replay(job, shape):
+    if pending and replays:
         return Plan(job.template, None)
     if pending and not shape.allow_repeats:
         raise StateError(
@@ -106,16 +117,16 @@ def _keep_custom(job: Job, shape: Shape) -> Plan:
     return Plan(lambda _: replace(state, steps_since_snapshot=0), count, pending, unit="batches")
 
 
-def _next_epoch(job: Job, shape: Shape, convert: Convert | None) -> Plan:
+def _next_epoch(job: Job, shape: Shape, convert: Convert) -> Plan:
     old = job.first.sampler
-    epoch = old.epoch
-    if epoch is not None and (job.first.batches_yielded or not old.elastic or old.elastic.position):
-        epoch += 1
+    # What this function wrote for an ElasticSampler, saved again, is in the next epoch already.
+    advanced = old.elastic and not old.elastic.position and not job.first.batches_yielded
+    epoch = old.epoch if old.epoch is None or advanced else old.epoch + 1
     counts_samples = _counts_samples(job, shape)
 
     def state_for(rank: int) -> LoaderState:
         state = replace(job.template(rank), steps_since_snapshot=0, uneven=False)
-        sampler = convert(state.sampler) if convert else state.sampler
+        sampler = convert(state.sampler)
         if sampler.kind == "shuffle":
             # It must stay finished, or its saved generator would deal the old order again.
             steps = state.snapshot_step if counts_samples else sampler.count
@@ -133,27 +144,13 @@ def _next_epoch(job: Job, shape: Shape, convert: Convert | None) -> Plan:
     return Plan(state_for, 0, epoch=epoch)
 
 
-def _move(job: Job, shape: Shape, convert: Convert | None, elastic: bool) -> Plan:
+def _move(job: Job, shape: Shape, convert: Convert) -> Plan:
     first = job.first
-    resized = shape.changes_world(job)
-    if first.uneven and len(job.states) == 1 and (resized or (job.known_world_size or 1) > 1):
-        raise StateError(
-            "an earlier reshard started the ranks at different offsets, so one state is not enough",
-            "pass the states of all ranks",
-            job.places[0],
-        )
+    _require_all_offsets(job, shape)
     old_world = job.known_world_size or 1
     world = shape.world_size or old_world
+    shape = replace(shape, batch_size=_new_batch_size(job, shape))
     counts_samples = _counts_samples(job, shape)
-    if position.is_unbatched(first) and shape.counts_samples is None:
-        if shape.batch_size not in (None, 1):
-            raise StateError(
-                "the state is of a loader with batch_size=None",
-                "leave `batch_size` out, or call resume() with the new loader",
-                job.places[0],
-            )
-        shape = replace(shape, batch_size=1)
-    shape = replace(shape, batch_size=shape.batch_size or job.batch_size)
     whole_batches = not counts_samples or job.whole_batches
     if whole_batches and shape.batch_size is None and first.sampler.samples_yielded is None:
         return _move_batches(job, shape, old_world, world)
@@ -163,13 +160,13 @@ def _move(job: Job, shape: Shape, convert: Convert | None, elastic: bool) -> Pla
 
     total, least_length = position.consumed(job, old_world)
     if first.sampler.elastic:
-        shape = _checked_against(first, shape, job.places[0])
+        shape = _with_recorded_facts(shape, first.sampler.elastic, job.places[0])
     drops = position.possible_drop_lasts(job, old_world, shape, least_length)
-    if elastic:
+    if convert(first.sampler).elastic:
         # It pads the remainder itself, so any position will do.
         size = shape.dataset_size or 0
-        done = total and position.rank_length(size - total, old_world, drops[0]) <= 0
-        total = size if done else total
+        if total and position.rank_length(size - total, old_world, drops[0]) <= 0:
+            total = size
         start = position.Start(-(-total // world), at_end=total == size)
     else:
         start = position.deal(total, old_world, world, unit, job.shared, shape, drops)
@@ -177,7 +174,7 @@ def _move(job: Job, shape: Shape, convert: Convert | None, elastic: bool) -> Pla
 
     def state_for(rank: int) -> LoaderState:
         state = job.template(rank)
-        sampler = convert(state.sampler) if convert else state.sampler
+        sampler = convert(state.sampler)
         if sampler.elastic:
             sampler = sampler.with_elastic(
                 replace(sampler.elastic, position=total, world_size=world)
@@ -188,9 +185,31 @@ def _move(job: Job, shape: Shape, convert: Convert | None, elastic: bool) -> Pla
             state, sampler=sampler, snapshot_step=steps, steps_since_snapshot=0, uneven=uneven
         )
 
-    return Plan(
-        state_for, min(total, shape.dataset_size or total), start.repeated, first.sampler.epoch
-    )
+    consumed = min(total, shape.dataset_size or total)
+    return Plan(state_for, consumed, start.repeated, first.sampler.epoch)
+
+
+def _require_all_offsets(job: Job, shape: Shape) -> None:
+    several = shape.changes_world(job) or (job.known_world_size or 1) > 1
+    if job.first.uneven and len(job.states) == 1 and several:
+        raise StateError(
+            "an earlier reshard started the ranks at different offsets, so one state is not enough",
+            "pass the states of all ranks",
+            job.places[0],
+        )
+
+
+def _new_batch_size(job: Job, shape: Shape) -> int | None:
+    """None if it stays, and is not known. Offline, a loader without batches stays so."""
+    if not position.is_unbatched(job.first) or shape.counts_samples is not None:
+        return shape.batch_size or job.batch_size
+    if shape.batch_size not in (None, 1):
+        raise StateError(
+            "the state is of a loader with batch_size=None",
+            "leave `batch_size` out, or call resume() with the new loader",
+            job.places[0],
+        )
+    return 1
 
 
 def _move_batches(job: Job, shape: Shape, old_world: int, world: int) -> Plan:
@@ -212,9 +231,7 @@ def _move_batches(job: Job, shape: Shape, old_world: int, world: int) -> Plan:
     return Plan(state_for, None, repeated, unit="batches")
 
 
-def _checked_against(state: LoaderState, shape: Shape, place: str) -> Shape:
-    saved = state.sampler.elastic
-    assert saved is not None
+def _with_recorded_facts(shape: Shape, saved: ElasticPosition, place: str) -> Shape:
     if shape.dataset_size not in (None, saved.size):
         raise StateError(
             f"the dataset has {shape.dataset_size} samples, but had {saved.size} when saved",
@@ -229,29 +246,3 @@ def _steps(old_batches: int, world: int, start: position.Start, batch_size: int 
     """The step at which a run of the new shape would be, rounded so that none is cut off."""
     count, per_step = (start.offset, batch_size) if batch_size else (old_batches, world)
     return min(-(-count // per_step) if start.at_end else count // per_step, start.offset)
-
-
-def _workers(job: Job, shape: Shape, replays: bool) -> Callable[[int], Sequence[WorkerState]]:
-    """The dataset's states for each new rank. They are kept, or dropped only on request."""
-
-    def count(rank: int) -> int:
-        return max(1, shape.workers_for(job.template(rank)))
-
-    held = [[worker.dataset_state for worker in state.workers] for state in job.states]
-    every = [value for values in held for value in values]
-    if shape.drop_worker_states or all(value is None for value in every):
-        return lambda rank: [WorkerState()] * count(rank)
-    behind = not job.first.finished and any(state.steps_since_snapshot for state in job.states)
-    if replays or not behind:
-        same_count = all(count(rank) == len(values) for rank, values in enumerate(held))
-        alike = len(held) > 1 and all(same(held[0], values) for values in held)
-        if same_count and (alike or not shape.changes_world(job)):
-            return lambda rank: job.template(rank).workers
-        if len(every) > 1 and all(same(every[0], value) for value in every):
-            return lambda rank: [job.first.workers[0]] * count(rank)
-    raise StateError(
-        "the dataset saved a state in each worker (dataset_state), which cannot be dealt to "
-        "the new shape",
-        "pass `drop_worker_states` to start it afresh; set_worker_states() can put others in",
-        job.places[0],
-    )

@@ -89,6 +89,11 @@ def with_workers(
     )
 
 
+def counts_batches(state: LoaderState) -> bool:
+    """Some of the position is in batches, so that it takes their size to turn it into samples."""
+    return bool(state.steps_since_snapshot) or state.sampler.samples_yielded is None
+
+
 def is_loader_state(value: object) -> TypeGuard[StateDict]:
     """By shape alone, and loosely enough that a damaged state is found and then explained."""
     return isinstance(value, dict) and (

@@ -6,6 +6,15 @@ from typing import Any, Literal
 from torchkeel.state._values import Fields
 
 SamplerKind = Literal["plain", "distributed", "shuffle", "elastic", "custom"]
+NAMES: dict[SamplerKind, str] = {
+    "plain": "a sampler without state",
+    "distributed": "StatefulDistributedSampler",
+    "shuffle": "shuffle=True",
+    "elastic": "ElasticSampler",
+    "custom": "a custom stateful sampler",
+}
+ONE_ORDER = ("plain", "distributed", "elastic")
+"""The kinds whose ranks can be taken to stride through one order."""
 ORDERS = ("torch", "indexed")
 BATCHES = "_sampler_iter_yielded"
 _SAMPLER, _ITERATOR = "_index_sampler_state", "_sampler_iter_state"

@@ -46,7 +46,7 @@ class Reader:
             if self._running is None:
                 self._running = self._open(recipe, cursor)
             elif self.stop <= cursor:
-                self._read(self._running, cursor)
+                self._read(self._running, cursor, recipe.check_rows)
             else:
                 return True
         self._running = None
@@ -127,7 +127,7 @@ class Reader:
         self._hold(mark.start, rows, cursor)
         return True
 
-    def _read(self, running: Running, cursor: int) -> None:
+    def _read(self, running: Running, cursor: int, check: bool) -> None:
         start, began = self.stop, time.perf_counter()
         # Windows end at multiples of their size, so that those of several streams end together.
         size = self._window - start % self._window
@@ -142,10 +142,12 @@ class Reader:
             spent = time.perf_counter() - reading
         share = self.share
         if rows:
-            if len(rows) > 1 and rows[0] is rows[1] and fingerprint(rows[0]) != first_row:
+            # Read ahead, rows that share a buffer would all show its last content.
+            suspect = len(rows) > 1 and (check or rows[0] is rows[1])
+            if suspect and fingerprint(rows[0]) != first_row:
                 raise StateError(
                     f"{adoption.describe(share.origin)} changes a row after yielding it",
-                    "yield a new object for each row",
+                    "yield a copy, which shares no buffer with the next row",
                 )
             last_row = fingerprint(rows[-1])
             mark = Mark(start, start + len(rows), first_row, last_row, states[0], states[1], rng)

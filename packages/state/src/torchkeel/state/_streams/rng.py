@@ -33,6 +33,11 @@ class Rng(NamedTuple):
     def swap_in(self) -> "Rng":
         """Make this the process's state, and return the one that it had."""
         before = Rng.current()
+        if (name := before.numpy["bit_generator"]) != "MT19937":
+            raise StateError(
+                f"numpy's global generator should be its default, MT19937, found {name}",
+                "use a numpy Generator of your own in place of set_bit_generator",
+            )
         random.setstate(self.python)
         inner = self.numpy["state"]
         if isinstance(key := inner.get("key"), np.ndarray):
