@@ -156,3 +156,9 @@ def test_toml_reads_as_the_standard_parser_does():
     w = 07:32:00
     """
     assert convert(ANY, READERS[".toml"](text)) == tomllib.loads(text)
+
+
+def test_a_bare_macro_inside_brackets_is_told_to_be_quoted(tmp_path):
+    (tmp_path / "a.yaml").write_text("trainer:\n  args: [--id, ${app_id}]")
+    with pytest.raises(OverrideError, match=r"line 2: .*quote a macro"):
+        apply(job(), tmp_path / "a.yaml")
