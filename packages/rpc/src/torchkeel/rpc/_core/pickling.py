@@ -53,7 +53,7 @@ class Cargo:
         view = buffer.raw()
         if view.nbytes < tensors.OUT_OF_BAND:
             return True
-        self.buffers.append(view)
+        self.buffers.append(tensors.shielded(view).data)
         return False
 
 
@@ -149,30 +149,30 @@ def _has_a_name(value: Any) -> bool:
 
 def dumps(value: object, cargo: Cargo) -> bytes:
     """Large buffers and references go to `cargo`. The buffers are not copied."""
-    file = io.BytesIO()
-    pickler = _Pickler(file, 5, buffer_callback=cargo.keeps_in_band)
-    pickler.cargo = cargo
     try:
-        pickler.dump(value)
+        return _dump(_Pickler, value, cargo, cargo.keeps_in_band)
     except (pickle.PicklingError, AttributeError, TypeError):
         cargo.buffers.clear()
         cargo.references.clear()
-        return _dumps_by_value(value, cargo, cargo.keeps_in_band)
-    return file.getvalue()
+        return _dump(_CloudPickler, value, cargo, cargo.keeps_in_band)
 
 
-def _dumps_by_value(value: object, cargo: Cargo, keeps_in_band: object) -> bytes:
+def _dump(kind: Any, value: object, cargo: Cargo, keeps_in_band: object) -> bytes:
     file = io.BytesIO()
-    pickler: Any = _CloudPickler(file, 5, keeps_in_band)  # type: ignore[no-untyped-call]
+    pickler = kind(file, 5, buffer_callback=keeps_in_band)
     pickler.cargo = cargo
-    pickler.dump(value)
+    try:
+        pickler.dump(value)
+    except BaseException:
+        pickler.clear_memo()  # The traceback keeps the pickler. See `tensors.shielded`.
+        raise
     return file.getvalue()
 
 
 def dumps_plainly(value: object) -> bytes:
     """One self-contained pickle, for `pickle.loads`."""
     cargo = Cargo(None, None)
-    data = _dumps_by_value(value, cargo, None)
+    data = _dump(_CloudPickler, value, cargo, None)
     if cargo.references:
         raise pickle.PicklingError("an RRef cannot travel here")
     return data

@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchkeel.rpc import _upstream
@@ -58,8 +59,17 @@ def _reduce_strided(tensor: torch.Tensor) -> Any:
         else:
             size = span
     data = _bytes(tensor, size)
-    wrapped = data if type(data) is bytes else pickle.PickleBuffer(data)
+    wrapped = data if type(data) is bytes else pickle.PickleBuffer(shielded(data))
     return _strided, (wrapped, _NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride())
+
+
+def shielded(view: memoryview) -> Any:
+    """The same bytes, as an array, which hides the view and what it holds from the collector.
+
+    CPython before 3.13 crashes if it collects a memoryview that has exported its buffer, as one
+    does to a `PickleBuffer`. Any traceback can put a message into a cycle, so only arrays export.
+    """
+    return np.frombuffer(view, np.uint8)
 
 
 def _bytes(tensor: torch.Tensor, size: int) -> bytes | memoryview:
