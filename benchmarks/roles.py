@@ -4,7 +4,8 @@ The tree has 5,000 files and 200 MB of seeded random bytes in 250 folders, and 1
 the kind that a Python project has, which both sides read from `.torchxignore`. "First" starts from
 an empty store; the page cache is warm throughout. Both sides must ship the same files. "With its
 job folder" adds the working directory that a submission makes: hard links, or copies for root. The
-scaling rows divide the time per file at 50,000 small files by that at 5,000, so linear is 1.
+scaling rows divide the time per file at 50,000 small files by that at 5,000, so linear is 1. They
+use a file system in memory where there is one, as deleting so many files can take a disk minutes.
 """
 
 import asyncio
@@ -140,8 +141,10 @@ def lazy_values() -> Figure:
 
 
 def figures() -> Iterator[Figure]:
-    for part in (beside_torchx, scaling):
-        scratch = Path(tempfile.mkdtemp(prefix="bench-roles-"))
+    memory = Path("/dev/shm")
+    has_room = memory.is_dir() and shutil.disk_usage(memory).free > 10**9
+    for part, place in ((beside_torchx, None), (scaling, memory if has_room else None)):
+        scratch = Path(tempfile.mkdtemp(prefix="bench-roles-", dir=place))
         try:
             yield from part(scratch)
         finally:

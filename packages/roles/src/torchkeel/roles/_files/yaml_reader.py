@@ -21,12 +21,12 @@ def read_yaml(text: str) -> object:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = f"invalid YAML: {error.problem}"
-        line = text.split("\n")[min(mark.line, text.count("\n"))] if mark else ""
+        row = text.split("\n")[min(mark.line, text.count("\n"))] if mark else ""
         if error.context and "alias" in error.context:
             problem += '; quote a glob, as in "*"'
-        elif error.context and "flow" in error.context and "${" in line:
+        elif error.context and "flow" in error.context and "${" in row:
             problem += '; inside brackets, quote a macro, as in "${app_id}"'
-        elif "\t" in line:
+        elif "\t" in row:
             problem += "; use spaces, not tabs"
         elif error.context and error.context_mark:
             problem += f" {error.context} from line {error.context_mark.line + 1}"
