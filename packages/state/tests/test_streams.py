@@ -73,6 +73,7 @@ def test_chains_of_resizes_lose_and_repeat_nothing(data):
     check_chain(data, [0])
 
 
+@pytest.mark.timeout(6 * settings.default.max_examples)
 @settings(max_examples=settings.default.max_examples // 4)
 @given(st.data())
 def test_chains_of_resizes_with_workers_lose_and_repeat_nothing(data):

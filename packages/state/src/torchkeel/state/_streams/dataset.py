@@ -23,6 +23,8 @@ from torchkeel.state._streams.running import MakeDataset, Recipe
 from torchkeel.state._values import MAX_RANKS, brief, checked, optional
 
 T = TypeVar("T")
+Indices = NDArray[np.int64]
+_NONE: Indices = np.empty(0, np.int64)
 
 
 class ElasticStream(IterableDataset[T]):
@@ -102,6 +104,22 @@ def _collector_paused(pause: bool) -> Iterator[None]:
             gc.enable()
 
 
+def _merged(parts: dict[int, tuple[Indices, list[Any]]]) -> tuple[list[Any], Indices, Indices]:
+    """The readers' rows by index and then by reader, with each row's index and reader."""
+    numbers, (columns, lists) = list(parts), zip(*parts.values(), strict=True)
+    if all(np.array_equal(columns[0], column) for column in columns[1:]):
+        # The usual case: they take turns, which costs far less than sorting.
+        rows = lists[0] * len(lists)
+        for turn, each in enumerate(lists):
+            rows[turn :: len(lists)] = each
+        return rows, columns[0].repeat(len(lists)), np.tile(numbers, len(columns[0]))
+    indices = np.concatenate(columns)
+    order = indices.argsort(kind="stable")
+    joined = list(itertools.chain.from_iterable(lists))
+    owners = np.repeat(numbers, [len(each) for each in lists])
+    return list(map(joined.__getitem__, order.tolist())), indices[order], owners[order]
+
+
 class _Pass:
     """Merges the shares' rows by index, then by stream, an order that needs no state of its own."""
 
@@ -120,7 +138,7 @@ class _Pass:
         self._epoch, self._rows = consumer.epoch, consumer.rows
         self._readers = [Reader(share) for share in consumer.shares or ()]
         self._cursors = list(consumer.cursors)
-        self._set_block([], np.empty(0, np.int64), None, 0)
+        self._set_block([], _NONE, _NONE, 0)
 
     def _fresh_shares(self) -> Iterator[Share]:
         if (count := self._stream.streams) is None:
@@ -129,15 +147,9 @@ class _Pass:
             for index, slots in deal(count, self._place):
                 yield Share(Origin(index, count), slots)
 
-    def _set_block(
-        self, rows: list[Any], indices: NDArray[np.int64], owners: Any, horizon: int
-    ) -> None:
-        self._rest, self._indices, self._owners, self._horizon = (
-            iter(rows),
-            indices,
-            owners,
-            horizon,
-        )
+    def _set_block(self, rows: list[Any], indices: Indices, owners: Indices, horizon: int) -> None:
+        self._rest, self._horizon = iter(rows), horizon
+        self._indices, self._owners = indices, owners
 
     def blocks(self) -> Iterator[Iterator[Any]]:
         stream = self._stream
@@ -154,7 +166,7 @@ class _Pass:
 
     def _next_block(self, recipe: Recipe) -> bool:
         self._cursors, self._rows = self._progress()
-        self._set_block([], self._indices[:0], None, 0)
+        self._set_block([], _NONE, _NONE, 0)
         live = {
             number: reader
             for number, reader in enumerate(self._readers)
@@ -163,16 +175,8 @@ class _Pass:
         if not live:
             return False
         horizon = min(reader.stop for reader in live.values())
-        parts = [reader.take(horizon) for reader in live.values()]
-        indices, rows = parts[0]
-        owners = np.repeat(list(live), [len(part) for _, part in parts])
-        if len(parts) > 1:
-            indices = np.concatenate([part for part, _ in parts])
-            order = indices.argsort(kind="stable")
-            joined = list(itertools.chain.from_iterable(part for _, part in parts))
-            rows = list(map(joined.__getitem__, order.tolist()))
-            indices, owners = indices[order], owners[order]
-        self._set_block(rows, indices, owners, horizon)
+        parts = {number: reader.take(horizon) for number, reader in live.items()}
+        self._set_block(*_merged(parts), horizon)
         return True
 
     def _progress(self) -> tuple[list[int], int | None]:
