@@ -1,9 +1,11 @@
 """A scope with one int is entered and left 5,000 times a round, inside another scope, in turns with
 structlog's `bound_contextvars` and OpenTelemetry's baggage. The training step is the demo's, under
 DDP on one rank and one thread, with its whole batch of 24 and with the 6 that each of four ranks
-gets. Steps with a step scope and three phase scopes alternate with plain ones; the figure is the
-median difference, plus the heartbeat thread's processor time. `status` is the whole command in a
-new interpreter, on 4,096 records of ranks on a 64 by 64 mesh, with stacks 30 frames deep.
+gets. Steps with a step scope and three phase scopes alternate with plain ones. Steps vary by more
+than scopes cost, so the clock is read around each phase's work, and the time between the phases is
+compared, with caches as cold as the work leaves them. The heartbeat thread's processor time is
+added. `status` is the whole command in a new interpreter, on 4,096 records of ranks on a 64 by 64
+mesh, with stacks 30 frames deep.
 """
 
 import contextlib
@@ -35,8 +37,8 @@ ENTRIES, SIDE, STUCK = 5_000, 64, 1234
 def figures() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as name:
         yield from scope_figures(Path(name, "scopes"))
-        yield step_figure(Path(name, "steps"), batch=24, pairs=80)
-        yield step_figure(Path(name, "steps"), batch=6, pairs=150)
+        yield step_figure(Path(name, "steps"), batch=24, pairs=30)
+        yield step_figure(Path(name, "steps"), batch=6, pairs=80)
         yield status_figure(Path(name, "ranks"))
 
 
@@ -92,32 +94,50 @@ def demo_model() -> torch.nn.Module:
 def step_figure(folder: Path, batch: int, pairs: int) -> Figure:
     rows, scope = torch.randint(256, (batch, 64)), debuginfo.scope
 
-    def plain(step: int) -> None:
-        model(rows).backward()
+    losses, working = [], []
+
+    def work(phase: Callable[[], object]) -> None:
+        began = time.perf_counter()
+        phase()
+        working.append(time.perf_counter() - began)
+
+    def forward() -> None:
+        losses.append(model(rows))
+
+    def backward() -> None:
+        losses.pop().backward()
+
+    def update() -> None:
         optimizer.step()
         optimizer.zero_grad()
+
+    def plain(step: int) -> None:
+        work(forward)
+        work(backward)
+        work(update)
 
     def scoped(step: int) -> None:
         with scope(step=step):
             with scope(phase="forward"):
-                loss = model(rows)
+                work(forward)
             with scope(phase="backward"):
-                loss.backward()
+                work(backward)
             with scope(phase="optimizer"):
-                optimizer.step()
-                optimizer.zero_grad()
+                work(update)
 
     def share() -> float:
-        seconds = {plain: [], scoped: []}
+        between, steps = {plain: [], scoped: []}, []
         beats, start = time.clock_gettime(heartbeat_clock), time.perf_counter()
         for step in range(pairs):
             for run in (plain, scoped) if step % 2 else (scoped, plain):
+                working.clear()
                 began = time.perf_counter()
                 run(step)
-                seconds[run].append(time.perf_counter() - began)
+                between[run].append(time.perf_counter() - began - sum(working))
+                steps.append(sum(working))
         heartbeat = (time.clock_gettime(heartbeat_clock) - beats) / (time.perf_counter() - start)
-        extra = statistics.median(b - a for a, b in zip(*seconds.values(), strict=True))
-        return 100 * (extra / statistics.median(seconds[plain]) + heartbeat)
+        extra = statistics.median(between[scoped]) - statistics.median(between[plain])
+        return 100 * (extra / statistics.median(steps) + heartbeat)
 
     with contextlib.ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -134,8 +154,8 @@ def step_figure(folder: Path, batch: int, pairs: int) -> Figure:
         for step in range(20):
             scoped(step)
         samples = in_turns({"torchkeel": share}, rounds=7)
-    work = f"Step and phase scopes with the record, in the demo's step on {batch} samples"
-    return Figure(work, "%", samples, target=1)
+    title = f"Step and phase scopes with the record, in the demo's step on {batch} samples"
+    return Figure(title, "%", samples, target=1)
 
 
 def write_mesh(folder: Path) -> None:

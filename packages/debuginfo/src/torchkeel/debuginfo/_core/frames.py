@@ -10,10 +10,14 @@ each task (see `install`), the mirror is left empty.
 """
 
 import asyncio
+import contextlib
+import inspect
+import sys
 from collections.abc import Callable
 from contextvars import Context, ContextVar
 from threading import get_ident
 from time import time
+from types import FrameType, TracebackType
 from typing import Any, Protocol
 
 from torchkeel.debuginfo import _torch
@@ -176,11 +180,7 @@ def enter(
     _set(frame)
     if loop is None or sync:
         frame.sync = True
-        nested = outer is not None and outer.sync and outer.runner == frame.runner
-        try:  # Inside another scope there nearly always is a mirror, so do not ask first.
-            frame.hidden = get_stashed(STASH_KEY) if nested or has_stashed(STASH_KEY) else None
-        except RuntimeError:
-            frame.hidden = None
+        frame.hidden = get_stashed(STASH_KEY) if has_stashed(STASH_KEY) else None
         stash(STASH_KEY, (encoded, below, frame))
     else:
         frame.sync, frame.hidden = False, None
@@ -188,6 +188,88 @@ def enter(
     for observer in observers:
         observer.entered(frame)
     return frame
+
+
+class Entry:
+    """Values, checked and encoded, that a `with` enters and leaves.
+
+    These two methods are the hot path. They spell out `enter` and `leave_top` for the usual case,
+    a scope inside another of its thread with no event loop, and hand all others over.
+    """
+
+    __slots__ = ("_encoded", "_plain", "_values")
+
+    _values: dict[str, object]
+    _encoded: bytes
+    _plain: bool
+
+    @never_compiled
+    def __enter__(self) -> None:
+        outer, thread = _get(), get_ident()
+        if (
+            outer is None
+            or outer.runner != thread
+            or outer.valid is not None
+            or outer.depth >= _DEEP
+            or _running_loop() is not None
+        ):
+            enter(self, self._values, self._encoded, self._plain)
+            return
+        frame = Frame()
+        try:
+            frame.hidden = get_stashed(STASH_KEY)
+        except RuntimeError:  # There nearly always is a mirror here, so do not ask first.
+            frame.hidden = None
+        frame.thread = frame.runner = thread
+        frame.parent = frame.outer = outer
+        frame.values = outer.values | self._values
+        frame.own = self._values
+        frame.plain = self._plain
+        frame.link = (self._encoded, outer.link)
+        frame.depth = outer.depth + 1
+        frame.since = time()
+        frame.owner = self
+        frame.valid = None
+        frame.sync = True
+        frame.secrets = -1
+        _set(frame)
+        stash(STASH_KEY, (self._encoded, outer.link, frame))
+        if observers:
+            for observer in observers:
+                observer.entered(frame)
+
+    @never_compiled
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        frame = _get()
+        if frame is None or frame.owner is not self or error is not None:
+            _leave_block(self, error, sys._getframe(1))
+        elif frame.hidden is None or frame.thread != get_ident():
+            leave_top(frame)
+        else:
+            _set(frame.outer)
+            stash(STASH_KEY, frame.hidden)
+            if observers:
+                for observer in observers:
+                    observer.left(frame)
+
+
+def _leave_block(owner: object, error: BaseException | None, caller: FrameType) -> None:
+    # Any scopes above a generator's are those of its caller, which is still in them.
+    callers = above(owner) if _is_generator(caller) else None
+    leave(owner, error)
+    enter_again(callers or [])
+
+
+def _is_generator(caller: FrameType) -> bool:
+    """Whether it is a generator that others resume, and not one under `@contextmanager`."""
+    if not caller.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
+        return False
+    return caller.f_back is None or caller.f_back.f_globals is not vars(contextlib)
 
 
 def _shortened(parent: Frame, outer: Frame | None, runner: int) -> tuple[Frame, Frame | None]:
@@ -254,7 +336,7 @@ def enter_again(inner: list[Frame]) -> None:
 def _add_note(error: BaseException, frame: Frame) -> None:
     if isinstance(error, StopIteration | StopAsyncIteration) or not frame.values:
         return
-    if not isinstance(error, Exception | KeyboardInterrupt) or note_of(error) is not None:
+    if not isinstance(error, Exception | KeyboardInterrupt | SystemExit) or note_of(error):
         return
     note = NOTE_PREFIX + without_markup(pairs(encoding.shown(frame.values)))
     try:

@@ -3,23 +3,18 @@
 import contextlib
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import FrameType, TracebackType
 from typing import Any, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
 
 from torchkeel.debuginfo._core import frames, stepping
 from torchkeel.debuginfo._core import values as encoding
-from torchkeel.debuginfo._core.frames import enter, entered_last, leave, leave_top
 from torchkeel.debuginfo._core.values import (
-    INT_MAX,
-    INT_MIN,
-    LONGEST_SHOWN,
     check_and_encode,
+    encode_word,
     int_templates,
-    str_templates,
+    known_words,
 )
 from torchkeel.debuginfo._errors import WrongTypeError
 from torchkeel.debuginfo._torch import never_compiled
@@ -27,42 +22,16 @@ from torchkeel.debuginfo._torch import never_compiled
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Scope:
+class Scope(frames.Entry):
     """What `scope` and `Key.scope` return: a context manager and a decorator.
 
     One scope may be entered many times, by many threads at once.
     """
 
-    __slots__ = ("_encoded", "_plain", "_values")
-
-    _values: dict[str, object]
-    _encoded: bytes
-    _plain: bool
-
-    @never_compiled
-    def __enter__(self) -> None:
-        enter(self, self._values, self._encoded, self._plain)
-
-    @never_compiled
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        frame = entered_last()
-        if frame is not None and frame.owner is self and error is None:
-            leave_top(frame)
-        elif frame is not None and frame.owner is not self and _is_generator(sys._getframe(1)):
-            # The scopes above are those of the generator's caller, which is still in them.
-            callers = frames.above(self) or []
-            leave(self, error)
-            frames.enter_again(callers)
-        else:
-            leave(self, error)
+    __slots__ = ()
 
     def _enter_for(self, owner: object) -> frames.Frame:
-        return enter(owner, self._values, self._encoded, self._plain)
+        return frames.enter(owner, self._values, self._encoded, self._plain)
 
     def __call__(self, function: F) -> F:
         """Run each call of a function, coroutine or generator in this scope."""
@@ -97,13 +66,6 @@ class Scope:
         return cast(F, functools.update_wrapper(wrapper, function, updated=copied))
 
 
-def _is_generator(caller: FrameType) -> bool:
-    """Whether it is a generator that others resume, and not one under `@contextmanager`."""
-    if not caller.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
-        return False
-    return caller.f_back is None or caller.f_back.f_globals is not vars(contextlib)
-
-
 @never_compiled
 def scope(**values: object) -> Scope:
     """Make values visible by name, in a `with` block or a decorated function.
@@ -121,15 +83,12 @@ def scope(**values: object) -> Scope:
     encoded = b""
     for name in values:  # Ints and short text are usual, and a call would cost as much as this.
         value = values[name]
-        if type(value) is int and name in int_templates and INT_MIN <= value <= INT_MAX:
+        if type(value) is int and name in int_templates and value.bit_length() < 64:
             encoded += int_templates[name] % value
-        elif (
-            type(value) is str
-            and name in str_templates
-            and len(value) <= LONGEST_SHOWN
-            and value.isprintable()
-        ):
-            encoded += str_templates[name] % value.encode()
+        elif type(value) is str and name in known_words and value in known_words[name]:
+            encoded += known_words[name][value]
+        elif type(value) is str and (word := encode_word(name, value)):
+            encoded += word
         else:
             encoded, made._plain = check_and_encode(values), False
             break

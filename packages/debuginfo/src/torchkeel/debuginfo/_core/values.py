@@ -21,7 +21,7 @@ Shown = str | int | float | bool | None
 SECRET = "<secret>"
 LONGEST_SHOWN = 200
 INT_MIN, INT_MAX = -(1 << 63), (1 << 63) - 1
-_MOST_TEMPLATES = 4096
+_MOST_NAMES, _MOST_WORDS = 4096, 16
 
 declared: dict[str, Any] = {}
 """The class, or classes, that a declared name's values have."""
@@ -48,29 +48,37 @@ def describe(kind: Any) -> str:
 
 
 int_templates: dict[str, bytes] = {}
-str_templates: dict[str, bytes] = {}
-"""The encodings of names that have passed `check` with an int, or a str. They are the fast path."""
+"""The encodings of names that have passed `check` with an int. They are the fast path."""
+known_words: dict[str, dict[str, bytes]] = {}
+"""For names that have passed with a str: the encodings of their first few values, as of phases."""
 
 
 def declare(name: str, classes: Any) -> None:
     declared[name] = classes
     int_templates.pop(name, None)
-    str_templates.pop(name, None)
+    known_words.pop(name, None)
 
 
 def check_and_encode(values: Mapping[str, object]) -> bytes:
     for name, value in values.items():
         check(name, value)
-        templates = int_templates if type(value) is int else str_templates
-        if (
-            type(value) in (int, str)
-            and name
-            and name.isprintable()
-            and len(templates) < _MOST_TEMPLATES
-        ):
-            tail = b"\0i%d\0" if type(value) is int else b"\0s%b\0"
-            templates[name] = name.encode().replace(b"%", b"%%") + tail
+        if name and name.isprintable() and len(int_templates) + len(known_words) < _MOST_NAMES:
+            if type(value) is int:
+                int_templates[name] = name.encode().replace(b"%", b"%%") + b"\0i%d\0"
+            elif type(value) is str:
+                known_words.setdefault(name, {})
     return encode(values)
+
+
+def encode_word(name: str, value: str) -> bytes | None:
+    """The encoding of short, printable text under a name that is known to take text."""
+    words = known_words.get(name)
+    if words is None or len(value) > LONGEST_SHOWN or not value.isprintable():
+        return None
+    encoded = f"{name}\0s{value}\0".encode()
+    if len(words) < _MOST_WORDS and name not in secret_names:
+        words[value] = encoded
+    return encoded
 
 
 def encode(values: Mapping[str, object]) -> bytes:
