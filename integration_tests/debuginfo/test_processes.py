@@ -4,6 +4,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import platform
 import pty
 import resource
 import signal
@@ -55,17 +56,43 @@ def test_one_variable_and_one_import_name_the_rank_also_after_torchrun_stopped_a
     assert len(list(tmp_path.iterdir())) == 2, "the command recorded itself"
 
 
-def test_an_uncaught_exception_is_recorded_though_the_excepthook_was_replaced(tmp_path):
-    program = (
-        "import sys\nfrom torchkeel import debuginfo\nsys.excepthook = sys.__excepthook__\n"
-        "with debuginfo.scope(step=3):\n    1 / 0"
-    )
-    env = {"TORCHKEEL_DEBUGINFO_DIR": str(tmp_path)}
-    done = run_command([sys.executable, "-c", program], env=env, check=False)
-    assert done.stderr.endswith("debuginfo: step=3\n")
-    view = status(tmp_path)
-    assert "ZeroDivisionError" in view["suspects"][0]["reason"]
-    assert view["processes"][0]["scopes"] == {"step": 3}
+@pytest.fixture(scope="module")
+def endings(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("endings")
+    return folder, run_command([sys.executable, Path(__file__).with_name("endings.py"), folder])
+
+
+@pytest.mark.parametrize(
+    ("ending", "error"),
+    [
+        ("exception_under_another_hook", "ZeroDivisionError: division by zero"),
+        ("exit_with_a_code", "SystemExit: 3"),
+        ("exit_with_a_message", "SystemExit: no data"),
+        ("exit_in_a_handler", "KeyError: 'batch'"),
+    ],
+)
+def test_a_program_that_fails_shows_why_and_where(endings, ending, error):
+    view = status(endings[0] / ending)
+    (process,) = view["processes"]
+    assert (view["verdict"], process["error"], process["scopes"]) == ("failed", error, {"step": 3})
+    assert process["stack"][-1].endswith(f"in {ending}")
+    assert error in view["suspects"][0]["reason"]
+
+
+def test_an_uncaught_exception_prints_its_scopes(endings):
+    assert "division by zero\ndebuginfo: step=3\n" in endings[1].stderr
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc tells the exit code")
+def test_a_raised_system_exit_is_not_called_finished(endings):
+    view = status(endings[0] / "raise_system_exit")
+    assert view["verdict"] == "failed"
+    assert "SystemExit: 4" in view["suspects"][0]["reason"]
+
+
+@pytest.mark.parametrize("ending", ["exit_with_zero", "exit_that_is_caught"])
+def test_a_clean_exit_is_finished(endings, ending):
+    assert status(endings[0] / ending)["verdict"] == "finished"
 
 
 def child(index, rendezvous, ending):

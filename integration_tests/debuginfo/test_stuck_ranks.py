@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import signal
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -46,6 +47,10 @@ def get_terminated():
 
 def fail():
     raise ValueError("bad batch")
+
+
+def exit_with_an_error():
+    sys.exit(3)
 
 
 def skip():
@@ -280,6 +285,7 @@ def test_a_silent_rank_is_named(run, nodes, layout, size, fault, words):
         (mesh, 4, get_killed, "without a farewell"),
         (pipeline, 3, get_killed, "without a farewell"),
         (ddp, 3, fail, "ValueError: bad batch"),
+        (ddp, 3, exit_with_an_error, "SystemExit: 3"),
         (ddp, 3, get_terminated, "SIGTERM"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -303,6 +309,22 @@ def test_ranks_that_timed_out_are_not_blamed_for_their_exceptions(run, nodes, fa
     assert (suspects(view), view["processes"][1]["state"]) == ([1], "terminated")
     assert words in view["suspects"][0]["reason"]
     assert view["processes"][1]["stack"][-1].endswith(fault.__name__)
+
+
+def test_a_rank_that_catches_a_timeout_and_exits_with_an_error_is_not_blamed(run, nodes):
+    def layout(rank, trouble):
+        step = impatient_ddp(rank, trouble)
+
+        def careful_step():
+            with contextlib.suppress(RuntimeError):
+                return step()
+            sys.exit(1)
+
+        return careful_step
+
+    job = run(layout, 2, 1, fall_asleep)
+    job.outcomes([0])
+    assert suspects(status(*nodes)) == [1]
 
 
 @pytest.mark.parametrize(
@@ -331,6 +353,39 @@ def test_a_rank_that_skipped_a_backward_pass_is_named(run, nodes):
 
     run(layout, 3, 2, skip, scoped=False)
     settled(nodes, 2, "skipped a collective")
+
+
+def two_sizes(first, second):
+    def layout(rank, trouble):
+        def step():
+            dist.all_reduce(torch.ones(first))
+            trouble() or dist.all_reduce(torch.ones(second))
+
+        return step
+
+    return layout
+
+
+def ddp_and_a_metric(rank, trouble):
+    step = ddp(rank, lambda: None)
+    return lambda: (step(), trouble() or dist.all_reduce(torch.ones(1)))
+
+
+@pytest.mark.parametrize(
+    ("layout", "size", "scoped"),
+    [
+        (two_sizes(1000, 10), 3, False),
+        (two_sizes(10, 1000), 3, False),
+        (two_sizes(1000, 10), 4, True),
+        (ddp_and_a_metric, 3, True),
+    ],
+    ids=["larger", "smaller", "of four", "ddp"],
+)
+def test_the_rank_that_gloo_aborts_for_anothers_skip_is_not_named(run, nodes, layout, size, scoped):
+    run(layout, size, 1, skip, scoped).outcomes()
+    view = status(*nodes)
+    assert "killed" in [process["state"] for process in view["processes"]]
+    assert suspects(view) == [1], command("status", *nodes).stdout
 
 
 def test_a_rank_that_skipped_a_collective_and_exited_is_named(run, nodes):

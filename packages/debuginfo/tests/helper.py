@@ -27,8 +27,8 @@ def group(count, members="0-2", name="0", backend="gloo", **changes):
     return {**facts, "count": count, "open": True, "sends": False, **changes}
 
 
-def wait(kind, operation, group=None, peer=None):
-    return {"kind": kind, "operation": operation, "group": group, "peer": peer}
+def wait(kind, operation, group=None, peer=None, size=None):
+    return {"kind": kind, "operation": operation, "group": group, "peer": peer, "size": size}
 
 
 def process(rank, world_size=3, **changes):

@@ -13,6 +13,7 @@ from packages.debuginfo.tests.helper import (
     wait,
     write_view,
 )
+from torchkeel.debuginfo._status.waiting import Waits
 
 ALL_REDUCE = wait("collective", "all_reduce", "0")
 
@@ -64,6 +65,31 @@ def test_thousands_of_ranks_fit_a_screen(tmp_path):
     table = command("status", file).stdout
     assert "suspect: rank 1234" in table
     assert len(table.splitlines()) < 20
+
+
+def test_thousands_of_ranks_that_a_watchdog_aborted_are_judged_in_one_pass(judge, monkeypatch):
+    passes, original = [], Waits.suspects
+    monkeypatch.setattr(Waits, "suspects", lambda *args: passes.append(1) or original(*args))
+    ranks = [
+        {**p, "state": "killed" if p["wait"] else "terminated"} for p in mesh(32, 32, 77, "gloo")
+    ]
+    assert suspects(judge(*ranks)) == [77]
+    assert len(passes) <= 2
+
+
+def lost(rank, world_size, size):
+    """It lost a connection in its ninth collective."""
+    waiting, groups = wait("collective", "all_reduce", "0", size=size), [group(9, "0-3")]
+    return process(rank, world_size, state="failed", cause="peer_lost", wait=waiting, groups=groups)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "named"), [((4, 4, 400), [3]), ((4, 4, 4), [0]), ((4, 400, 400), [])], ids=str
+)
+def test_an_abort_is_laid_on_the_minority_only_where_sizes_differ(judge, sizes, named):
+    survivors = [lost(rank, 4, size) for rank, size in enumerate(sizes, 1)]
+    view = judge(process(0, 4, state="killed", changed=1000), *survivors)
+    assert (view["verdict"], suspects(view)) == ("failed", named)
 
 
 def test_ranks_that_nccls_watchdog_aborted_are_innocent(judge):

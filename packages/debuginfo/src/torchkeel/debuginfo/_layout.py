@@ -2,6 +2,7 @@
 
     header | beat | beat | 16 lanes | signal
 
+The header ends with the process's exit code, where it was learnt too late for a beat.
 A beat is JSON about the process. The two are written in turn, so a kill during one write leaves the
 other whole. A lane holds the scopes of one thread or task, in the encoding of `_core.values`. A
 lane begins with the time of its last change and its runner's name. Beats and scopes are blocks,
@@ -17,6 +18,7 @@ SUFFIX = ".debuginfo"
 MAGIC = b"torchkeel-record"
 VERSION = 1
 HEADER = struct.Struct("<16sI44x")
+EXIT_CODE = HEADER.size - 1
 BLOCK = struct.Struct("<II")
 LANE_HEAD = struct.Struct("=d56s")
 
@@ -30,7 +32,7 @@ SIZE = 64 * 1024
 BEAT_INTERVAL = 0.5
 
 SCOPE_MARK = b"\xff"
-SINCE = struct.Struct("<d")
+OPENING = struct.Struct("<cd")
 """In a lane, a scope is the mark, which UTF-8 never holds, its time of entry, and its values."""
 
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from torchkeel.debuginfo._core import frames
 from torchkeel.debuginfo._core.values import SECRET, secret_names
-from torchkeel.debuginfo._record import waits
+from torchkeel.debuginfo._record import exits, waits
 from torchkeel.debuginfo._text import cut
 
 _TIMEOUT = re.compile(r"timed out|timeout|failed to pass monitoredBarrier", re.I)
@@ -51,6 +51,8 @@ def _classify(error: BaseException) -> Failure:
     while traceback is not None:
         stack.append(waits.Place(traceback.tb_frame, traceback.tb_lasti, traceback.tb_lineno))
         traceback = traceback.tb_next
+    if stack and stack[-1].module == exits.__name__:  # Its wrapper of `sys.exit`.
+        stack.pop()
     wait = waits.wait_of(stack)
     if isinstance(error, KeyboardInterrupt):
         return Failure(error, "interrupt", stack, wait)

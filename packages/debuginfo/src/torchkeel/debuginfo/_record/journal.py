@@ -18,7 +18,7 @@ from torchkeel.debuginfo._text import cut
 _ROOM = _layout.LANE_SIZE - _layout.LANE_HEAD.size - _layout.BLOCK.size
 _EMPTY = _layout.block(b"")
 _REMEMBERED_ERRORS = 32
-_pack, _since, _join = _layout.BLOCK.pack, _layout.SINCE.pack, _layout.SCOPE_MARK.join
+_pack, _opening, _MARK = _layout.BLOCK.pack, _layout.OPENING.pack, _layout.SCOPE_MARK
 
 
 @dataclass(slots=True)
@@ -66,7 +66,8 @@ class Journal:
             and (parent is None or parent.secrets == secrets)
             and (not secrets or secret_names.isdisjoint(frame.own))
         ):
-            line = _join((parent.line if parent else b"", _since(frame.since) + frame.link[0]))
+            line = (b"" if parent is None else parent.line) + _opening(_MARK, frame.since)
+            line += frame.link[0]
             if (size := len(line)) <= _ROOM:
                 frame.line = line
                 frame.block = data = _pack(crc32(line), size) + line
@@ -181,7 +182,7 @@ def _render(frame: Frame) -> None:
         _render(parent)
     plain = frame.plain and secret_names.isdisjoint(frame.own)
     own = frame.link[0] if plain else encode(shown(frame.own))
-    line = _join((parent.line if parent else b"", _since(frame.since) + own))
+    line = (parent.line if parent else b"") + _opening(_MARK, frame.since) + own
     frame.line = line if len(line) <= _ROOM else _condensed(frame)
     frame.block = _layout.block(frame.line)
     frame.secrets = secrets
@@ -200,7 +201,7 @@ def _condensed(frame: Frame) -> bytes:
             cut(n, 60): cut(v, 60) if isinstance(v, str) else v
             for n, v in shown({name: value}).items()
         }
-        entry = _layout.SCOPE_MARK + _since(since[name]) + encode(short)
+        entry = _opening(_MARK, since[name]) + encode(short)
         if len(text) + len(entry) <= _ROOM - 80:
             text += entry
         else:

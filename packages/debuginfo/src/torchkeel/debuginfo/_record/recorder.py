@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import json
 import os
 import threading
@@ -17,7 +18,7 @@ from torchkeel.debuginfo._core import frames
 from torchkeel.debuginfo._errors import WrongTypeError, warn_once
 from torchkeel.debuginfo._handle import Handle
 from torchkeel.debuginfo._record import failure
-from torchkeel.debuginfo._record.exits import ExitWatch, TerminationWatch
+from torchkeel.debuginfo._record.exits import ExitWatch, TerminationWatch, write_exit_code
 from torchkeel.debuginfo._record.file import RecordFile
 from torchkeel.debuginfo._record.journal import Journal
 from torchkeel.debuginfo._record.sampler import PARENT_VARIABLE, Sampler
@@ -97,6 +98,8 @@ class Recorder:
             if found is None or self._facts["ended"] is not None:
                 return
             self._beat()
+            if isinstance(found.error, SystemExit) and (wait := self._sampler.recent_long_wait()):
+                found = dataclasses.replace(found, cause="timeout", wait=wait)
             note = frames.note_of(found.error) or ""
             unwinding = self._journal.errors.get(note)
             self._sampler.note(found.stack, found.wait)
@@ -112,7 +115,7 @@ class Recorder:
             self._journal.freeze_main(unwinding)
             self._write()
 
-    def close(self) -> None:
+    def close(self, exiting: bool) -> None:
         # The thread must be gone before the interpreter is: it calls into C++, without the GIL.
         self._stop.set()
         self._thread.join(_PATIENCE)
@@ -120,8 +123,14 @@ class Recorder:
             self._beat()
             if self._facts["ended"] is None:
                 self._facts.update(stack=[], other_stacks={}, wait=None)
-                self._facts["ended"] = {"kind": "finished", "time": time.time()}
+                self._facts["ended"] = {
+                    "kind": "finished",
+                    "time": time.time(),
+                    "after_wait": self._sampler.recent_long_wait(),
+                }
                 self._write()
+                if exiting:
+                    write_exit_code(self._file.path, _layout.EXIT_CODE)
             if (worker := get_worker_info()) is not None and self._facts["parent"]:
                 # Loaders start workers each epoch. Keep the last of each, not thousands.
                 name = f"worker{worker.id}-of-{self._facts['parent']}{_layout.SUFFIX}"
@@ -214,10 +223,10 @@ class _Process:
         if self.recorder is not None:
             self.recorder.fail(error)
 
-    def _stop(self) -> None:
+    def _stop(self, exiting: bool = False) -> None:
         recorder, self.recorder = self.recorder, None
         if recorder is not None:
-            recorder.close()
+            recorder.close(exiting)
 
     def _before_fork(self) -> None:
         # In the middle of a beat, the thread may hold a lock of torch's that the child would need.

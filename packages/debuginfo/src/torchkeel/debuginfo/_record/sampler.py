@@ -21,6 +21,7 @@ PARENT_VARIABLE = "TORCHKEEL_DEBUGINFO_PARENT"
 """Tells a child which record is its parent's, and that an inherited RANK is not its own."""
 _MOST_FRAMES = 48
 _MOST_THREADS = 4
+_LONG_WAIT, _CLEAN_UP = 3 * _layout.BEAT_INTERVAL, 5.0
 
 
 class Sampler:
@@ -30,6 +31,7 @@ class Sampler:
         self._inherited = weakref.WeakSet(_torch.process_groups() if forked else ())
         self._groups: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
         self._joined = False
+        self._long_wait: tuple[float, dict[str, Any] | None] = (0.0, None)
         self.facts: dict[str, Any] = {
             "id": identifier,
             "parent": self._parent or None,
@@ -51,6 +53,12 @@ class Sampler:
     def _in_own_group(self) -> bool:
         initialized = dist.is_available() and dist.is_initialized()
         return initialized and dist.group.WORLD not in self._inherited
+
+    def recent_long_wait(self) -> dict[str, Any] | None:
+        """An exit code just after such a wait is likely the answer to a timeout that was caught."""
+        seen, wait = self._long_wait
+        unmoved = self.facts["changed"] <= seen and (self.facts["world_size"] or 0) > 1
+        return wait if unmoved and time.time() - seen < _CLEAN_UP else None
 
     def sample(self) -> None:
         for part in (self._sample_identity, self._sample_groups, self._sample_stacks):
@@ -115,6 +123,8 @@ class Sampler:
                     wait = found
                 if len(others) < _MOST_THREADS and stack[-1].module != threading.__name__:
                     others[names.get(ident, f"thread {ident}")] = spell(stack[-8:])
+        if wait is not None and time.time() - self.facts["changed"] >= _LONG_WAIT:
+            self._long_wait = time.time(), wait
         self.note(main, wait)
         self.facts["other_stacks"] = others
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from torchkeel.debuginfo import _torch
@@ -15,8 +16,10 @@ from torchkeel.debuginfo import _torch
 _COLLECTIVE = re.compile(
     r"_?(all_|reduce|gather|scatter|broadcast|barrier|monitored_barrier)(?!.*object)"
 )
+_SAME_SIZE_ON_ALL = frozenset({"all_reduce", "broadcast", "reduce"})
 _SET_UP = re.compile(r"(init|new|_new|split|destroy)_.*group|_store_based_barrier")
 _DEVICE_WAITS = frozenset({"item", "cpu", "tolist", "synchronize", "_cuda_synchronize"})
+_CALLEES = _DEVICE_WAITS | _torch.COMMUNICATING_CALLS | {"run_backward", "wait", "wait_tensor"}
 
 
 class Place(NamedTuple):
@@ -97,6 +100,8 @@ def _wait(kind: str, operation: str, call: FrameType | None = None) -> dict[str,
     try:
         group: Any = arguments.get("group") or dist.group.WORLD
         wait["group"] = group.group_name
+        if operation in _SAME_SIZE_ON_ALL and isinstance(arguments.get("tensor"), torch.Tensor):
+            wait["size"] = int(arguments["tensor"].nbytes)
         if kind == "peer":
             side = "dst" if operation == "send" else "src"
             peer, in_group = arguments.get(side), arguments.get(f"group_{side}")
@@ -110,9 +115,15 @@ def _wait(kind: str, operation: str, call: FrameType | None = None) -> dict[str,
     return wait
 
 
-@functools.lru_cache(maxsize=1024)
 def _callee(code: CodeType, offset: int) -> str:
-    """The name of the method that the instruction calls, from bytecode: there may be no source."""
+    """The name of the method that the instruction calls, where it may be one that waits."""
+    # Most beats find a busy job on a new line, and disassembling its function takes milliseconds.
+    return "" if _CALLEES.isdisjoint(code.co_names) else _read_callee(code, offset)
+
+
+@functools.lru_cache(maxsize=1024)
+def _read_callee(code: CodeType, offset: int) -> str:
+    """From bytecode: there may be no source."""
     before = [i for i in dis.get_instructions(code) if i.offset <= offset]
     if not before or not before[-1].opname.startswith(("CALL", "PRECALL")):
         return ""

@@ -48,6 +48,8 @@ class Wait:
     operation: str
     group: str | None
     peer: int | None
+    size: int | None
+    """In bytes, for a collective whose tensor has one size on all ranks."""
 
 
 @dataclass(slots=True)
@@ -153,7 +155,13 @@ _GROUP = {
     "open": _BOOL,
     "sends": _BOOL,
 }
-_WAIT = {"kind": _STR, "operation": _STR, "group": _MAYBE_STR, "peer": _MAYBE_INT}
+_WAIT = {
+    "kind": _STR,
+    "operation": _STR,
+    "group": _MAYBE_STR,
+    "peer": _MAYBE_INT,
+    "size": _MAYBE_INT,
+}
 MALFORMED = (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError)
 """What parsing raises for JSON of the wrong shape."""
 

@@ -13,7 +13,7 @@ from torchkeel.debuginfo._status import model
 from torchkeel.debuginfo._status.model import Process, Value
 
 _ATTEMPTS = 20
-_SCOPE = re.compile(b"%b(.{8})([^%b]*)" % (_layout.SCOPE_MARK, _layout.SCOPE_MARK), re.S)
+_SCOPE = re.compile(b"(%b.{8})([^%b]*)" % (_layout.SCOPE_MARK, _layout.SCOPE_MARK), re.S)
 _SIGNAL_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
 
 
@@ -104,6 +104,10 @@ def _add_state(raw: dict[str, Any], data: bytes, locked: bool, inode: int) -> No
         original = raw["locked"] and raw["inode"] == inode
         alive = False if original or _kernel_state(raw["pid"]) in "ZX" else None
     ended = raw["ended"] or {}
+    if ended.get("kind") == "finished" and (code := data[_layout.EXIT_CODE]):
+        raw["wait"] = ended.get("after_wait")
+        cause = "interrupt" if "signalled" in raw else "timeout" if raw["wait"] else "own"
+        ended |= {"kind": "failed", "cause": cause, "error": f"SystemExit: {code}"}
     state = ended.get("kind") or ("killed" if alive is False else "running")
     if data[_layout.SIGNAL]:
         overdue = alive is None and raw["observed"] - raw["heartbeat"] > 4 * _layout.BEAT_INTERVAL
@@ -170,8 +174,8 @@ def _add_scopes(raw: dict[str, Any], lanes: list[Lane]) -> None:
 def _parse_lane(payload: bytes, now: float) -> dict[str, Any]:
     values: dict[str, Value] = {}
     ages: dict[str, float] = {}
-    for since, entries in _SCOPE.findall(payload):
-        age = round(now - _layout.SINCE.unpack(since)[0], 3)
+    for opening, entries in _SCOPE.findall(payload):
+        age = round(now - _layout.OPENING.unpack(opening)[1], 3)
         parts = entries.decode(errors="replace").split("\0")
         for name, tagged in zip(parts[::2], parts[1::2], strict=False):
             if name.endswith(".request_id"):  # An inner request replaces all fields of an outer.

@@ -1,6 +1,8 @@
 """Judge a job from its processes. Where the evidence decides nothing, nobody is named."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 from torchkeel.debuginfo import _layout
 from torchkeel.debuginfo._status import model
 from torchkeel.debuginfo._status.attempts import current_attempt
+from torchkeel.debuginfo._status.mismatch import odd_ones_out
 from torchkeel.debuginfo._status.model import Problem, Process
 from torchkeel.debuginfo._status.sources import VIEW_FORMAT, Found
 from torchkeel.debuginfo._status.waiting import Waits, name_ranks
@@ -109,6 +112,10 @@ class _Job:
     def judge(self) -> Judgement:
         if len(self._in("finished")) == len(self._members):
             return "finished", "every process ended cleanly", []
+        if (odd := odd_ones_out(self._members)) is not None and not self._first_error():
+            suspects = [Suspect(process, reason) for process, reason in odd]
+            who = _who(suspects) if suspects else "a rank that the records do not single out"
+            return "failed", f"a collective of {who} did not match the others'", suspects
         if suspects := self._killed() or self._first_error():
             return "failed", f"{_who(suspects)} failed first", suspects
         broken = self._in("failed", "killed")
@@ -148,6 +155,7 @@ class _Job:
             return []
         # NCCL's watchdog aborts the ranks that have waited too long, which are the innocent.
         survivor_waits = any(p.wait for p in self._in("running", "failed"))
+        held_up = functools.cache(lambda: bool(self._waits().suspects()))
         return [
             Suspect(p, "died without a farewell: SIGKILL, the OOM killer, a crash or os._exit")
             for p in early
@@ -155,7 +163,7 @@ class _Job:
                 p.wait
                 and p.quiet >= self._stalled_after
                 and (not survivor_waits or any(g.backend != "gloo" for g in p.groups))
-                and self._waits().suspects()
+                and held_up()
             )
         ]
 
@@ -177,12 +185,14 @@ class _Job:
             return []
         # One that was then stopped by the launcher fell silent long before the others ended.
         timed_out = [p.ended for p in self._in("failed") if p.cause == "timeout" and p.ended]
-        ended = [p.ended or p.last_seen for p in self._in("terminated", "killed")]
+        first_timeout = min(timed_out, default=-math.inf)
+        end = max((p.ended or p.last_seen for p in self._in("terminated", "killed")), default=0)
         for p in self._in("terminated", "running"):
-            gaps = [min(timed_out) - p.last_seen] if timed_out else []
-            if p.state == "terminated" and p.ended is None and not self._live:
-                gaps += [g for g in [max(ended) - p.last_seen] if g >= self._stalled_after]
-            if (gap := max(gaps, default=0)) >= _MISSED_BEATS:
+            gap = first_timeout - p.last_seen
+            unheard = p.state == "terminated" and p.ended is None and not self._live
+            if unheard and end - p.last_seen >= self._stalled_after:
+                gap = max(gap, end - p.last_seen)
+            if gap >= _MISSED_BEATS:
                 silent.append((p, gap))
         return [Suspect(p, _why_silent(p, gap)) for p, gap in silent]
 

@@ -51,6 +51,9 @@ class Waits:
                     self._counts[group.key][rank] = group.count
             if (collective := self._collective_of(rank)) is not None:
                 self._inside[collective.key].add(rank)
+        self._partly_seen = {
+            key for key, g in self._groups.items() if not complete and not ranks.keys() >= g.ranks
+        }
         self._lowest = {key: min(counts.values()) for key, counts in self._counts.items()}
         self._highest = {key: max(counts.values()) for key, counts in self._counts.items()}
         self._certain = {r for r, p in ranks.items() if p.wait and p.wait.kind != "possible"}
@@ -89,9 +92,6 @@ class Waits:
         count = self._counts[group.key].get(rank)
         return count is not None and count > self._lowest[group.key]
 
-    def _partly_seen(self, group: Group) -> bool:
-        return not self._complete and not self._ranks.keys() >= group.ranks
-
     def suspects(self, eligible: Callable[[Process], bool] | None = None) -> Reasons:
         """With `eligible`, only such ranks are named, and circles of waits are not looked at."""
         free = {
@@ -114,7 +114,7 @@ class Waits:
 
     def _may_wait_for_the_unseen(self, rank: int) -> bool:
         process = self._ranks[rank]
-        unseen = any(self._partly_seen(group) for group in process.groups)
+        unseen = any(group.key in self._partly_seen for group in process.groups)
         return unseen and process.unfinished_collective is not False
 
     def _opening(self, rank: int) -> str:
@@ -140,7 +140,7 @@ class Waits:
             reasons |= self._behind(key, waiters, free)
         for key, waiters in self._inside.items():
             behind = self._behind(key, waiters, free) if key not in self._sends else {}
-            if not behind and not self._partly_seen(self._groups[key]):
+            if not behind and key not in self._partly_seen:
                 # Sends and receives have blurred the counts, but absence is plain.
                 absent = self._groups[key].ranks & free
                 behind = dict.fromkeys(absent, self._wait_for_it(waiters, key))
