@@ -286,6 +286,17 @@ def test_shared_objects_are_refused():
         list(ElasticStream(reusing, rank=0, world_size=1))
 
 
+def test_a_dataset_that_fails_on_its_own_state_is_replayed(caplog):
+    class Picky(Counting):
+        def load_state_dict(self, state):
+            self.at = state["offset"]
+
+    head, states = advance(elastic(Picky, 2), 4)
+    tail, _ = advance(resumed(elastic(Picky, 3), states), None)
+    assert sorted(all_rows(head + tail)) == list(range(120))
+    assert "KeyError('offset')" in caplog.text
+
+
 def test_rows_that_share_a_buffer_are_refused():
     def make(rank, world):
         buffer = np.zeros(2)

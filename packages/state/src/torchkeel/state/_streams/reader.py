@@ -66,18 +66,34 @@ class Reader:
             if recipe.check_rows:
                 self._try_out(recipe)
             return running
-        if mark.dataset_state is not None or mark.iterator_state is not None:
-            running = Running(recipe, self.share.origin, self.share.base_seed)
-            running.start(mark.dataset_state, mark.iterator_state)
-            # Only now: `iter` may draw random numbers, which the first reading did not do here.
-            running.rng = Rng.unpack(mark.rng)
-            if self._reread(running, mark, cursor, recipe.check_rows):
-                return running
+        if restored := self._from_mark(recipe, mark, cursor):
+            return restored
         running = self._from_beginning(recipe)
         adoption.replay(running, self.share.origin, mark.start)
         if not self._reread(running, mark, cursor, recipe.check_rows):
             self._refuse("gives other rows than before the checkpoint")
         return running
+
+    def _from_mark(self, recipe: Recipe, mark: Mark, cursor: int) -> Running | None:
+        """The stream after the mark's window, unless the dataset's state does not lead there."""
+        if mark.dataset_state is None and mark.iterator_state is None:
+            return None
+        running = Running(recipe, self.share.origin, self.share.base_seed)
+        try:
+            running.start(mark.dataset_state, mark.iterator_state)
+            # Only now: `iter` may draw random numbers, which the first reading did not do here.
+            running.rng = Rng.unpack(mark.rng)
+            return running if self._reread(running, mark, cursor, recipe.check_rows) else None
+        except LookupError as error:
+            # Hugging Face's concatenated datasets cannot load what they saved in a worker.
+            if not recipe.check_rows:
+                raise  # Nothing would show that the replay is of the same dataset.
+            adoption.logger.warning(
+                "replaying %s, which failed on its own state: %r",
+                adoption.describe(self.share.origin),
+                error,
+            )
+            return None
 
     def _from_beginning(self, recipe: Recipe) -> Running:
         if self.share.adopted is None:
