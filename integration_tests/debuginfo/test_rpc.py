@@ -1,14 +1,17 @@
 """Values across torchkeel.rpc, which knows this package only by its entry point."""
 
 import contextlib
+import functools
+import io
 import re
+import runpy
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from integration_tests.harness import run_command, run_ranks, torchrun
+from integration_tests.harness import run_ranks
 from torchkeel import rpc
 from torchkeel.debuginfo import (
     INFERENCE_CONTEXT,
@@ -118,9 +121,16 @@ def test_a_secret_stays_secret_on_workers_that_never_declared_it(tmp_path):
 
 
 def test_the_example_service_answers_in_time_or_gives_up():
-    done = run_command(torchrun(3, SERVICE), env=ENV, timeout=280)
-    assert re.findall(r"^r\d: .*", done.stdout, re.M) == [
+    def body(rank):
+        options = rpc.RpcBackendOptions(init_method=rank.init_method())  # In place of torchrun's.
+        rpc.init_rpc = functools.partial(rpc.init_rpc, rpc_backend_options=options)
+        with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.redirect_stderr(text):
+            runpy.run_path(str(SERVICE), run_name="__main__")
+        return text.getvalue()
+
+    output = "".join(run_ranks(body, 3, process_group=False, env=ENV))
+    assert re.findall(r"^r\d: .*", output, re.M) == [
         f"r{n}: past its deadline" if n % 3 == 2 else f"r{n}: {n + 5}" for n in range(9)
     ]
-    logged = re.findall(r"^decoder: decoded 5 tokens .*?request_id=r(\d)", done.stderr, re.M)
+    logged = re.findall(r"^decoder: decoded 5 tokens .*?request_id=r(\d)", output, re.M)
     assert sorted(logged) == list("013467")

@@ -131,6 +131,9 @@ CREATE_FETCHER = _site(torch.utils.data, "_DatasetKind", "create_fetcher")
 """A loader's worker calls it at the start of each epoch."""
 PROFILER_START = _site(torch.autograd.profiler, "profile", "_start_trace")
 
+JIT_PREFIX = "torch.jit._" if hasattr(torch.jit, "_fork") else None
+"""Where `fork` and `wait` are: torch 2.16 has dropped their public names."""
+
 profiler_enabled: Callable[[], bool] = getattr(_C._autograd, "_profiler_enabled", lambda: False)
 
 

@@ -90,7 +90,8 @@ def scope(**values: object) -> Scope:
         elif type(value) is str and (word := encode_word(name, value)):
             encoded += word
         else:
-            encoded, made._plain = check_and_encode(values), False
+            encoded = check_and_encode(values)
+            made._plain = all(map(encoding.is_plain, values.values()))
             break
     made._encoded = encoded
     return made

@@ -70,10 +70,19 @@ def check_and_encode(values: Mapping[str, object]) -> bytes:
     return encode(values)
 
 
+def is_plain(value: object) -> bool:
+    """Whether it is shown just as it is encoded, so that the record need not encode it again."""
+    if type(value) is str:
+        return len(value) <= LONGEST_SHOWN and value.isprintable()
+    if type(value) is int:
+        return INT_MIN <= value <= INT_MAX
+    return value is None or type(value) in (bool, float)
+
+
 def encode_word(name: str, value: str) -> bytes | None:
     """The encoding of short, printable text under a name that is known to take text."""
     words = known_words.get(name)
-    if words is None or len(value) > LONGEST_SHOWN or not value.isprintable():
+    if words is None or not is_plain(value):
         return None
     encoded = f"{name}\0s{value}\0".encode()
     if len(words) < _MOST_WORDS and name not in secret_names:

@@ -129,12 +129,13 @@ def device_backward() -> object:
 
 def jit_fork() -> object:
     _operator()
+    if _torch.JIT_PREFIX is None:
+        raise UncheckedError("this torch has no TorchScript")
+    jit = _torch.JIT_PREFIX
     source = (
         "def task(x: Tensor):\n    return torch.ops.torchkeel_doctor.look(x)\n"
-        "def fork(x: Tensor):\n    return torch.jit.wait(torch.jit.fork(task, x))\n"
+        f"def fork(x: Tensor):\n    return {jit}wait({jit}fork(task, x))\n"
     )
-    if not hasattr(torch.jit, "CompilationUnit"):
-        raise UncheckedError("this torch has no TorchScript")
     return _after(lambda: torch.jit.CompilationUnit(source).fork(torch.ones(1)))
 
 

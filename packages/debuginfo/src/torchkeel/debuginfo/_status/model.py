@@ -183,8 +183,13 @@ def _fields(raw: Mapping[str, Any], kinds: Mapping[str, tuple[type, ...]]) -> li
 def _lines(raw: Any) -> list[str]:
     if type(raw) is not list:
         raise ValueError(f"a stack should be a list, found {raw!r:.40}")
-    "".join(raw)  # Raises unless all are text.
-    return raw
+    return _shared("\0".join(raw)) if raw else raw  # Joining raises unless all are text.
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(stack: str) -> list[str]:
+    """Thousands of ranks stand in the same few places, and one copy of each will do."""
+    return stack.split("\0")
 
 
 def _scopes(name: str, raw: Mapping[str, Any]) -> Scopes:
