@@ -85,7 +85,10 @@ def impatient_ddp(rank, trouble):
 
     def shorten():
         if current().get("step") == BAD_STEP:
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=4), group)
+            set_timeout = (
+                getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+            )
+            set_timeout(timedelta(seconds=4), group)
 
     return step
 

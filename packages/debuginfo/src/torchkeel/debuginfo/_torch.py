@@ -6,7 +6,9 @@
 import contextlib
 import contextvars
 import ctypes
+import inspect
 import json
+import multiprocessing
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -135,6 +137,20 @@ JIT_PREFIX = "torch.jit._" if hasattr(torch.jit, "_fork") else None
 """Where `fork` and `wait` are: torch 2.16 has dropped their public names."""
 
 profiler_enabled: Callable[[], bool] = getattr(_C._autograd, "_profiler_enabled", lambda: False)
+
+
+def loader_worker_id() -> int | None:
+    """This process's number among a loader's workers, even as it exits."""
+    if (info := torch.utils.data.get_worker_info()) is not None:
+        return info.id
+    # torch 2.16 forgets that when the worker's loop ends.
+    process: Any = multiprocessing.current_process()
+    with contextlib.suppress(AttributeError, KeyError, TypeError):
+        if process._target is torch.utils.data._utils.worker._worker_loop:
+            return int(
+                inspect.signature(process._target).bind(*process._args).arguments["worker_id"]
+            )
+    return None
 
 
 def loader_iterator(loader: object) -> object:

@@ -11,9 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import get_worker_info
-
-from torchkeel.debuginfo import _layout
+from torchkeel.debuginfo import _layout, _torch
 from torchkeel.debuginfo._core import frames
 from torchkeel.debuginfo._errors import WrongTypeError, warn_once
 from torchkeel.debuginfo._handle import Handle
@@ -131,9 +129,9 @@ class Recorder:
                 self._write()
                 if exiting:
                     write_exit_code(self._file.path, _layout.EXIT_CODE)
-            if (worker := get_worker_info()) is not None and self._facts["parent"]:
+            if (worker := _torch.loader_worker_id()) is not None and self._facts["parent"]:
                 # Loaders start workers each epoch. Keep the last of each, not thousands.
-                name = f"worker{worker.id}-of-{self._facts['parent']}{_layout.SUFFIX}"
+                name = f"worker{worker}-of-{self._facts['parent']}{_layout.SUFFIX}"
                 with contextlib.suppress(OSError):
                     self._file.path.replace(self._file.path.with_name(name))
             self._file.send()

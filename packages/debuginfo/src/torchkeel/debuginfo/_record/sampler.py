@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
-from torch.utils.data import get_worker_info
 
 from torchkeel.debuginfo import _layout, _machine, _torch
 from torchkeel.debuginfo._core.rank import rank_from_environment
@@ -74,7 +73,7 @@ class Sampler:
         elif not self._joined:
             rank, world_size = rank_from_environment()
             inherited = bool(self._parent) and self._parents_rank == str(rank)
-            helper = inherited or get_worker_info() is not None
+            helper = inherited or _torch.loader_worker_id() is not None
             facts.update(rank=rank, world_size=world_size, helper=helper)
         facts["run_id"] = os.environ.get("TORCHELASTIC_RUN_ID", "")[:128] or None
 
