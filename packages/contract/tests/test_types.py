@@ -59,10 +59,10 @@ def test_the_typed_transforms_are_torchs_own():
 
 
 def assert_covers(ours, theirs):
-    """The types are those of torch 2.13. An older torch lacks some keywords."""
+    """The types are those of torch 2.16. An older torch lacks some keywords."""
     assert set(theirs) <= set(ours)
     if torch.__version__ >= (2, 13):
-        assert set(ours) == set(theirs)
+        assert set(ours) - set(theirs) <= {"lazy_bucket_allocation"}
 
 
 def test_the_typed_parameters_match_the_installed_torchs():

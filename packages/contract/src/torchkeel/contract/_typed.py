@@ -71,6 +71,7 @@ class Replicate(Protocol):
         bucket_cap_mb_list: list[int] | None = ...,
         batched_grad_copy: bool = ...,
         forward_sync_buffers: bool | None = ...,
+        lazy_bucket_allocation: bool = ...,
     ) -> M: ...
 
     def state(self, module: nn.Module) -> object: ...
