@@ -35,6 +35,13 @@ def init(rank, backend=None, url=None, *, name=None, index=None, size=-1, **opti
     rpc.init_rpc(name or f"w{index}", backend, index, size, settings)
 
 
+def tls(folder, name, signer, trusted=None):
+    """Backend options with a new certificate."""
+    signer.issue_cert("worker.test").private_key_and_cert_chain_pem.write_to_path(folder / name)
+    (trusted or signer).cert_pem.write_to_path(folder / f"{name}.ca")
+    return {"transport": "tcp", "tls_cert": folder / name, "tls_ca": folder / f"{name}.ca"}
+
+
 def post(where, flag):
     (where.directory / flag).touch()
 

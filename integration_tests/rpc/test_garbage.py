@@ -56,9 +56,11 @@ CALLS = [
 def fail_in_a_cycle(expected, call):
     """The error holds the frames of the call and this one, which holds the error."""
     value = large()
-    with pytest.raises(expected) as caught:
+    try:
         call(value)
-    assert caught.value.__traceback__
+    except Exception as error:  # `pytest.raises` would break the cycle at a harmless place.
+        kept = error
+    assert type(kept) is expected
     return weakref.ref(value[0])
 
 

@@ -14,7 +14,7 @@ import torch
 import trustme
 
 from integration_tests.harness import wait_until
-from integration_tests.rpc.helper import echo, holdings, init, meet, open_a_lane, run, whoami
+from integration_tests.rpc.helper import echo, holdings, init, meet, open_a_lane, run, tls, whoami
 from torchkeel import rpc
 from torchkeel.rpc._backends.socket import doors, frames, handshake
 from torchkeel.rpc._core import current, wire
@@ -146,12 +146,6 @@ def test_a_forged_gloo_message_is_not_unpickled():
         return marker.exists()
 
     assert run(body, 2) == [False, False]
-
-
-def tls(folder, name, signer, trusted=None):
-    signer.issue_cert("worker.test").private_key_and_cert_chain_pem.write_to_path(folder / name)
-    (trusted or signer).cert_pem.write_to_path(folder / f"{name}.ca")
-    return {"transport": "tcp", "tls_cert": folder / name, "tls_ca": folder / f"{name}.ca"}
 
 
 def test_tls_carries_calls_and_a_wrong_set_up_is_named(tmp_path):

@@ -93,6 +93,13 @@ def test_each_disagreement_is_named_on_every_rank(url):
     run(body, 3)
 
 
+def test_a_wrong_backend_name_does_not_wait_out_the_timeout_for_rank_0(tcp_url, monkeypatch):
+    monkeypatch.setattr("torchkeel.rpc._start.launch.LINGER", 0.1)
+    options = rpc.RpcBackendOptions(init_method=tcp_url, init_timeout=3600)
+    with pytest.raises(rpc.UnknownBackendError, match="did you mean 'socket'"):
+        rpc.init_rpc("w1", "sockt", 1, 2, options)
+
+
 def test_a_second_rank_0_is_named_though_it_cannot_have_the_port(tcp_url):
     def body(rank):
         return str(failure(rank, url=tcp_url, index=0, name=f"w{rank.index}"))

@@ -121,6 +121,7 @@ def test_a_result_that_cannot_travel_is_an_error_for_the_caller(cluster):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_is_refused_by_name(cluster):
     with pytest.raises(rpc.RpcError, match="TorchScript is out of scope"):
         rpc.rpc_sync(1, torch.jit.script(echo), (torch.ones(1),))

@@ -279,6 +279,17 @@ def test_concurrent_trainers_lose_no_update_and_fail_no_backward(cluster):
     assert weight.to_here().item() == pytest.approx(start - 150)
 
 
+def test_a_lone_trainers_backward_through_stepped_weights_raises_as_it_would_locally(cluster):
+    far = rpc.RemoteModule("rank:2", nn.Linear, (1, 1))
+    optimizer = rpc.DistributedOptimizer(torch.optim.SGD, far.remote_parameters(), lr=1)
+    with autograd.context() as context_id:
+        first, stale = (far(torch.ones(1, 1, requires_grad=True)).sum() for _ in range(2))
+        autograd.backward(context_id, [first])
+        optimizer.step(context_id)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            autograd.backward(context_id, [stale])
+
+
 def test_a_step_skips_owners_that_the_context_did_not_reach(cluster):
     used, idle = (rpc.RemoteModule(name, nn.Linear, (1, 1)) for name in WORKERS[1:])
     parameters = used.remote_parameters() + idle.remote_parameters()

@@ -36,14 +36,21 @@ def dumps_call(func: Any, args: Sequence[Any], buffers: list[memoryview]) -> byt
             if (item := tensors.flatten(item, buffers)) is None:
                 return None
         items.append(item)
-    return marshal.dumps(items, _VERSION)
+    return _dumps(items)
 
 
 def dumps_value(value: Any, buffers: list[memoryview]) -> bytes | None:
     if type(value) in _ATOMS:
-        return marshal.dumps(value, _VERSION)
+        return _dumps(value)
     flat = tensors.flatten(value, buffers) if type(value) is Tensor else None
-    return None if flat is None else marshal.dumps(flat, _VERSION)
+    return None if flat is None else _dumps(flat)
+
+
+def _dumps(value: Any) -> bytes | None:
+    try:
+        return marshal.dumps(value, _VERSION)
+    except ValueError:  # A string of 2 GiB or more.
+        return None
 
 
 def loads(data: Any, buffers: Sequence[Any]) -> Any:

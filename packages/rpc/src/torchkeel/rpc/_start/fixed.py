@@ -25,7 +25,9 @@ from torchkeel.rpc._start.card import Card
 
 _FRESH = 30.0
 """Seconds for which a failure still concerns a rank that arrives late."""
-_HOST_WAITS, _HOST_LINGERS = 1.0, 10.0
+LINGER = 10.0
+"""Seconds for which a rank that has failed waits for others, to tell them why."""
+_HOST_WAITS = 1.0
 _SALT = secrets.token_hex(8)
 
 
@@ -196,7 +198,7 @@ class Round:
 
     def _linger(self) -> None:
         with contextlib.suppress(StoreLostError):
-            self._all_told(_HOST_LINGERS)
+            self._all_told(LINGER)
         self.board.close()
 
     def _all_told(self, patience: float) -> bool:

@@ -22,7 +22,7 @@ from torchkeel.rpc._start import key as keys
 from torchkeel.rpc._start import place as places
 from torchkeel.rpc._start.board import Board, LentStore, StoreLostError
 from torchkeel.rpc._start.dynamic import Member
-from torchkeel.rpc._start.fixed import Decided, Round
+from torchkeel.rpc._start.fixed import LINGER, Decided, Round
 
 _ALREADY = "RPC is already initialized in this process; call shutdown() first"
 _lock = threading.Lock()
@@ -73,10 +73,11 @@ class Launch:
 
     def _prefer_a_wrong_name(self, error: InitError) -> None:
         """With no rendezvous to tell the others through, the caller still learns of it."""
-        name = self._backend
-        told = isinstance(error, UnknownBackendError)
-        if isinstance(name, str) and not (told or _registry.is_backend_registered(name)):
-            _registry.load(_registry.canonical(name))
+        if not isinstance(error, UnknownBackendError) and self._has_a_wrong_name():
+            _registry.load(_registry.canonical(self._backend))
+
+    def _has_a_wrong_name(self) -> bool:
+        return isinstance(self._backend, str) and not _registry.is_backend_registered(self._backend)
 
     def _open(self, place: places.Place) -> Board:
         host = places.chosen_host(self._options)
@@ -94,6 +95,8 @@ class Launch:
     def _meet(self, place: places.Place, world_size: int) -> None:
         if world_size < 1:
             raise InitError(f"world_size: expected 1 or more, found {world_size}")
+        if self._has_a_wrong_name():  # Then it waits for rank 0 only to tell it so.
+            self._deadline = min(self._deadline, time.monotonic() + LINGER)
         hasty_until = min(time.monotonic() + 1, self._deadline - 0.5)
         while True:
             board = attempt = None

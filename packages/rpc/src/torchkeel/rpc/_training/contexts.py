@@ -128,6 +128,12 @@ class Contexts:
         context.close()
         self._forget_if_settled(context)
 
+    def mark_changed(self, context: Context, tensors: list[Tensor]) -> None:
+        """Make a backward that saved these tensors raise, unless it could be another trainer's."""
+        with self._lock:
+            if all(other is context or other.closed for other in self.table.values()):
+                torch.autograd.graph.increment_version(tensors)
+
     def leaving(self, to: Contact) -> Linker | None:
         context = active.get()
         if context is None or context.closed or context.agent is not self._agent:

@@ -23,6 +23,7 @@ class _Local:
     """It steps *twins*, which share the parameters' memory but not their version counters.
 
     A step would otherwise fail every other trainer that is between its forward and its backward.
+    With no other trainer about, the counters do advance, so autograd still catches a stale graph.
     """
 
     def __init__(self, kind: Any, parameters: list[Tensor], args: Any, kwargs: Any) -> None:
@@ -54,6 +55,7 @@ class _Local:
                 twin.grad = context.gradients.get(parameter)
             try:
                 self._optimizer.step(*self._closure)
+                contexts().mark_changed(context, [p for p, twin in pairs if twin.grad is not None])
             finally:
                 for (parameter, twin), address in zip(pairs, addresses, strict=True):
                     twin.grad = None
