@@ -192,6 +192,7 @@ def test_allowed_names_cannot_be_misused(tmp_path, raw):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="this torch has no TorchScript")
 def test_a_torchscript_program_is_not_loaded(tmp_path):
     torch.jit.save(torch.jit.trace(torch.nn.Identity(), torch.ones(1)), tmp_path / "a.pt")
     with pytest.raises(StateError, match="TorchScript"):

@@ -134,8 +134,8 @@ def _plan_indexed(job: Job, shape: Shape, live: Live) -> Plan:
 
     def convert(sampler: SamplerState) -> SamplerState:
         if live.kind == "elastic":
-            return sampler.with_elastic(position_of(live.sampler, epoch=sampler.epoch))
-        return sampler.as_kind(live.kind or "plain")
+            return sampler._with_elastic(position_of(live.sampler, epoch=sampler.epoch))
+        return sampler._as_kind(live.kind or "plain")
 
     shape = replace(shape, sampler_drop_last=bool(getattr(live.sampler, "drop_last", False)))
     alike = live.kind == saved.kind and live.counts_samples == (saved.samples_yielded is not None)

@@ -200,7 +200,7 @@ def _replay(
     sampler = _sampler(state, rank, world, size, drop_last)
     saved = state.sampler
     if saved.elastic:
-        saved = saved.with_elastic(replace(saved.elastic, shuffle=False, seed=0, order="torch"))
+        saved = saved._with_elastic(replace(saved.elastic, shuffle=False, seed=0, order="torch"))
     elif saved.kind == "shuffle":
         _set_generator(sampler, state)
     options: dict[str, Any] = {"sampler": sampler, "batch_size": batch_size}

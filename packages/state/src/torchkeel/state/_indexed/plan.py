@@ -130,15 +130,15 @@ def _next_epoch(job: Job, shape: Shape, convert: Convert) -> Plan:
         if sampler.kind == "shuffle":
             # It must stay finished, or its saved generator would deal the old order again.
             steps = state.snapshot_step if counts_samples else sampler.count
-            sampler = sampler.at(sampler.count, steps, counts_samples)
+            sampler = sampler._at(sampler.count, steps, counts_samples)
             return replace(state, sampler=sampler, snapshot_step=steps)
         if sampler.elastic:
             world = shape.world_size or job.world_size
             start = replace(sampler.elastic, position=0, epoch=epoch, world_size=world)
-            sampler = sampler.with_elastic(start)
+            sampler = sampler._with_elastic(start)
         # Left finished, torchdata decides itself whether workers' states outlive the epoch.
         finished = state.num_workers > 0 and any(worker.has_state for worker in state.workers)
-        sampler = sampler.at(0, 0, counts_samples)
+        sampler = sampler._at(0, 0, counts_samples)
         return replace(state, sampler=sampler, snapshot_step=0, finished=finished)
 
     return Plan(state_for, 0, epoch=epoch)
@@ -176,10 +176,10 @@ def _move(job: Job, shape: Shape, convert: Convert) -> Plan:
         state = job.template(rank)
         sampler = convert(state.sampler)
         if sampler.elastic:
-            sampler = sampler.with_elastic(
+            sampler = sampler._with_elastic(
                 replace(sampler.elastic, position=total, world_size=world)
             )
-        sampler = sampler.at(start.offset + (rank < start.extra), steps, counts_samples)
+        sampler = sampler._at(start.offset + (rank < start.extra), steps, counts_samples)
         uneven = bool(start.extra) or (state.uneven and old_world == 1)
         return replace(
             state, sampler=sampler, snapshot_step=steps, steps_since_snapshot=0, uneven=uneven
@@ -225,7 +225,7 @@ def _move_batches(job: Job, shape: Shape, old_world: int, world: int) -> Plan:
 
     def state_for(rank: int) -> LoaderState:
         state = job.template(rank)
-        sampler = state.sampler.at(steps, steps, counts_samples=False)
+        sampler = state.sampler._at(steps, steps, counts_samples=False)
         return replace(state, sampler=sampler, snapshot_step=steps, steps_since_snapshot=0)
 
     return Plan(state_for, None, repeated, unit="batches")

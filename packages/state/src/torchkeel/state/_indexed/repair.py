@@ -32,7 +32,7 @@ def mend(
     counts_samples = sampler.samples_yielded is not None
     if sampler.kind == "distributed" and state.finished and not state.num_workers and own:
         faults.append("saved after the epoch ended: torchdata leaves the next epoch empty")
-        return replace(state, sampler=sampler.at(0, 0, counts_samples), snapshot_step=0), faults
+        return replace(state, sampler=sampler._at(0, 0, counts_samples), snapshot_step=0), faults
     if own is not None and own != count:
         if own and count:
             raise StateError(
@@ -42,7 +42,7 @@ def mend(
             )
         effect = "restarts the epoch" if count else "skips samples or the whole epoch"
         faults.append(f"the sampler's own count is stale: torchdata {effect}")
-        state = replace(state, sampler=sampler.at(count, sampler.batches_yielded, counts_samples))
+        state = replace(state, sampler=sampler._at(count, sampler.batches_yielded, counts_samples))
     if not state.num_workers:  # A batch that raised counts as consumed, as torchdata has it.
         state = replace(state, snapshot_step=sampler.batches_yielded)
     if sampler.batches_yielded != state.snapshot_step:
@@ -74,9 +74,9 @@ def _migrate(state: LoaderState, place: str | None, shares_generator: bool) -> L
                 "use a later checkpoint",
                 place,
             )
-        sampler = sampler.at(0, 0, counts_samples=True)
+        sampler = sampler._at(0, 0, counts_samples=True)
     if sampler.kind == "shuffle":
-        sampler = sampler.with_generator(_generator_at_shuffle(state, place, shares_generator))
+        sampler = sampler._with_generator(_generator_at_shuffle(state, place, shares_generator))
     return replace(state, sampler=sampler)
 
 

@@ -101,22 +101,22 @@ class SamplerState:
         """The state from which `shuffle=True` draws this epoch's order."""
         return self.iterator_state["generator"]
 
-    def with_generator(self, generator: Any) -> "SamplerState":
+    def _with_generator(self, generator: Any) -> "SamplerState":
         return replace(self, iterator_state={**self.iterator_state, "generator": generator})
 
-    def with_elastic(self, elastic: ElasticPosition) -> "SamplerState":
+    def _with_elastic(self, elastic: ElasticPosition) -> "SamplerState":
         known = self.iterator_state if self.elastic else {}
         own = {**known, **elastic.to_dict()}
         return replace(self, kind="elastic", state=None, iterator_state=own, elastic=elastic)
 
-    def as_kind(self, kind: SamplerKind) -> "SamplerState":
+    def _as_kind(self, kind: SamplerKind) -> "SamplerState":
         """The state for another of the stock samplers that deal in `DistributedSampler`'s order."""
         if kind == self.kind:
             return self
         own = {"yielded": 0} if kind == "distributed" else None
         return replace(self, kind=kind, state=own, iterator_state=None, elastic=None)
 
-    def at(self, samples: int, batches: int, counts_samples: bool) -> "SamplerState":
+    def _at(self, samples: int, batches: int, counts_samples: bool) -> "SamplerState":
         """Moved to a position, with every counter in agreement."""
         own, iterator = self.state, self.iterator_state
         if self.kind == "distributed":
