@@ -122,10 +122,18 @@ class Sampler:
                     wait = found
                 if len(others) < _MOST_THREADS and stack[-1].module != threading.__name__:
                     others[names.get(ident, f"thread {ident}")] = spell(stack[-8:])
-        if wait is not None and time.time() - self.facts["changed"] >= _LONG_WAIT:
-            self._long_wait = time.time(), wait
+        self._remember(wait)
         self.note(main, wait)
         self.facts["other_stacks"] = others
+
+    def _remember(self, wait: dict[str, Any] | None) -> None:
+        if wait is None or time.time() - self.facts["changed"] < _LONG_WAIT:
+            return
+        if wait["kind"] != "possible":
+            self._long_wait = time.time(), wait
+        elif self.facts["unfinished_collective"] is not False:
+            # Decide now: once a collective has timed out, gloo calls it finished.
+            self._long_wait = time.time(), {**wait, "kind": "unknown"}
 
     def note(self, stack: Sequence[waits.Place], wait: dict[str, Any] | None) -> None:
         self.facts.update(stack=spell(stack), wait=wait, other_stacks={})
