@@ -1,26 +1,42 @@
 """Whole programs: the examples, and ones written for torch's RPC."""
 
 import re
+import runpy
 import sys
 from pathlib import Path
 
 import pytest
 
 from integration_tests.harness import run_command, torchrun
+from integration_tests.rpc.helper import start
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples/rpc"
 
 
-@pytest.mark.parametrize(
-    "name", ["parameter_server", "two_stages", "embedding_ddp", "actor_learner"]
-)
-def test_an_example_learns(name):
-    script = EXAMPLES / f"{name}.py"
-    argv = [sys.executable, script] if name == "actor_learner" else torchrun(3, script)
-    output = run_command(argv, timeout=280).stdout
+def learned(output):
     first, last = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())
-    assert last < first / 4
-    assert name != "actor_learner" or "1 actor replaced" in output
+    return last < first / 4
+
+
+def test_the_parameter_server_learns_under_torchrun():
+    assert learned(run_command(torchrun(3, EXAMPLES / "parameter_server.py"), timeout=280).stdout)
+
+
+@pytest.mark.parametrize("name", ["two_stages", "embedding_ddp"])
+def test_an_example_learns(name, tcp_url):
+    def body(rank):  # Forked ranks save importing torch and its optimizers four times.
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": tcp_url.rpartition(":")[2]}
+    with start(body, 3, env=env) as job:
+        job.results()
+        assert learned("".join(map(job.output, range(3))))
+
+
+def test_the_learner_learns_though_an_actor_is_killed():
+    output = run_command([sys.executable, EXAMPLES / "actor_learner.py"], timeout=280).stdout
+    assert learned(output)
+    assert "1 actor replaced" in output
 
 
 WRITTEN_FOR_TORCH = """

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import json
 import os
 import pickle
@@ -95,6 +96,7 @@ def main() -> None:
     # Its first use imports sympy, which each forked rank would otherwise do again.
     warm = torch.ones(1, requires_grad=True)
     torch.autograd.grad([warm * 2], [warm], [torch.ones(1)])
+    gc.freeze()  # Or each rank's first collection would copy most of torch's pages.
     with (
         os.fdopen(int(sys.argv[1]), "w") as results,
         tempfile.TemporaryDirectory(prefix="rpc-check-") as root,
