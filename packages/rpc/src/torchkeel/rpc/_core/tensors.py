@@ -59,7 +59,7 @@ def _reduce_strided(tensor: torch.Tensor) -> Any:
         else:
             size = span
     data = _bytes(tensor, size)
-    wrapped = data if type(data) is bytes else pickle.PickleBuffer(shielded(data))
+    wrapped = data if isinstance(data, bytes) else pickle.PickleBuffer(shielded(data))
     return _strided, (wrapped, _NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride())
 
 
