@@ -61,9 +61,9 @@ def strike(job, folder, rank, step, phase, stop):
 
 
 def segments(processes):
-    """Named shared memory that a process of the job had mapped or named after itself."""
+    """Shared memory named after a process of the job, but for Intel OpenMP's own marker."""
     pids = {str(process.pid) for process in processes}
-    return [path for path in Path("/dev/shm").glob("*") if pids & set(path.name.split("_"))]
+    return [path for path in Path("/dev/shm").glob("[!_]*") if pids & set(path.name.split("_"))]
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,8 @@ def test_the_store_has_no_key_and_local_things_are_the_users_alone():
         links = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
         segments = [path for path in links if "memfd:torchkeel" in str(path.readlink())]
         sockets = list(rank.directory.glob("tmp/*.sock"))
-        assert (len(sockets), bool(segments), kept.sum()) == (2, True, 1 << 18)
+        shares = hasattr(os, "memfd_create")  # conda's Python is built without it.
+        assert (len(sockets), bool(segments), kept.sum()) == (2, shares, 1 << 18)
         assert {stat.S_IMODE(path.stat().st_mode) for path in segments + sockets} == {0o600}
         meet(rank, "looked")
         rpc.shutdown()

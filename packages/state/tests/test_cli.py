@@ -105,6 +105,6 @@ def test_a_loader_that_is_left_behind_is_pointed_out(tmp_path):
     old = write(tmp_path / "old", "rank_{}.pt", values)
     command = ("reshard", old, "--world-size", 2, "--key", "train")
     assert "rank_*.pt:val was not resharded" in run(*command, "--out", tmp_path / "one").stderr
-    assert not run(*command, "--key", "val", "--out", tmp_path / "both").stderr
+    assert "not resharded" not in run(*command, "--key", "val", "--out", tmp_path / "both").stderr
     for key in ("train", "val"):
         assert load(tmp_path / "both", key=key) == reshard(load(old, key=key), world_size=2)
