@@ -1,4 +1,4 @@
-"""Read one share of a stream ahead, a window of a few milliseconds at a time.
+"""Read one share of a stream ahead, a window of about 20 milliseconds at a time.
 
 Swapping the random generators and copying the dataset's state cost too much to do for each row,
 and between rows the generators belong to the training code. So a `Mark` holds the states at a
@@ -21,7 +21,7 @@ from torchkeel.state._streams.fingerprint import fingerprint
 from torchkeel.state._streams.rng import Rng
 from torchkeel.state._streams.running import Recipe, Running
 
-_WINDOW_SECONDS = 0.004
+_WINDOW_SECONDS = 0.016
 _MAX_WINDOW = 2**14
 _TRIAL_ROWS = 8
 
