@@ -211,7 +211,7 @@ def gpu(session: nox.Session) -> None:
     options, for_pytest = parser.parse_known_args(session.posargs)
     # Before gigabytes are installed for nothing.
     if not shutil.which("nvidia-smi"):
-        session.error("found no NVIDIA driver (nvidia-smi), and this session needs a GPU")
+        session.error("found no NVIDIA driver (nvidia-smi), so there is no GPU to test on")
     # No version is named, so the runner's own torch serves, or else PyPI's CUDA build.
     install(session, "gpu", [])
     session.run("python", "-m", "integration_tests.harness.gpus", str(options.gpus), *for_pytest)
