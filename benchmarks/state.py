@@ -4,7 +4,8 @@ epoch. Steady rates use batches of 32 rows, each a JSON line of 128 token ids de
 or else bare integers, the worst case for any overhead. The 5 GB checkpoint is one `torch.save`
 file, resharded by the command, whose peak of anonymous memory is sampled from outside and includes
 importing torch. Grain is compared with its default read options, and also with its prefetching
-turned off.
+turned off. Rows where consumers share a stream give the cost of sharing, and cannot reach 0.9x: a
+sharer reads rows that others deliver, which bounds them at 2/3, 1/2 and 1/4.
 """
 
 import json
@@ -192,8 +193,8 @@ def rate(build: Callable[[], StatefulDataLoader], batches: int) -> float:
     return count / (time.perf_counter() - start)
 
 
-def stream(workers: int, world_size: int = 1, streams: int | None = None) -> StatefulDataLoader:
-    dataset = ElasticStream(StreamedRows, rank=0, world_size=world_size, streams=streams)
+def stream(workers: int, world_size: int = 1, **options: Any) -> StatefulDataLoader:
+    dataset = ElasticStream(StreamedRows, rank=0, world_size=world_size, **options)
     return StatefulDataLoader(dataset, BATCH, num_workers=workers)
 
 
@@ -225,13 +226,14 @@ def steady() -> Iterator[Figure]:
     }
     work = "ElasticStream, bare integers"
     yield Figure(work, "rows/s", in_turns(rates, 7), "torchdata", 0.9, higher_is_better=True)
-    for work, world_size, streams, target in (
-        ("4 streams on one consumer", 1, 4, 0.9),
-        ("4 streams on 3 consumers, which share two", 3, 4, 0.9),
-        ("one stream shared by 2 consumers", 2, 1, None),
-        ("one stream shared by 4 consumers", 4, 1, None),
+    for work, world_size, streams, balance, target in (
+        ("4 streams on one consumer", 1, 4, True, 0.9),
+        ("4 streams on 3 consumers, whole (balance=False)", 3, 4, False, 0.9),
+        ("4 streams on 3 consumers, which share two (the default)", 3, 4, True, None),
+        ("one stream shared by 2 consumers", 2, 1, True, None),
+        ("one stream shared by 4 consumers", 4, 1, True, None),
     ):
-        ours = partial(stream, world_size=world_size, streams=streams)
+        ours = partial(stream, world_size=world_size, streams=streams, balance=balance)
         yield compare(f"ElasticStream, {work}", 0, ours, stock_stream, target)
 
 

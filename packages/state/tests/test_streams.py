@@ -49,9 +49,8 @@ def check_chain(data, workers):
     if kind not in ("Noisy", "Forgetful") and draw(st.booleans()):
         start = partial(stock, make, *shape)
     else:
-        start = partial(
-            elastic, make, *shape, stream={"streams": draw(st.none() | st.integers(1, 5))}
-        )
+        stream = {"streams": draw(st.none() | st.integers(1, 5)), "balance": draw(st.booleans())}
+        start = partial(elastic, make, *shape, stream=stream)
     expected = Counter(all_rows(advance(start(), None)[0]))
     loaders, seen = start(), Counter()
     for _ in range(draw(st.integers(1, 4))):
@@ -59,9 +58,8 @@ def check_chain(data, workers):
         seen.update(all_rows(head))
         if all(state["_iterator_finished"] for state in states):
             break
-        loaders = resumed(
-            elastic(make, draw(worlds), draw(st.sampled_from(workers)), draw(batches)), states
-        )
+        shape = draw(worlds), draw(st.sampled_from(workers)), draw(batches)
+        loaders = resumed(elastic(make, *shape, stream={"balance": draw(st.booleans())}), states)
     else:
         seen.update(all_rows(advance(loaders, None)[0]))
     assert seen == expected
@@ -98,6 +96,40 @@ def test_no_rank_idles_on_endless_streams(world):
     tail, _ = advance(resumed(elastic(endless, world, batch=2), states), 30)
     assert [len(batches) for batches in tail] == [30] * world
     assert sorted(all_rows(head + tail)) == list(range(30 + 60 * world))
+
+
+@pytest.mark.parametrize(
+    ("balance", "world", "workers", "counts"),
+    [
+        (True, 4, 0, [30] * 4),
+        (False, 4, 0, [40, 40, 20, 20]),
+        (False, 2, 2, [60, 60]),
+        (False, 12, 0, [10] * 12),
+    ],
+)
+def test_streams_are_dealt_whole_only_on_request_and_if_there_are_enough(
+    balance, world, workers, counts
+):
+    stream = {"streams": 6, "balance": balance}
+    fresh, _ = advance(elastic(Counting, world, workers, stream=stream), None)
+    assert [len(rows(batches)) for batches in fresh] == counts
+
+    head, states = advance(elastic(Counting, 1, batch=60, stream=stream), 1)
+    loaders = elastic(Counting, world, workers, stream=stream)
+    offline = reshard(states, world_size=world, num_workers=workers)
+    for loader, state in zip(loaders, offline, strict=True):
+        loader.load_state_dict(state)
+    tail, _ = advance(loaders, None)
+    assert [2 * len(rows(batches)) for batches in tail] == counts
+    assert sorted(all_rows(head + tail)) == list(range(120))
+
+
+def test_a_resume_evens_out_what_was_dealt_whole():
+    head, states = advance(elastic(Counting, 3, stream={"streams": 4, "balance": False}), 2)
+    tail, _ = advance(resumed(elastic(Counting, 3), states), None)
+    # Left whole, the four streams would give 54, 24 and 24.
+    assert [len(rows(batches)) for batches in tail] == [35, 32, 35]
+    assert sorted(all_rows(head + tail)) == list(range(120))
 
 
 def test_a_rank_whose_stream_ended_gets_part_of_another():

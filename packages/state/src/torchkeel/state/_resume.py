@@ -62,7 +62,8 @@ def resume(
         drop_worker_states=drop_worker_states,
     )
     if isinstance(loader.dataset, ElasticStream):
-        plan, old_ranks = streams.plan(job, shape, loader.dataset.seed), len(job.states)
+        plan = streams.plan(job, shape, loader.dataset.seed, loader.dataset.balance)
+        old_ranks = len(job.states)
     else:
         job = _with_ranks_checked(job, live)
         old_ranks = job.world_size

@@ -105,6 +105,7 @@ class Consumer:
     shares: tuple[Share, ...] | None
     """None at the start of an epoch, which lays its streams out afresh."""
     cursors: tuple[int, ...] = ()
+    balance: bool = True
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -116,6 +117,7 @@ class Consumer:
             "rows": self.rows,
             "shares": None if self.shares is None else [share.to_dict() for share in self.shares],
             "cursors": list(self.cursors),
+            **({} if self.balance else {"balance": False}),
         }
 
 
@@ -144,6 +146,7 @@ def read_consumer(state: object, place: str | None) -> Consumer:
         rows=own.optional_count("rows"),
         shares=shares,
         cursors=tuple(_counts(own, "cursors", len(shares or ()))),
+        balance="balance" not in own.data or own.typed("balance", bool),
     )
 
 

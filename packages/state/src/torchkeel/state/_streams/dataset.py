@@ -38,6 +38,10 @@ class ElasticStream(IterableDataset[T]):
     Each stream has its own state of Python's, numpy's and torch's global generators. Given that,
     the dataset must repeat its rows; a violation that shows raises `StateError`. Turn
     `check_rows` off if only their content differs, as with unseeded augmentation.
+
+    Every worker gets the same fraction of the streams, and so may read rows that another
+    delivers. With `balance=False` it gets whole streams where there are enough: no row is read
+    twice, but workers with one stream more end later, and take from each stream less often.
     """
 
     def __init__(
@@ -49,6 +53,7 @@ class ElasticStream(IterableDataset[T]):
         streams: int | None = None,
         seed: int = 0,
         check_rows: bool = True,
+        balance: bool = True,
     ) -> None:
         if not callable(make_dataset):
             raise StateError(
@@ -61,6 +66,7 @@ class ElasticStream(IterableDataset[T]):
         self.streams = optional("streams", streams, most=MAX_RANKS)
         self.seed = checked("seed", seed, None, 2**64 - 1)
         self.check_rows = check_rows
+        self.balance = bool(balance)
         # Shared, so that `set_epoch` reaches persistent workers.
         self._epoch = Epoch(torch.zeros(3, dtype=torch.int64, device="cpu").share_memory_())
 
@@ -107,8 +113,10 @@ def _collector_paused(pause: bool) -> Iterator[None]:
 def _merged(parts: dict[int, tuple[Indices, list[Any]]]) -> tuple[list[Any], Indices, Indices]:
     """The readers' rows by index and then by reader, with each row's index and reader."""
     numbers, (columns, lists) = list(parts), zip(*parts.values(), strict=True)
+    if len(parts) == 1:
+        return lists[0], columns[0], np.broadcast_to(numbers[0], len(lists[0]))
     if all(np.array_equal(columns[0], column) for column in columns[1:]):
-        # The usual case: they take turns, which costs far less than sorting.
+        # Whole streams take turns, which costs far less than sorting.
         rows = lists[0] * len(lists)
         for turn, each in enumerate(lists):
             rows[turn :: len(lists)] = each
@@ -128,7 +136,7 @@ class _Pass:
         info = get_worker_info()
         worker = (info.id, info.num_workers) if info else ()
         self._place = Origin(stream.rank, stream.world_size, *worker)
-        self._begin(Consumer(self._place, None, stream.seed, 0, None))
+        self._begin(Consumer(self._place, None, stream.seed, 0, None, (), stream.balance))
 
     def _begin(self, consumer: Consumer) -> None:
         if consumer.shares is None:
@@ -144,7 +152,7 @@ class _Pass:
         if (count := self._stream.streams) is None:
             yield Share(self._place)
         else:
-            for index, slots in deal(count, self._place):
+            for index, slots in deal(count, self._place, self._stream.balance):
                 yield Share(Origin(index, count), slots)
 
     def _set_block(self, rows: list[Any], indices: Indices, owners: Indices, horizon: int) -> None:

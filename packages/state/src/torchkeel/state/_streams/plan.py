@@ -10,6 +10,7 @@ from torchkeel.state._errors import StateError
 from torchkeel.state._model.job import Job, Plan, Shape
 from torchkeel.state._model.loader import LoaderState, WorkerState, with_workers
 from torchkeel.state._model.stream import (
+    WHOLE,
     Adopted,
     Consumer,
     Origin,
@@ -36,21 +37,26 @@ def is_elastic(state: LoaderState) -> bool:
     return is_consumer(state.workers[0].iterator_state)
 
 
-def deal(streams: int, place: Origin) -> Iterator[tuple[int, Slots]]:
-    """A consumer's slots of each stream. All consumers get the same fraction of the whole."""
+def deal(streams: int, place: Origin, balance: bool) -> Iterator[tuple[int, Slots]]:
+    """A consumer's slots of each stream: an equal fraction of all, or else whole streams."""
     per_rank = max(1, place.num_workers)
     consumers, consumer = place.world_size * per_rank, place.rank * per_rank + place.worker
+    if not balance and streams > consumers:
+        # Rank by rank, so that the spare streams do not all go to the workers of rank 0.
+        first = place.worker * place.world_size + place.rank
+        yield from ((stream, WHOLE) for stream in range(first, streams, consumers))
+        return
     common = math.gcd(streams, consumers)
     modulus, taken = consumers // common, streams // common
     first, stop = consumer * taken, (consumer + 1) * taken
     for stream in range(first // modulus, -(-stop // modulus)):
         start = stream * modulus
         slots = Slots(modulus, max(first - start, 0), min(stop - start, modulus))
-        yield stream, Slots() if slots.stop - slots.first == modulus else slots
+        yield stream, WHOLE if slots.stop - slots.first == modulus else slots
 
 
-def plan(job: Job, shape: Shape, seed: int | None = None) -> Plan:
-    """Plan from stock states or an ElasticStream's. `seed` is the new stream's, where known."""
+def plan(job: Job, shape: Shape, seed: int | None = None, balance: bool | None = None) -> Plan:
+    """Plan from stock states or an ElasticStream's, with the new stream's settings where known."""
     if len(job.states) == 1 and not is_elastic(job.first) and job.world_size > 1:
         raise StateError(
             f"one rank's state of a stream does not tell where the other {job.world_size - 1} were",
@@ -65,6 +71,7 @@ def plan(job: Job, shape: Shape, seed: int | None = None) -> Plan:
             f"the stream's seed is {seed}, but was {first.seed} when saved",
             "restore that, or start a new epoch without the state",
         )
+    balance = first.balance if balance is None else balance
     world = shape.world_size or len(old)
     num_workers = shape.workers_for(job.first)
     finished = all(state.finished for state in job.states)
@@ -85,19 +92,21 @@ def plan(job: Job, shape: Shape, seed: int | None = None) -> Plan:
     unchanged = (
         not afresh
         and world == len(old)
+        and (balance == first.balance or not is_elastic(job.first))
         and all(state.num_workers == num_workers for state in job.states)
         and all(any(not h.ended for c in rank for h in c) for rank in held)
     )
 
     def consumer(place: Origin) -> Consumer:
         if unchanged:
-            return old[place.rank][place.worker]
+            return replace(old[place.rank][place.worker], balance=balance)
         own = None if rows is None else rows if (place.rank, place.worker) == (0, 0) else 0
         if afresh:
-            return Consumer(place, epoch, first.seed, own, None)
-        dealt = [(streams[index], slots) for index, slots in deal(len(streams), place)]
+            return Consumer(place, epoch, first.seed, own, None, (), balance)
+        dealt = [(streams[index], slots) for index, slots in deal(len(streams), place, balance)]
         shares = tuple(replace(stream.share, slots=slots) for stream, slots in dealt)
-        return Consumer(place, epoch, first.seed, own, shares, tuple(s.cursor for s, _ in dealt))
+        cursors = tuple(stream.cursor for stream, _ in dealt)
+        return Consumer(place, epoch, first.seed, own, shares, cursors, balance)
 
     def state_for(rank: int) -> LoaderState:
         places = [Origin(rank, world, w, num_workers) for w in range(max(1, num_workers))]

@@ -8,7 +8,7 @@ the rows come out differently, the stream is replayed from its beginning instead
 
 import time
 from dataclasses import replace
-from itertools import islice
+from itertools import compress, islice
 from typing import Any, NoReturn
 
 import numpy as np
@@ -55,8 +55,9 @@ class Reader:
     def take(self, below: int) -> tuple[NDArray[np.int64], list[Any]]:
         """Hand over the window's rows with an index below `below`."""
         count = int(self._indices.searchsorted(below))
-        indices, rows = self._indices[:count], self._rows[:count]
-        self._indices, self._rows = self._indices[count:], self._rows[count:]
+        indices, rows = self._indices[:count], self._rows
+        self._indices, self._rows = self._indices[count:], rows[count:]
+        del rows[count:]  # Mostly nothing, so this costs less than a copy.
         return indices, rows
 
     def _open(self, recipe: Recipe, cursor: int) -> Running:
@@ -189,6 +190,6 @@ class Reader:
             wanted &= (first <= indices % modulus) & (indices % modulus < stop)
         for modulus, first, stop, below in self.share.rules:
             wanted &= (indices >= below) | (indices % modulus < first) | (indices % modulus >= stop)
-        self._indices = indices[wanted]
-        whole = len(self._indices) == len(rows)
-        self._rows = rows if whole else [rows[i] for i in np.flatnonzero(wanted).tolist()]
+        if not wanted.all():
+            indices, rows = indices[wanted], list(compress(rows, wanted.tolist()))
+        self._indices, self._rows = indices, rows
