@@ -22,13 +22,10 @@ import tomllib
 
 ROOT = Path(__file__).resolve().parent
 ENVS = ROOT / ".nox"
-PACKAGES = [
-    "state",
-    "debuginfo",
-    "rpc",
-    "contract",
-    "roles",
-]
+PACKAGES = ["state", "debuginfo", "rpc", "contract", "roles"]
+WORLD_SIZES = [1, 2, 4]
+RPC_BACKENDS = ["socket", "process_group"]  # inproc does not leave its process.
+NO_DRIVER = "found no NVIDIA driver (nvidia-smi), so there is no GPU to test on"
 PARALLEL = ["--numprocesses=auto", "--dist=worksteal"]
 
 
@@ -120,6 +117,28 @@ def tests(session: nox.Session) -> None:
 
 
 @shared
+@nox.parametrize("start_method", ["fork", "forkserver", "spawn"])
+@nox.parametrize("rpc_backend", RPC_BACKENDS)
+@nox.parametrize("world_size", WORLD_SIZES)
+@nox.parametrize("device", [nox.param(each, tags=[each]) for each in ("cpu", "cuda")])
+def matrix(
+    session: nox.Session, device: str, world_size: int, rpc_backend: str, start_method: str
+) -> None:
+    """Run the packages together in one cell. `-s matrix -t cpu` runs all cells without a GPU."""
+    if device == "cuda" and not shutil.which("nvidia-smi"):
+        session.skip(NO_DRIVER)
+    run(
+        session,
+        *("pytest", "-m", "gpu" if device == "cuda" else "not gpu"),
+        f"--world-size={world_size}",
+        f"--rpc-backend={rpc_backend}",
+        f"--start-method={start_method}",
+        "integration_tests/test_together.py",
+        *session.posargs,
+    )
+
+
+@shared
 def lint(session: nox.Session) -> None:
     """Check style, format and the direction of imports."""
     run(session, "ruff", "check")
@@ -180,7 +199,7 @@ def trainers(session: nox.Session) -> None:
     session.run("pytest", *PARALLEL, "-m", "trainers", *session.posargs)
 
 
-@nox.session(reuse_venv=True, venv_backend="micromamba|venv", tags=["matrix"])
+@nox.session(reuse_venv=True, venv_backend="micromamba|venv")
 @nox.parametrize(("python", "torch"), [("3.11", "2.9.1"), ("3.13", "2.14.1"), ("3.12", "2.16.0")])
 def compat(session: nox.Session, torch: str) -> None:
     """Run the tests on another Python and torch."""
@@ -193,7 +212,7 @@ def compat(session: nox.Session, torch: str) -> None:
     session.run("pytest", *PARALLEL, *session.posargs)
 
 
-@nox.session(name="compat-torchx", tags=["matrix"])
+@nox.session(name="compat-torchx")
 def compat_torchx(session: nox.Session) -> None:
     """Run the tests of roles on torchx-nightly, and without torch."""
     project = nox.project.load_toml(ROOT / "packages/roles/pyproject.toml")["project"]
@@ -211,8 +230,13 @@ def gpu(session: nox.Session) -> None:
     options, for_pytest = parser.parse_known_args(session.posargs)
     # Before gigabytes are installed for nothing.
     if not shutil.which("nvidia-smi"):
-        session.error("found no NVIDIA driver (nvidia-smi), so there is no GPU to test on")
+        session.error(NO_DRIVER)
     # No version is named, so the runner's own torch serves, or else PyPI's CUDA build.
     install(session, "gpu", [])
-    session.run("python", "-m", "integration_tests.harness.gpus", str(options.gpus), *for_pytest)
+    session.run(
+        *("python", "-m", "integration_tests.harness.gpus", str(options.gpus)),
+        *(f"--world-size={size}" for size in WORLD_SIZES),
+        *(f"--rpc-backend={backend}" for backend in RPC_BACKENDS),
+        *for_pytest,
+    )
     session.run("python", "-m", "benchmarks", "--out=build/gpu")

@@ -12,7 +12,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [compat-torchx, install, soak, trainers, upstream]
+        session: [compat-torchx, install, matrix, soak, trainers, upstream]
         python: ["3.11"]
         include:
           - { session: "compat(python='3.11', torch='2.9.1')", python: "3.11" }
