@@ -63,14 +63,18 @@ def launch(name: str, title: str, ranks: int, *args: str, hangs: bool = False) -
     return out
 
 
+def status(*args: str | Path) -> str:
+    command = [sys.executable, "-m", "torchkeel.debuginfo", "status", "--stalled-after=3", *args]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=60).stdout
+
+
 def kill_the_stuck_rank(records: Path) -> bool:
     """Ask `status`, as an operator would. False while it names nobody."""
-    command = [sys.executable, "-m", "torchkeel.debuginfo", "status", "--stalled-after=3", records]
-    view = json.loads(subprocess.run([*command, "--json"], capture_output=True).stdout)
+    view = json.loads(status(records, "--json"))
     if not view["suspects"]:
         return False
     console.print("$ torchkeel-debuginfo status records", style="bold")
-    console.out(subprocess.run(command, capture_output=True, text=True).stdout, highlight=False)
+    console.out(status(records), highlight=False)
     [suspect] = view["suspects"]
     if suspect["rank"] != 1:
         sys.exit("status named another rank than the one that hangs")
