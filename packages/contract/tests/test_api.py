@@ -1,5 +1,7 @@
 import pickle
 
+import pytest
+
 import torchkeel.contract
 from torchkeel.contract import ContractError, testing
 
@@ -24,6 +26,12 @@ def test_the_public_names_are_these():
         "snapshot",
     ]
     assert testing.__all__ == ["check_transform"]
+
+
+@pytest.mark.parametrize("ignore", [None, [["untied"]]])
+def test_what_is_no_code_cannot_be_ignored(ignore):
+    with pytest.raises(ContractError, match="unknown code"):
+        torchkeel.contract.Report((), ()).raise_if_any(ignore=ignore)
 
 
 def test_the_error_survives_pickle():

@@ -139,3 +139,8 @@ def test_bad_input_exits_2_with_a_line(args, message):
     assert result.stderr.startswith("error: ")
     assert message in result.stderr
     assert result.stdout == ""
+
+
+def test_an_option_after_the_component_is_pointed_out():
+    assert "go before it" in command("diff", "utils.echo", "--set", "*.image=a", code=2).stderr
+    assert "--msg" in command("diff", "utils.echo", "--help").stdout

@@ -150,3 +150,23 @@ def test_a_machine_without_slurm_is_told_so(app, monkeypatch):
     monkeypatch.setenv("PATH", "/nowhere")
     with pytest.raises(OverrideError, match=r"no sbatch on PATH.*login node"):
         run(app, scheduler="slurm")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda _: package(None), "directory: expected a path, found None"),
+        (lambda _: package(".", store="a\0b"), "store: expected a path"),
+        (lambda _: package("~no-such-user/code"), "no such home folder"),
+        (lambda _: gc(store="x" * 5000), "too long; choose another store"),
+        (lambda _: gc(max_bytes="10GB"), "max_bytes: expected bytes"),
+        (lambda _: gc(keep=-1), "keep: expected seconds"),
+        (lambda _: wait("local_cwd://a/b", timeout=float("nan")), "timeout: expected seconds"),
+        (lambda app: run(app, cfg="a=b"), "cfg: expected a mapping"),
+        (lambda app: run(app, scheduler=None), "no scheduler None"),
+        (lambda app: run(app, progress=True), "progress: expected a function"),
+    ],
+)
+def test_a_bad_argument_is_named(app, call, message):
+    with pytest.raises(OverrideError, match=message):
+        call(app)

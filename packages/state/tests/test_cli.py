@@ -5,6 +5,7 @@ import signal
 
 import pytest
 import torch
+from typer.main import get_command
 from typer.testing import CliRunner
 
 from packages.state.tests.datasets import Counting
@@ -12,7 +13,7 @@ from packages.state.tests.jobs import Job, advance, all_rows
 from packages.state.tests.test_files import names, write
 from packages.state.tests.test_streams import elastic
 from torchkeel.state import load, reshard
-from torchkeel.state._cli import commands
+from torchkeel.state._cli import commands, display
 
 
 def run(*args, code=0):
@@ -108,3 +109,11 @@ def test_a_loader_that_is_left_behind_is_pointed_out(tmp_path):
     assert "not resharded" not in run(*command, "--key", "val", "--out", tmp_path / "both").stderr
     for key in ("train", "val"):
         assert load(tmp_path / "both", key=key) == reshard(load(old, key=key), world_size=2)
+
+
+def test_only_options_are_spelt_as_options():
+    group = get_command(commands.app)
+    names = {p.name for each in group.commands.values() for p in each.params} - {"json", "link"}
+    for name in names - {"paths", "old", "new", "out"}:
+        assert display.plain(f"`{name}`") == "--" + name.replace("_", "-")
+    assert display.plain("`load` and `num_ranks`") == "`load` and `num_ranks`"

@@ -360,3 +360,13 @@ def test_a_distributed_checkpoint_cannot_point_elsewhere_or_be_incomplete(tmp_pa
     (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
     with pytest.raises(StateError, match="outside its folder"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("path", [None, 3, "a\0b", "x" * 5000], ids=lambda path: repr(path)[:8])
+def test_what_cannot_be_a_path_is_refused(tmp_path, path):
+    states = Job().states(1)
+    for call in (lambda: load(path), lambda: save(states, path)):
+        with pytest.raises(StateError, match=r"path|too long"):
+            call()
+    with pytest.raises(StateError, match="path"):
+        save(states, tmp_path / "new", like=[None] if path is None else path)

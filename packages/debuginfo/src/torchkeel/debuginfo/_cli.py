@@ -1,6 +1,8 @@
 """The `torchkeel-debuginfo` command."""
 
+import contextlib
 import gc
+import io
 import json
 import math
 import sys
@@ -23,13 +25,19 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
 )
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, for scripts.")]
 _MANY_FILES = 8192
 
 
+def _complain(message: object) -> None:
+    print(f"error: {printable(str(message))}", file=sys.stderr)
+
+
 def _refuse(message: str) -> NoReturn:
-    print(f"error: {printable(message)}", file=sys.stderr)
+    _complain(message)
     raise typer.Exit(2)
 
 
@@ -61,6 +69,23 @@ def _report(paths: Sequence[Path], stalled_after: float, track: Track = iter) ->
             )
         )
     return judge(found, stalled_after)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("torchkeel-debuginfo", version("torchkeel-debuginfo"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -158,4 +183,14 @@ def main() -> None:
     # Records hold no cycles, and by default the collector would search thousands again and again.
     gc.set_threshold(500_000)
     gc.freeze()
-    app(prog_name="torchkeel-debuginfo")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Print any text, and fail here, not at exit.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        app(prog_name="torchkeel-debuginfo")
+    except SystemExit as end:  # typer and rich answer a closed pipe with 1, our code for a finding.
+        sys.exit(141 if isinstance(end.__context__, BrokenPipeError) else end.code)
+    except OSError as error:
+        _complain(error)
+        with contextlib.suppress(OSError):
+            sys.stdout.close()
+        sys.exit(2)

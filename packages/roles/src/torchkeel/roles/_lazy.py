@@ -103,6 +103,8 @@ async def _once(coroutine: Any) -> Any:
 
 class Resolution:
     def __init__(self, work: Mapping[Any, Work], timeout: float, progress: Progress | None) -> None:
+        if progress is not None and not callable(progress):
+            raise OverrideError(f"progress: expected a function, found {progress!r:.100}")
         self._pending: dict[Hashable, Work] = dict(work)
         self._timeout = timeout
         self._progress = progress

@@ -1,6 +1,8 @@
-"""The command `torchkeel-rpc`."""
+"""The `torchkeel-rpc` command."""
 
+import contextlib
 import dataclasses
+import io
 import json
 import os
 import sys
@@ -9,7 +11,7 @@ from typing import Annotated, NoReturn
 
 import typer
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 app = typer.Typer(
@@ -17,9 +19,11 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
 )
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, for scripts.")]
 _COLOURS = {"passed": "green", "failed": "red", "skipped": "yellow"}
 
 
@@ -27,9 +31,39 @@ def _plain(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
+def _complain(message: object) -> None:
+    print("error:", _plain(str(message)).replace("\n", r"\n"), file=sys.stderr)
+
+
 def _refuse(message: object) -> NoReturn:
-    print(f"error: {_plain(str(message))}", file=sys.stderr)
+    _complain(message)
     raise typer.Exit(2)
+
+
+def _table(*titles: str) -> Table:
+    return Table(*(Column(title, overflow="fold") for title in titles))
+
+
+def _show(table: Table) -> None:
+    console = Console()
+    (console if console.is_terminal else Console(width=10_000)).print(table)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("torchkeel-rpc", version("torchkeel-rpc"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -42,11 +76,11 @@ def backends(as_json: AsJson = False) -> None:
         rows = [{"name": n, "available": p is None, "reason": p} for n, p in problems.items()]
         print(json.dumps({"backends": rows}))
         return
-    table = Table("Backend", "Status")
+    table = _table("backend", "status")
     for name, problem in problems.items():
         status = Text(_plain(f"unavailable: {problem}"), "red") if problem else Text("available")
         table.add_row(Text(_plain(name)), status)
-    Console().print(table)
+    _show(table)
 
 
 @app.command()
@@ -79,11 +113,11 @@ def check(
         checks = [dataclasses.asdict(result) for result in results]
         print(json.dumps({"backend": name.lower(), "passed": passed, "checks": checks}))
     else:
-        table = Table("Check", "Outcome", "Detail")
+        table = _table("check", "outcome", "detail")
         for result in results:
             outcome = Text(result.outcome, _COLOURS[result.outcome])
             table.add_row(result.claim, outcome, Text(_plain(result.detail)))
-        Console().print(table)
+        _show(table)
     raise typer.Exit(0 if passed else 1)
 
 
@@ -94,7 +128,7 @@ def run(
 ) -> None:
     """Run a script, and every Python process that it starts, as if each called patch_torch()."""
     if not (Path(script).is_file() or Path(script, "__main__.py").is_file()):
-        _refuse(f"{script}: expected a Python script, found no such file")
+        _refuse(f"{script}: expected a Python script, found no such file; check the path")
     site = str(Path(__file__).with_name("_site"))
     path = os.pathsep.join(filter(None, (site, os.environ.get("PYTHONPATH"))))
     argv = [sys.executable, "--", script, *(args or ())]
@@ -102,4 +136,14 @@ def run(
 
 
 def main() -> None:
-    app(prog_name="torchkeel-rpc")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Print any text, and fail here, not at exit.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        app(prog_name="torchkeel-rpc")
+    except SystemExit as end:  # typer and rich answer a closed pipe with 1, our code for a finding.
+        sys.exit(141 if isinstance(end.__context__, BrokenPipeError) else end.code)
+    except OSError as error:
+        _complain(error)
+        with contextlib.suppress(OSError):
+            sys.stdout.close()
+        sys.exit(2)

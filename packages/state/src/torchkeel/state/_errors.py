@@ -1,6 +1,13 @@
 """The package's one error and one warning."""
 
 
+def printable(text: str, keep: str = "") -> str:
+    """The text with everything that could steer a terminal spelt out."""
+    return "".join(
+        c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text
+    )
+
+
 class StateError(ValueError):
     """A state was refused: it is damaged, or resuming it could lose or repeat samples."""
 
@@ -12,8 +19,9 @@ class StateError(ValueError):
         """The file or rank, where one is to blame."""
 
     def __str__(self) -> str:
-        head = f"{self.place}: " if self.place else ""
-        return head + self.problem + (f"; {self.remedy}" if self.remedy else "")
+        head = printable(f"{self.place}: ") if self.place else ""
+        # A loader raises its worker's error again, with the whole traceback as the problem.
+        return head + printable(self.problem + (f"; {self.remedy}" if self.remedy else ""), "\n")
 
 
 class RepeatWarning(UserWarning):

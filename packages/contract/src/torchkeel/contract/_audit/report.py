@@ -157,8 +157,9 @@ class Report:
 
     def raise_if_any(self, *, ignore: Iterable[Code] = ()) -> None:
         """Raise a `ContractError` that shows the findings, except those with a code in `ignore`."""
-        codes = [ignore] if isinstance(ignore, str) else list(ignore)
-        if unknown := [code for code in codes if code not in WORDING]:
+        several = isinstance(ignore, Iterable) and not isinstance(ignore, str)
+        codes: list[object] = list(ignore) if several else [ignore]
+        if unknown := [code for code in codes if not isinstance(code, str) or code not in WORDING]:
             raise ContractError(
                 f"raise_if_any: unknown code {listed(map(repr, unknown))}; "
                 f"the codes are {', '.join(WORDING)}"

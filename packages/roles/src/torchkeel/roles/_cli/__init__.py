@@ -1,5 +1,6 @@
-"""The command `torchkeel-roles`. TorchX's runner is imported only to run, so `--help` is quick."""
+"""The `torchkeel-roles` command. TorchX's runner is imported only to run, so `--help` is quick."""
 
+import contextlib
 import dataclasses
 import io
 import os
@@ -17,9 +18,9 @@ from torchkeel.roles._errors import OverrideError, printable
 from torchkeel.roles._overrides.apply import apply
 from torchkeel.roles._overrides.diff import diff
 from torchkeel.roles._overrides.layers import Layer, package
-from torchkeel.roles._run import Submission
 from torchkeel.roles._snapshots.collect import gc
 from torchkeel.roles._snapshots.store import jobs_path, store_path
+from torchkeel.roles._submission import Submission
 
 cli = typer.Typer(
     help="Override any value of a TorchX job, and package its code.",
@@ -60,13 +61,21 @@ Cfg = Annotated[
     list[str] | None,
     Option("-cfg", "--scheduler_args", metavar="K=V,...", help="Scheduler options."),
 ]
-Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object, for scripts.")]
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale cannot hold every value
-        sys.stdout.reconfigure(errors="backslashreplace")
-    cli(prog_name="torchkeel-roles")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Print any text, and fail here, not at exit.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        cli(prog_name="torchkeel-roles")
+    except SystemExit as end:  # typer and rich answer a closed pipe with 1, our code for a finding.
+        sys.exit(141 if isinstance(end.__context__, BrokenPipeError) else end.code)
+    except OSError as error:
+        output.say(f"error: {error}")
+        with contextlib.suppress(OSError):
+            sys.stdout.close()
+        sys.exit(2)
 
 
 def _layers(
@@ -82,6 +91,23 @@ def _layers(
 def _as_flags(text: str, files: list[Path] | None) -> str:
     """`layer 3` is the library's word; here it is the first --set after two files."""
     return re.sub(r"^layer (\d+)", lambda n: f"--set {int(n[1]) - len(files or ())}", text)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("torchkeel-roles", version("torchkeel-roles"))
+        raise typer.Exit
+
+
+@cli.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 @cli.command("run", context_settings=_PASS_ON)

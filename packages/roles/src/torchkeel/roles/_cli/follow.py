@@ -10,8 +10,8 @@ from torchx import specs
 
 from torchkeel.roles._cli.output import say
 from torchkeel.roles._errors import printable
-from torchkeel.roles._run import Submission
 from torchkeel.roles._status import interval, statuses
+from torchkeel.roles._submission import Submission
 
 _DRAIN = 30.0  # seconds for the last lines, once the job has ended
 

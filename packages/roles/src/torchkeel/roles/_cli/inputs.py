@@ -12,7 +12,7 @@ from torchx.specs import builders, finder
 from torchx.util.types import to_dict
 
 from torchkeel.roles._errors import OverrideError, explained, suggest
-from torchkeel.roles._run import Submission
+from torchkeel.roles._submission import Submission
 
 _STDIN_KEYS = {
     "component_name": str,
@@ -72,7 +72,14 @@ class Config:
                 remedy = suggest(name, finder.get_components())
                 raise OverrideError(f"no component {name!r}; {remedy}") from None
             defaults = self.section("component", name)
-            return builders.materialize_appdef(component.fn, words, defaults, values)
+            try:
+                return builders.materialize_appdef(component.fn, words, defaults, values)
+            except SystemExit as end:  # argparse has said why, under the name of `torchx run`
+                if end.code != 2:
+                    raise
+                raise OverrideError(
+                    f"{name} refused its arguments; this command's own options go before it"
+                ) from None
 
 
 def read_stdin() -> dict[str, Any]:

@@ -23,7 +23,7 @@ def say(message: str) -> None:
 
 
 def print_json(data: dict[str, Any]) -> None:
-    print(json.dumps(data, indent=2, default=str), flush=True)
+    print(json.dumps(data, default=str), flush=True)
 
 
 def print_table(head: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

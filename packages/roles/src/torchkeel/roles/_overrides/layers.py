@@ -17,7 +17,7 @@ from torchkeel.roles._overrides.schema import (
     source_of,
     split_op,
 )
-from torchkeel.roles._snapshots.store import store_path
+from torchkeel.roles._snapshots.store import store_path, user_path
 from torchkeel.roles._values.edits import Edit, Op
 
 
@@ -43,7 +43,7 @@ def package(
     edits nor `gc` reach a queued job, and its output stays out of the store. Nothing is read
     until the layer is applied.
     """
-    return Package(Path(directory).expanduser().absolute(), store_path(store))
+    return Package(user_path("directory", directory).absolute(), store_path(store))
 
 
 def entries(layer: object, number: int, roles: Sequence[Schema]) -> Iterator[Entry]:

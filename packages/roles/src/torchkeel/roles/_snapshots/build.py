@@ -27,7 +27,7 @@ from torchkeel.roles._snapshots.index import (
     signature,
 )
 from torchkeel.roles._snapshots.scan import Scan
-from torchkeel.roles._snapshots.store import Store, check_running, opened, store_path
+from torchkeel.roles._snapshots.store import Store, check_running, opened, store_path, user_path
 
 LARGE_FILE = 100_000_000
 NO_LINK = (errno.EMLINK, errno.EXDEV, errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
@@ -71,7 +71,7 @@ def snapshot(
         directory: The folder to copy.
         store: By default `$TORCHKEEL_ROLES_STORE`, or else a folder in the user's data directory.
     """
-    return take_snapshot(Path(directory).expanduser(), store_path(store), None)
+    return take_snapshot(user_path("directory", directory), store_path(store), None)
 
 
 def take_snapshot(directory: Path, root: Path, stop: threading.Event | None) -> Snapshot:

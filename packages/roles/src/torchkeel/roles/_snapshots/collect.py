@@ -5,10 +5,11 @@ import shutil
 import time
 from collections import Counter
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 
 from torchkeel.roles._errors import OverrideError
-from torchkeel.roles._snapshots.store import STORE_MARKER, Store, opened, store_path
+from torchkeel.roles._snapshots.store import Store, opened, store_path
 
 MAX_BYTES = 10 * 10**9
 KEEP = 7 * 86400.0
@@ -43,12 +44,11 @@ def gc(
     Snapshots used in the last `keep` seconds stay, even if the store then remains larger. A job
     submitted with `package` has its own folder, which `gc` never touches.
     """
-    if not (max_bytes >= 0 and keep >= 0):
-        raise OverrideError(f"gc: expected limits of 0 or more, found {max_bytes} and {keep}")
+    for name, unit, limit in (("max_bytes", "bytes", max_bytes), ("keep", "seconds", keep)):
+        if not isinstance(limit, Real) or not float(limit) >= 0:
+            raise OverrideError(f"{name}: expected {unit}, 0 or more, found {limit!r:.100}")
     root = store_path(store)
-    if not root.exists() or (
-        root.is_dir() and not (root / STORE_MARKER).exists() and not any(root.iterdir())
-    ):
+    if _is_unused(root):
         return Collected((), (), 0, 0)
     with opened(root) as locked:
         trees = {tree.name: _sizes(tree) for tree in (root / "trees").iterdir()}
@@ -67,6 +67,13 @@ def gc(
             _remove(locked, removed, users)
         kept = tuple(sorted(set(trees) - set(removed)))
         return Collected(tuple(removed), kept, before - size, size)
+
+
+def _is_unused(root: Path) -> bool:
+    try:
+        return not any(root.iterdir())
+    except OSError as error:  # `opened` explains any other
+        return isinstance(error, FileNotFoundError)
 
 
 def _remove(store: Store, names: list[str], users: Counter[int]) -> None:

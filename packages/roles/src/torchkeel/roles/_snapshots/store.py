@@ -32,15 +32,27 @@ LOCK_TIMEOUT = 600.0
 _LOCK = ".torchkeel-lock"
 
 
+def user_path(name: str, path: object) -> Path:
+    """An argument or a variable that must be a path, with its `~` expanded."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or "\0" in text:
+        raise OverrideError(f"{name}: expected a path, found {path!r:.100}")
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise OverrideError(f"{text}: found no such home folder; give the full path") from None
+
+
 def store_path(store: str | os.PathLike[str] | None) -> Path:
     if store is None:
         default = platformdirs.user_data_path("torchkeel") / "snapshots"
         store = os.environ.get("TORCHKEEL_ROLES_STORE") or default
-    return Path(os.path.realpath(Path(store).expanduser()))
+    return Path(os.path.realpath(user_path("store", store)))
 
 
 def jobs_path(store: Path) -> Path:
-    return Path(os.environ.get("TORCHKEEL_ROLES_JOBS") or f"{store}-jobs").expanduser().absolute()
+    name = "TORCHKEEL_ROLES_JOBS"
+    return user_path(name, os.environ.get(name) or f"{store}-jobs").absolute()
 
 
 def check_running(stop: threading.Event | None) -> None:

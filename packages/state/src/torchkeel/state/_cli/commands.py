@@ -13,6 +13,8 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
 )
 
 Paths = Annotated[list[Path], typer.Argument(metavar="PATH...", help="A file, files or a folder.")]
@@ -23,12 +25,29 @@ Keys = Annotated[
 ]
 Trust = Annotated[bool, typer.Option("--trust", help="Let the files run code as they load.")]
 Link = Annotated[bool, typer.Option("--link", help="Hard-link other files instead of copying.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, for scripts.")]
 OldBatchSize = Annotated[int | None, typer.Option(help="Needed where a state counts batches.")]
 OldWorldSize = Annotated[
     int | None, typer.Option(help="Checks the number of states, or how many ranks share one.")
 ]
 _SAMPLER_DROP_LAST = typer.Option(help="The distributed sampler's drop_last.")
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("torchkeel-state", version("torchkeel-state"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()

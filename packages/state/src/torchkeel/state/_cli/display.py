@@ -15,26 +15,36 @@ from typing import Any
 import typer
 from rich.console import Console
 from rich.progress import Progress
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
-from torchkeel.state._errors import StateError
+from torchkeel.state._errors import StateError, printable
 from torchkeel.state._values import spans
+
+# The arguments that are options here. Messages also put functions and keys in backticks.
+_OPTION = re.compile(
+    r"`(key|trust|num_workers|dataset_size|(old_)?(world|batch)_size|(sampler_)?drop_last"
+    r"|allow_repeats|drop_worker_states)`"
+)
 
 
 def plain(text: object) -> str:
     """With arguments spelt as options, and control characters spelt out."""
-    options = re.sub(r"`([a-z_]+)`", lambda m: "--" + m[1].replace("_", "-"), str(text))
+    options = _OPTION.sub(lambda m: "--" + m[1].replace("_", "-"), str(text))
     options = options.replace("--sampler-drop-last as true or false", "--[no-]sampler-drop-last")
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in options)
+    return printable(options)
 
 
 def say(text: object, style: str = "", stderr: bool = False) -> None:
     Console(stderr=stderr, soft_wrap=True).print(Text(plain(text), style))
 
 
+def complain(error: Exception) -> None:
+    say(f"error: {error}", "red", stderr=True)
+
+
 def emit(result: dict[str, Any]) -> None:
-    print(json.dumps(result, indent=2))
+    print(json.dumps(result))
 
 
 @contextlib.contextmanager
@@ -58,7 +68,7 @@ def running() -> Iterator[Callable[[str, int, int], None]]:
             with bar if console.is_terminal else contextlib.nullcontext():
                 yield advance
         except StateError as error:
-            say(f"error: {error}", "red", stderr=True)
+            complain(error)
             raise typer.Exit(2) from None
     for message in dict.fromkeys(str(warning.message) for warning in caught):
         say(f"warning: {message}", "yellow", stderr=True)
@@ -80,9 +90,9 @@ def show_resharded(report: dict[str, Any]) -> None:
 def show_verified(report: dict[str, Any]) -> None:
     steps = set(report["steps"])
     counts = {name: n for name, n in report.items() if name != "ok"} | {"steps": spans(steps)}
-    table = Table(*counts)
+    table = _table(*counts)
     table.add_row(*map(str, counts.values()))
-    Console().print(table)
+    _show_table(table)
     if len(steps) > 1:
         say("the ranks have different numbers of steps left, which hangs DDP", "red")
     say(*(("exact", "green") if report["ok"] else ("not exact", "red")))
@@ -105,11 +115,11 @@ def _show_loader(loader: dict[str, Any]) -> None:
         loader["samples_consumed"] is not None and f"{loader['samples_consumed']} samples consumed",
     ]
     say(f"{loader['key']}: {', '.join(fact for fact in facts if fact)}", "bold")
-    table = Table("ranks", "batches", "samples", "workers")
+    table = _table("ranks", "batches", "samples", "workers")
     for cells, ranks in itertools.groupby(loader["ranks"], _cells):
         names = spans(rank["rank"] for rank in ranks)
         table.add_row(names, *(Text("\n".join(map(plain, cell))) for cell in cells))
-    Console().print(table)
+    _show_table(table)
     _show_notes("assumed", loader["assumptions"])
     _show_notes("problem", loader["problems"], "red")
 
@@ -130,6 +140,15 @@ def _cells(rank: dict[str, Any]) -> list[list[str]]:
         name = worker["id"] if rank["num_workers"] else "none"
         workers.append(f"{name}: {', '.join(part for part in parts if part)}")
     return [[batches], ["?" if rank["samples"] is None else str(rank["samples"])], workers]
+
+
+def _table(*titles: str) -> Table:
+    return Table(*(Column(title, overflow="fold") for title in titles))
+
+
+def _show_table(table: Table) -> None:
+    console = Console()
+    (console if console.is_terminal else Console(width=10_000)).print(table)
 
 
 def _show_notes(label: str, notes: list[str], style: str = "") -> None:

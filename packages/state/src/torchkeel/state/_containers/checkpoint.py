@@ -2,12 +2,12 @@
 
 import os
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torchkeel.state._containers import naming, output, trainers, trees
-from torchkeel.state._containers.files import File, reading, warn_if_unsafe
+from torchkeel.state._containers.files import File, checked_path, reading, warn_if_unsafe
 from torchkeel.state._containers.naming import Pattern
 from torchkeel.state._containers.ranks import ranked, states_of
 from torchkeel.state._containers.search import (
@@ -64,16 +64,19 @@ def save(
             checkpoint in place would then change both.
     """
     read_job(states)
+    out = checked_path("directory", directory)
     if isinstance(states, Mapping):
         raise StateError("expected a list of states by rank, found one state", "pass [state]")
     if like is None:
-        with output.new_folder(Path(directory)) as staging:
+        with output.new_folder(out) as staging:
             for rank, state in enumerate(states):
                 File(staging, None).write(state, staging / f"dataloader_rank_{rank}.pt")
         return
     warn_if_unsafe(trust)
-    checkpoint = search([like] if isinstance(like, str | os.PathLike) else like, trust)
-    write(checkpoint, {choose(checkpoint, key): states}, Path(directory), link)
+    if isinstance(like, str | os.PathLike) or not isinstance(like, Iterable):
+        like = [checked_path("like", like)]
+    checkpoint = search(list(like), trust)
+    write(checkpoint, {choose(checkpoint, key): states}, out, link)
 
 
 def write(

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import mmap
+import os
 import pickle
 import warnings
 import zipfile
@@ -17,6 +18,7 @@ from torchkeel.state import _upstream
 from torchkeel.state._containers import pickles
 from torchkeel.state._errors import StateError
 from torchkeel.state._model.loader import MARKER
+from torchkeel.state._values import brief
 
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
 _OLD_TORCH = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)[2:-1]
@@ -37,9 +39,7 @@ def reading(place: object) -> Iterator[None]:
             str(place),
         ) from None
     except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
-        raise StateError(
-            f"cannot be read: {error.strerror}", "check the path", str(place)
-        ) from None
+        raise unreadable(error, place) from None
     except ImportError as error:
         raise StateError(
             f"{error}", "run where the job's code can be imported", str(place)
@@ -51,6 +51,18 @@ def reading(place: object) -> Iterator[None]:
             "copy it again, or use another checkpoint",
             str(place),
         ) from error
+
+
+def unreadable(error: OSError, place: object) -> StateError:
+    return StateError(f"cannot be read: {error.strerror}", "check the path", str(place))
+
+
+def checked_path(name: str, path: object) -> Path:
+    """An argument that must be a path."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or "\0" in text:
+        raise StateError(f"`{name}` should be a path, found {brief(path)}")
+    return Path(text)
 
 
 def warn_if_unsafe(trust: bool) -> None:

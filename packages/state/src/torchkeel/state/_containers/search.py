@@ -9,7 +9,15 @@ from typing import Any
 
 from torchkeel.state._containers import naming, trees
 from torchkeel.state._containers.dcp import METADATA, Distributed, read_distributed
-from torchkeel.state._containers.files import File, is_cut_short, may_hold_state, read_file, reading
+from torchkeel.state._containers.files import (
+    File,
+    checked_path,
+    is_cut_short,
+    may_hold_state,
+    read_file,
+    reading,
+    unreadable,
+)
 from torchkeel.state._containers.naming import Pattern
 from torchkeel.state._containers.trees import KeyPath
 from torchkeel.state._errors import StateError
@@ -67,7 +75,15 @@ class Checkpoint:
 def search(paths: Sequence[StrPath], trust: bool, progress: Progress | None = None) -> Checkpoint:
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise StateError(f"expected paths of files or of a folder, found {brief(paths)}")
-    given = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100 - links keep their names
+    try:
+        # Not `resolve`: links keep their names.
+        given = [Path(os.path.abspath(checked_path("path", path))) for path in paths]  # noqa: PTH100
+        return _search(given, trust, progress)
+    except OSError as error:  # Even `is_dir` raises, below a folder that is closed to us.
+        raise unreadable(error, error.filename or paths[0]) from None
+
+
+def _search(given: list[Path], trust: bool, progress: Progress | None) -> Checkpoint:
     if len(given) == 1 and given[0].name == METADATA:
         given = [given[0].parent]
     if len(given) == 1 and given[0].is_dir():

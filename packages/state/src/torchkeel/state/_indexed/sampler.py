@@ -57,6 +57,7 @@ class ElasticSampler(DistributedSampler[int]):
 
     @property
     def epoch(self) -> int:
+        """The epoch that `set_epoch` or a restored state chose."""
         return self._epoch.value
 
     @epoch.setter

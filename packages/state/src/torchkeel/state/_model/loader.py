@@ -38,6 +38,7 @@ class WorkerState:
 
     @property
     def has_state(self) -> bool:
+        """The dataset or its iterator saved something."""
         return self.dataset_state is not None or self.iterator_state is not None
 
 
@@ -67,6 +68,7 @@ class LoaderState:
 
     @property
     def batches_yielded(self) -> int:
+        """The batches delivered in this epoch."""
         return self.snapshot_step + self.steps_since_snapshot
 
     def to_dict(self) -> StateDict:

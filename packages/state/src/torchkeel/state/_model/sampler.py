@@ -91,6 +91,7 @@ class SamplerState:
 
     @property
     def epoch(self) -> int | None:
+        """None unless the sampler records it."""
         if self.elastic:
             return self.elastic.epoch
         epoch = self.state.get("epoch") if self.kind == "distributed" else None
