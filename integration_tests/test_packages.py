@@ -8,6 +8,7 @@ import json
 import os
 import pickle
 import re
+import signal
 import sys
 import tomllib
 from pathlib import Path
@@ -215,3 +216,21 @@ def test_a_closed_pipe_is_no_finding(name, command, flags):
     with contextlib.suppress(BrokenPipeError), os.fdopen(writer, "w") as pipe:
         result = command(verb, *flags, *rest, stdout=pipe)
     assert result == (141, "", "")
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(
+    ("name", "work", "args"),
+    [
+        ("rpc", "torchkeel.rpc.testing.check_backend", ["check", "socket"]),
+        ("state", "torchkeel.state._cli.actions.inspect", GOOD["state"]),
+    ],
+)
+def test_a_signal_unwinds_work_that_must_clean_up(command, monkeypatch, work, args, number, code):
+    monkeypatch.setattr(work, lambda *_, **__: signal.raise_signal(number))
+    # A background job ignores SIGINT, and without a handler SIGTERM would end the tests.
+    before = signal.signal(number, signal.default_int_handler)
+    try:
+        assert command(*args) == (code, "", "")
+    finally:
+        signal.signal(number, before)

@@ -5,6 +5,7 @@ import dataclasses
 import io
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -98,6 +99,8 @@ def check(
     if wrong := [pair for pair in option or () if "=" not in pair]:
         _refuse(f"--option: expected NAME=TEXT, found {wrong[0]!r}")
     options = dict(pair.split("=", 1) for pair in option or ())
+    # The checks run in a session of their own, which only an orderly exit ends.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with Console(stderr=True).status("starting") as status:
             results = testing.check_backend(
@@ -108,6 +111,8 @@ def check(
             )
     except (RpcError, ValueError) as error:
         _refuse(error)
+    finally:
+        signal.signal(signal.SIGTERM, before)
     passed = all(result.outcome != "failed" for result in results)
     if as_json:
         checks = [dataclasses.asdict(result) for result in results]
