@@ -1,4 +1,6 @@
+import contextlib
 import copy
+import importlib
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +15,7 @@ from torchkeel.rpc import autograd, testing
 from torchkeel.rpc._core import current
 
 WORKERS = [f"worker{rank}" for rank in range(3)]
+optimizers = importlib.import_module("torch.optim.optimizer")
 weights = {}
 runs = []
 
@@ -136,6 +139,24 @@ def test_separate_results_of_one_call_can_have_separate_backwards(cluster):
             autograd.backward(context_id, [b.sum()])
 
 
+def weigh(scale, x, offset, y):
+    return x * scale.local_value() + y * y + offset.local_value()
+
+
+@pytest.mark.parametrize("size", [3, 20_000])
+@pytest.mark.parametrize("second", [echo, torch.clone, lambda x: x.repeat_interleave(2)[::2]])
+def test_tensors_and_rrefs_as_direct_arguments_give_local_gradients(cluster, size, second):
+    scale, offset = rpc.remote(1, float, (3,)), rpc.remote(1, float, (5,))
+    x = torch.rand(size, requires_grad=True)
+    with autograd.context() as context_id:
+        y = rpc.rpc_sync(1, weigh, (scale, x, offset, second(x)))
+        autograd.backward(context_id, [y.square().sum()])
+        found = autograd.get_gradients(context_id)[x]
+    expected = x * 3 + x * x + 5
+    torch.testing.assert_close(y, expected)
+    torch.testing.assert_close(found, torch.autograd.grad(expected.square().sum(), x)[0])
+
+
 def test_gradients_are_safe_to_change_in_place(cluster):
     a, b = torch.ones(3, requires_grad=True), torch.ones(3, requires_grad=True)
     with autograd.context() as context_id:
@@ -206,6 +227,28 @@ def test_calls_that_arrive_after_the_release_do_not_revive_the_context():
         no_context_is_left(cluster)
 
 
+def test_the_next_call_to_a_worker_finds_the_context_freed(cluster):
+    for _ in range(20):
+        with autograd.context() as context_id:
+            assert rpc.rpc_sync(1, autograd.get_gradients, (context_id,)) == {}
+        with pytest.raises(rpc.RpcError, match="Could not find autograd context"):
+            rpc.rpc_sync(1, autograd.get_gradients, (context_id,))
+
+
+@pytest.mark.parametrize(
+    ("make", "complaint"),
+    [
+        (torch.neg, "not a scalar"),
+        (torch.Tensor.tolist, "found a list"),
+        (lambda x: x.sum() * 1j, "must be real"),
+        (lambda x: x.detach().sum().requires_grad_(), "valid gradient function"),
+    ],
+)
+def test_an_rref_that_is_no_loss_is_refused_as_a_root(cluster, make, complaint):
+    with autograd.context() as context_id, pytest.raises(rpc.RpcError, match=complaint):
+        rpc.remote(1, make, (torch.ones(2, requires_grad=True),)).backward(context_id)
+
+
 def test_misuse_of_a_context_is_explained(cluster):
     x = torch.ones(1, requires_grad=True)
     with autograd.context() as closed:
@@ -252,6 +295,40 @@ def test_every_optimizer_steps_as_it_does_locally(cluster, kind):
         loss.backward()
         theirs.step(loss.detach)
     torch.testing.assert_close(far.remote_parameters()[0].to_here(), local.weight)
+
+
+def test_a_sparse_parameter_steps_as_it_does_locally(cluster):
+    mine, reference = (nn.Parameter(torch.eye(2).to_sparse()) for _ in range(2))
+    ours = rpc.DistributedOptimizer(torch.optim.SGD, [rpc.RRef(mine)], lr=0.1)
+    theirs = torch.optim.SGD([reference], lr=0.1)
+    for _ in range(2):
+        with autograd.context() as context_id:
+            autograd.backward(context_id, [torch.sparse.mm(mine, torch.ones(2, 2)).sum()])
+            ours.step(context_id)
+        theirs.zero_grad()
+        torch.sparse.mm(reference, torch.ones(2, 2)).sum().backward()
+        theirs.step()
+    torch.testing.assert_close(mine.to_dense(), reference.to_dense())
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+@pytest.mark.parametrize("on_all", [False, True])
+def test_an_optimizers_hooks_run(cluster, when, on_all):
+    seen, weight = [], nn.Parameter(torch.ones(1))
+
+    def make(parameters):
+        made = torch.optim.SGD(parameters, lr=1)
+        register = getattr(made, f"register_step_{when}_hook")
+        if on_all:
+            register = getattr(optimizers, f"register_optimizer_step_{when}_hook")
+        hooks.enter_context(register(lambda *_: seen.append(weight.item())))
+        return made
+
+    with contextlib.ExitStack() as hooks, autograd.context() as context_id:
+        optimizer = rpc.DistributedOptimizer(make, [rpc.RRef(weight)])
+        autograd.backward(context_id, [weight.sum()])
+        optimizer.step(context_id)
+    assert seen == [1 if when == "pre" else 0]
 
 
 def test_lbfgs_that_would_need_a_closure_is_refused(cluster):

@@ -3,13 +3,15 @@
 import contextlib
 import datetime
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _Future = torch._C.Future
+_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 SCRIPTED: tuple[type, ...] = tuple(
     kind
@@ -67,6 +69,22 @@ def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return tensor._indices(), tensor._values()
 
 
+def apply(function: Any, args: Sequence[object]) -> torch.Tensor:
+    """`function.apply(*args)`, without its preparations for functorch."""
+    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[no-any-return]
+
+
+def gradients(
+    starts: Sequence[tuple[torch.Tensor, torch.Tensor]],
+    leaves: Sequence[torch.Tensor],
+    retain_graph: bool,
+) -> tuple[torch.Tensor | None, ...]:
+    """`torch.autograd.grad` from these outputs with their gradients, without its slow checks."""
+    return torch.autograd.Variable._execution_engine.run_backward(
+        *zip(*starts, strict=True), retain_graph, False, tuple(leaves), True, False
+    )
+
+
 def priority(node: Any) -> int:
     """Of the nodes that are ready, autograd's engine runs the one with the highest first."""
     return node._sequence_nr()  # type: ignore[no-any-return]
@@ -74,6 +92,22 @@ def priority(node: Any) -> int:
 
 def set_priority(node: Any, value: int) -> None:
     node._set_sequence_nr(value)
+
+
+def step(optimizer: Any, args: Sequence[object]) -> None:
+    """`optimizer.step(*args)`, without torch's costly wrapper if no hook or profiler needs it."""
+    method = optimizer.step
+    optimizer = getattr(method, "__self__", None)  # A wrapper may lend another optimizer's method.
+    if getattr(method, "__code__", None) is _HOOKED_STEP and not (
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+    ):
+        method.__wrapped__(optimizer, *args)
+    else:
+        method(*args)
 
 
 @contextlib.contextmanager

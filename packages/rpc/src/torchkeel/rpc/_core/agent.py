@@ -25,6 +25,7 @@ from torchkeel.rpc._errors import RpcError, RpcTimeoutError
 from torchkeel.rpc._options import RpcBackendOptions, seconds
 
 _LINGER = 5.0
+_NOTE_DELAY = 0.01
 
 
 class Training(Protocol):
@@ -158,6 +159,21 @@ class Agent:
         if not to.lost:
             self.send(to, wire.pack_note(self, func, args))
 
+    def notify_soon(self, to: Contact, func: Callable[..., None], *args: int) -> None:
+        """As `notify`, but it rides with the next call to that worker, if one is made in time.
+
+        Then it runs just before that call, on the same thread, and wakes nobody.
+        """
+        to.notes.append(wire.pack_note(self, func, args))
+        if not to.notes_are_due:
+            to.notes_are_due = True
+            self.clock.after(_NOTE_DELAY, lambda: self._notes_due(to))
+
+    def _notes_due(self, to: Contact) -> None:
+        to.notes_are_due = False
+        for note in to.take_notes():
+            self.chores.submit(self.send, to, note)
+
     def signal(self, to: Contact, kind: int, number: int = 0, body: bytes = b"") -> None:
         self.send(to, [HEADER.pack(kind, self.me.key, number, 0) + body])
 
@@ -192,7 +208,7 @@ class Agent:
         elif kind in (RESULT, ERROR):
             self.pending.answered(sender, number, message)
         elif kind == NOTE:
-            self.chores.submit(self._note, message)
+            self.chores.submit(self.run_note, message)
         else:
             self.membership.signalled(sender, kind, number)
 
@@ -217,7 +233,7 @@ class Agent:
     def lost(self, incarnation: int, reason: str) -> None:
         self.membership.lose(incarnation, reason)
 
-    def _note(self, message: Message) -> None:
+    def run_note(self, message: Message) -> None:
         func, args, _ = pickling.loads(memoryview(message[0])[HEADER.size :], message[1:], None)
         try:
             func(*args)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import numbers
 import re
 import threading
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torchkeel.rpc._backend import Peer
+from torchkeel.rpc._backend import Message, Peer
 from torchkeel.rpc._errors import PeerLostError, RpcError, choices
 
 TICKS = 8
@@ -51,6 +52,18 @@ class Contact:
         self.silence = 0
         self.devices: dict[torch.device, torch.device] | None = None
         self.devices_back: dict[torch.device, torch.device] | None = None
+        self.notes: collections.deque[Message] = collections.deque()
+        """They wait for a call to ride with."""
+        self.notes_are_due = False
+
+    def take_notes(self) -> list[Message]:
+        taken = []
+        while self.notes:
+            try:
+                taken.append(self.notes.popleft())
+            except IndexError:  # Another thread took it.
+                break
+        return taken
 
     def __str__(self) -> str:
         return f"worker {self.peer.name!r} (rank {self.peer.rank})"

@@ -8,7 +8,7 @@ import sys
 import types
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any
 
 import cloudpickle
 import torch
@@ -16,45 +16,13 @@ from torch import Tensor
 
 from torchkeel.rpc import _upstream
 from torchkeel.rpc._core import shortcut, tensors
+from torchkeel.rpc._core.cargo import Cargo, Reference
 from torchkeel.rpc._errors import RpcError
 
 NO_TORCHSCRIPT = (
     "TorchScript is out of scope for torchkeel.rpc: expected a Python function or module, "
     "found {}; remove torch.jit.script, or call the scripted code from a plain function"
 )
-
-
-class Reference:
-    """The base of RRef. References travel beside the pickle, so they count even if it fails."""
-
-    __slots__ = ()
-
-
-class Linker(Protocol):
-    """Ties tensors to their copies on one other worker, for distributed autograd."""
-
-    def sending(self, tensor: Tensor) -> int | None: ...
-
-    def received(self, tensor: Tensor, link: int, leaf: bool) -> Tensor: ...
-
-
-class Cargo:
-    """What one message needs besides its pickle."""
-
-    __slots__ = ("buffers", "devices", "linker", "references")
-
-    def __init__(self, devices: tensors.DeviceMap | None, linker: Linker | None) -> None:
-        self.devices = devices
-        self.linker = linker
-        self.references: list[Any] = []
-        self.buffers: list[memoryview] = []
-
-    def keeps_in_band(self, buffer: pickle.PickleBuffer) -> bool:
-        view = buffer.raw()
-        if view.nbytes < tensors.OUT_OF_BAND:
-            return True
-        self.buffers.append(tensors.shielded(view).data)
-        return False
 
 
 _unpacking: ContextVar[Cargo | None] = ContextVar("torchkeel.rpc.cargo", default=None)
@@ -147,17 +115,27 @@ def _has_a_name(value: Any) -> bool:
     return found is value
 
 
-def dumps(value: object, cargo: Cargo) -> bytes:
+def dumps_call(func: Any, args: Any, kwargs: Any, cargo: Cargo) -> bytes:
     """Large buffers and references go to `cargo`. The buffers are not copied."""
+    short = None if kwargs or cargo.devices else shortcut.dumps_call(func, args, cargo)
+    return short or _dumps((func, args, kwargs), cargo)
+
+
+def dumps_value(value: object, cargo: Cargo) -> bytes:
+    short = None if cargo.devices else shortcut.dumps_value(value, cargo)
+    return short or _dumps(value, cargo)
+
+
+def _dumps(value: object, cargo: Cargo) -> bytes:
     try:
         return _dump(_Pickler, value, cargo, cargo.keeps_in_band)
     except (pickle.PicklingError, AttributeError, TypeError):
-        cargo.buffers.clear()
-        cargo.references.clear()
         return _dump(_CloudPickler, value, cargo, cargo.keeps_in_band)
 
 
 def _dump(kind: Any, value: object, cargo: Cargo, keeps_in_band: object) -> bytes:
+    cargo.buffers.clear()  # Of an attempt that failed.
+    cargo.references.clear()
     file = io.BytesIO()
     pickler = kind(file, 5, buffer_callback=keeps_in_band)
     pickler.cargo = cargo
@@ -184,7 +162,7 @@ def loads(data: Any, buffers: Sequence[Any], cargo: Cargo | None) -> Any:
     token = None
     try:
         if data[0] != shortcut.PICKLE:
-            return shortcut.loads(data, buffers)
+            return shortcut.loads(data, buffers, cargo)
         token = _unpacking.set(cargo)
         return pickle.loads(data, buffers=buffers)
     except (AttributeError, ImportError) as error:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from torchkeel.rpc._backend import Peer
 from torchkeel.rpc._core import current
+from torchkeel.rpc._core.cargo import Reference
 from torchkeel.rpc._core.future import Future
 from torchkeel.rpc._core.ledger import Change, Owned, ValueId
 from torchkeel.rpc._core.marks import is_async
 from torchkeel.rpc._core.peers import Contact, WorkerInfo
-from torchkeel.rpc._core.pickling import Reference
 from torchkeel.rpc._errors import RpcError
 
 if TYPE_CHECKING:
@@ -156,17 +156,17 @@ class RRef(Reference, Generic[T]):
 
     def _call_method(self, timeout: float, name: str, /, *args: Any, **kwargs: Any) -> Any:
         timeout = self._await_creation(timeout)
-        return self._agent.call(self._owner, _invoke, (self, name, args, kwargs), None, timeout)
+        return self._agent.call(self._owner, _invoke, (self, name, *args), kwargs, timeout)
 
     def _start_method(self, timeout: float, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        return self._agent.start(self._owner, _invoke, (self, name, args, kwargs), None, timeout)
+        return self._agent.start(self._owner, _invoke, (self, name, *args), kwargs, timeout)
 
     def _keep_method(self, timeout: float, name: str, /, *args: Any, **kwargs: Any) -> Any:
         # As in torch, this waits for the value once, so that a wrong name raises here.
         if name not in self._methods:
             self._agent.call(self._owner, _check_method, (self, name), None, timeout)
             self._methods |= {name}
-        return create(self._agent, self._owner, _invoke, (self, name, args, kwargs), None, timeout)
+        return create(self._agent, self._owner, _invoke, (self, name, *args), kwargs, timeout)
 
 
 class _Proxy:
@@ -199,12 +199,12 @@ class Unready:
 
 def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
-    def served(rref: RRef[Any], *args: Any) -> Any:
+    def served(rref: RRef[Any], /, *args: Any, **kwargs: Any) -> Any:
         owned = rref._owned
         assert owned is not None
         if not owned.ready:
             return Unready(rref._agent.ledger.when_ready(owned))
-        return owned.failure or function(owned.value, *args)
+        return owned.failure or function(owned.value, *args, **kwargs)
 
     return served
 
@@ -215,7 +215,7 @@ def _fetch(value: Any) -> Any:
 
 
 @_on_value
-def _invoke(value: Any, name: str, args: Any, kwargs: Any) -> Any:
+def _invoke(value: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     method = getattr(value, name)
     result = method(*args, **kwargs)
     return Later(result) if is_async(method) else result

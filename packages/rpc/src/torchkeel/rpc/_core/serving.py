@@ -12,6 +12,7 @@ import torch
 from torchkeel.rpc import _upstream
 from torchkeel.rpc._backend import Message
 from torchkeel.rpc._core import pickling, propagation, rref
+from torchkeel.rpc._core.cargo import Cargo
 from torchkeel.rpc._core.failure import Failure
 from torchkeel.rpc._core.future import Future
 from torchkeel.rpc._core.ledger import Owned
@@ -51,9 +52,11 @@ class Served:
         cargo = self._take_extras(view[HEADER.size : start]) if extra else None
         self._invoke(None, view[start:], message[1:], cargo)
 
-    def _take_extras(self, data: memoryview) -> pickling.Cargo:
+    def _take_extras(self, data: memoryview) -> Cargo:
         agent = self._agent
-        self._payloads, loans, autograd, self._devices, keep_as = pickle.loads(data)
+        self._payloads, loans, autograd, self._devices, notes, keep_as = pickle.loads(data)
+        for note in notes:
+            agent.run_note(note)
         if keep_as is not None:
             value_id, hold = keep_as
             self._owned = agent.ledger.owned(value_id, arrived=True)
@@ -61,7 +64,7 @@ class Served:
                 agent.ledger.apply([(value_id, (self._caller.key, hold, 0), 1)])
         if autograd is not None:
             self._linker, self._grad = agent.training.enter(self._caller, autograd)
-        cargo = pickling.Cargo(None, self._linker)
+        cargo = Cargo(None, self._linker)
         if loans:
             cargo.references = rref.borrow(agent, loans, self._caller)
         return cargo

@@ -1,7 +1,8 @@
-"""A shorter way for the commonest messages: numbers, strings and tensors, for a named function.
+"""A shorter way for the commonest messages: a named function's numbers, strings, tensors and RRefs.
 
 A pickler spends most of such a call importing names and setting itself up. These bodies are
-marshalled instead, with a tuple in each tensor's place. Whatever does not fit gives None.
+marshalled instead, with a tuple in each tensor's place and an ellipsis in each RRef's. Whatever
+does not fit gives None.
 """
 
 import importlib
@@ -14,6 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from torchkeel.rpc._core import tensors
+from torchkeel.rpc._core.cargo import Cargo, Reference
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _VERSION = 4
@@ -21,29 +23,51 @@ PICKLE = 0x80
 """The first byte of any pickle, and of no marshalled value."""
 
 
-def dumps_call(func: Any, args: Sequence[Any], buffers: list[memoryview]) -> bytes | None:
+def dumps_call(func: Any, args: Sequence[Any], cargo: Cargo) -> bytes | None:
     if type(func) is not types.FunctionType:
         return None
     module, name = func.__module__, func.__name__
     if getattr(sys.modules.get(module), name, None) is not func:
         return None
-    items, seen = [module, name], set()
-    for item in args:
+    items: list[Any] = [module, name, *args]
+    places = {}
+    for place, item in enumerate(items):
         if type(item) not in _ATOMS:
-            if type(item) is not Tensor or id(item) in seen:  # One tensor twice stays one.
+            # One object twice must stay one.
+            if id(item) in places or not (type(item) is Tensor or isinstance(item, Reference)):
                 return None
-            seen.add(id(item))
-            if (item := tensors.flatten(item, buffers)) is None:
-                return None
-        items.append(item)
+            places[id(item)] = place
+    for place in places.values():
+        if type(item := items[place]) is not Tensor:
+            cargo.references.append(item)
+            items[place] = ...
+        elif (flat := _flatten(item, cargo)) is None:
+            return None
+        else:
+            items[place] = flat
     return _dumps(items)
 
 
-def dumps_value(value: Any, buffers: list[memoryview]) -> bytes | None:
+def dumps_value(value: Any, cargo: Cargo) -> bytes | None:
     if type(value) in _ATOMS:
         return _dumps(value)
-    flat = tensors.flatten(value, buffers) if type(value) is Tensor else None
+    flat = _flatten(value, cargo) if type(value) is Tensor else None
     return None if flat is None else _dumps(flat)
+
+
+def _flatten(tensor: Tensor, cargo: Cargo) -> tuple[Any, ...] | None:
+    if (flat := tensors.flatten(tensor, cargo.buffers)) is None:
+        return None
+    grad = tensor.requires_grad
+    return flat, grad, cargo.linker.sending(tensor) if grad and cargo.linker else None
+
+
+def _unflatten(item: tuple[Any, ...], buffers: Sequence[Any], cargo: Any) -> Tensor:
+    flat, grad, link = item
+    tensor = tensors.unflatten(flat, buffers)
+    if link is not None:
+        return cargo.linker.received(tensor, link, False)  # type: ignore[no-any-return]
+    return tensor.requires_grad_() if grad else tensor
 
 
 def _dumps(value: Any) -> bytes | None:
@@ -53,11 +77,11 @@ def _dumps(value: Any) -> bytes | None:
         return None
 
 
-def loads(data: Any, buffers: Sequence[Any]) -> Any:
+def loads(data: Any, buffers: Sequence[Any], cargo: Any) -> Any:
     """A value, or a function with its arguments."""
     found = marshal.loads(data)
     if type(found) is tuple:
-        return tensors.unflatten(found, buffers)
+        return _unflatten(found, buffers, cargo)
     if type(found) is not list:
         return found
     module, name, *args = found
@@ -65,7 +89,11 @@ def loads(data: Any, buffers: Sequence[Any]) -> Any:
     # The import also waits for another thread that is still running the module.
     if func is None and (func := getattr(importlib.import_module(module), name, None)) is None:
         raise AttributeError(f"Can't get attribute {name!r} on module {module!r}")
-    for index, item in enumerate(args):
+    references = 0
+    for place, item in enumerate(args):
         if type(item) is tuple:
-            args[index] = tensors.unflatten(item, buffers)
+            args[place] = _unflatten(item, buffers, cargo)
+        elif item is ...:
+            args[place] = cargo.references[references]
+            references += 1
     return func, args, None

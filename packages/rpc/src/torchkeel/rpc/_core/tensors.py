@@ -104,10 +104,9 @@ def _in_place(data: Any, name: str, shape: Any, stride: Any) -> torch.Tensor:
 
 
 def flatten(tensor: torch.Tensor, buffers: list[memoryview]) -> tuple[Any, ...] | None:
-    """Plain data for a contiguous CPU tensor with nothing else to it, and None for any other."""
+    """The values of a contiguous CPU tensor without attributes as plain data, or else None."""
     if (
         not tensor.is_cpu
-        or tensor.requires_grad
         or tensor.layout is not torch.strided
         or tensor.is_nested
         or tensor.is_quantized

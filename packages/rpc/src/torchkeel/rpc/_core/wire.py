@@ -2,8 +2,8 @@
 
 The extras are plain data, kept apart so that they can be read even where the body cannot:
 propagators' payloads, the RRefs in the body, the autograd context, the device map for the answer,
-and, for `remote`, the id under which the callee keeps the result. Further parts are the body's
-large buffers.
+notes that ride along, and, for `remote`, the id under which the callee keeps the result. Further
+parts are the body's large buffers.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ import struct
 from typing import TYPE_CHECKING, Any
 
 from torchkeel.rpc._backend import MAX_BYTES, MAX_PARTS, Message
-from torchkeel.rpc._core import pickling, propagation, rref, shortcut
+from torchkeel.rpc._core import pickling, propagation, rref
+from torchkeel.rpc._core.cargo import Cargo
 from torchkeel.rpc._core.failure import Failure
 from torchkeel.rpc._core.peers import Contact
 from torchkeel.rpc._errors import RpcError
@@ -21,7 +22,7 @@ from torchkeel.rpc._errors import RpcError
 if TYPE_CHECKING:
     from torchkeel.rpc._core.agent import Agent
 
-VERSION = 1
+VERSION = 2
 """Workers compare it when they start."""
 
 HEADER = struct.Struct("<BQQI")
@@ -43,45 +44,34 @@ def pack_call(
     keep_as: Any,
 ) -> Message:
     payloads = propagation.capture(agent.propagators) if agent.propagators else None
-    buffers: list[memoryview] = []
-    body = None if kwargs or to.devices else shortcut.dumps_call(func, args, buffers)
-    references = None
-    if body is None:
-        cargo = pickling.Cargo(to.devices, linker)
-        body = pickling.dumps((func, args, kwargs), cargo)
-        buffers, references = cargo.buffers, cargo.references
+    cargo = Cargo(to.devices, linker)
+    body = pickling.dumps_call(func, args, kwargs, cargo)
+    buffers, references = cargo.buffers, cargo.references
     if buffers or len(body) > _LARGE:
         _check_size(body, buffers)
-    if not (payloads or references or linker or keep_as or to.devices):
+    if not (payloads or references or linker or keep_as or to.devices or to.notes):
         return [HEADER.pack(CALL, agent.me.key, number, 0) + body, *buffers]
     loans = rref.lend(agent, references, to) if references else None
-    extras = pickle.dumps((payloads, loans, linker and linker.describe(), to.devices_back, keep_as))
+    autograd = linker and linker.describe()
+    extras = pickle.dumps((payloads, loans, autograd, to.devices_back, to.take_notes(), keep_as))
     return [HEADER.pack(CALL, agent.me.key, number, len(extras)) + extras + body, *buffers]
 
 
 def pack_result(
     agent: Agent, to: Contact, number: int, value: Any, devices: Any, linker: Any
 ) -> Message:
-    buffers: list[memoryview] = []
-    body = None if devices else shortcut.dumps_value(value, buffers)
-    references, extras = None, b""
-    if body is None:
-        cargo = pickling.Cargo(devices, linker)
-        body = pickling.dumps(value, cargo)
-        buffers, references = cargo.buffers, cargo.references
+    cargo = Cargo(devices, linker)
+    body = pickling.dumps_value(value, cargo)
+    buffers, references = cargo.buffers, cargo.references
     if buffers or len(body) > _LARGE:
         _check_size(body, buffers)
-    if references:
-        extras = pickle.dumps(rref.lend(agent, references, to))
+    extras = pickle.dumps(rref.lend(agent, references, to)) if references else b""
     return [HEADER.pack(RESULT, agent.me.key, number, len(extras)) + extras + body, *buffers]
 
 
 def pack_note(agent: Agent, func: Any, args: Any) -> Message:
-    cargo = pickling.Cargo(None, None)
-    body = shortcut.dumps_call(func, args, cargo.buffers)
-    if body is None:
-        cargo.buffers.clear()
-        body = pickling.dumps((func, args, None), cargo)
+    cargo = Cargo(None, None)
+    body = pickling.dumps_call(func, args, None, cargo)
     return [HEADER.pack(NOTE, agent.me.key, 0, 0) + body, *cargo.buffers]
 
 
@@ -93,7 +83,7 @@ def unpack_reply(
     kind, _, _, extra = HEADER.unpack_from(view)
     start, cargo = HEADER.size + extra, None
     if extra or linker:
-        cargo = pickling.Cargo(None, linker)
+        cargo = Cargo(None, linker)
         if extra:
             cargo.references = rref.borrow(agent, pickle.loads(view[HEADER.size : start]), callee)
     if not wanted:

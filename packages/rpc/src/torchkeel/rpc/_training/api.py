@@ -45,20 +45,7 @@ def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = Fals
             "incompatible function arguments: expected a list of tensors as roots, "
             f"found {type(roots).__name__}; write backward(context_id, [loss])"
         )
-    found = contexts().get(context_id)
-    if not roots:
-        raise RpcError("No tensors provided for gradient computation; pass [loss]")
-    for index, root in enumerate(roots):
-        if not root.requires_grad:
-            raise RpcError(f"requires_grad not set on root {index}, so it has no gradients")
-        if root.numel() != 1:
-            raise RpcError(f"root {index} is not a scalar, all roots need to be scalar; reduce it")
-        if root.grad_fn is None:
-            raise RpcError(
-                f"root {index} does not have a valid gradient function; "
-                "compute it inside the context, from tensors that require a gradient"
-            )
-    passes.run(found, roots, retain_graph)
+    passes.run(contexts().get(context_id), roots, retain_graph)
 
 
 def get_gradients(context_id: int) -> dict[Tensor, Tensor]:

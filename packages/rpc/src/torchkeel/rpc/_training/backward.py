@@ -14,9 +14,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import threading
+import queue
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -53,7 +53,7 @@ class Part:
         self._links: set[int] = set()
         self._nodes: set[Any] = set()
         self._leaves: list[Tensor] = []
-        self._arrived = threading.Condition(threading.Lock())
+        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._inbox: Gradients = {}
         self._failure: Failure | None = None
         self._outbox: dict[Contact, Gradients] = {}
@@ -74,12 +74,13 @@ class Part:
             if node is None or node in seen:
                 continue
             seen.add(node)
-            if isinstance(origin := getattr(node, "origin", None), Origin):
+            if type(origin := getattr(node, "origin", None)) is Origin:
                 if origin.context_id != context.id:
                     raise origin.foreign()
                 found.append(origin)
             elif following := node.next_functions:
-                stack += [edge[0] for edge in following]
+                for child, _ in following:
+                    stack.append(child)
             elif (leaf := getattr(node, "variable", None)) is not None and leaf.requires_grad:
                 self._leaves.append(leaf)
                 if context.received_leaves and leaf in context.received_leaves:
@@ -93,12 +94,13 @@ class Part:
 
     def run(self, retain_graph: bool) -> None:
         context = self.context
-        if self._links:
+        if not self._links <= self._inbox.keys():
             latest = max(self._links)
             for node in self._nodes:
                 if (priority := _upstream.priority(node)) <= latest:
                     _upstream.set_priority(node, priority + _ABOVE_LINKS)
-        handles = [self._send(link)[0] for link in self._links]
+        starts = [(root, torch.ones_like(root)) for root in self._roots]
+        starts += [(self._send(link)[0], links.UNUSED) for link in self._links]
         outer = getattr(links.running, "part", None)
         links.running.part = self
         hooks = [
@@ -109,12 +111,7 @@ class Part:
         try:
             # On one thread, so that the priorities hold across devices.
             with torch.autograd.set_multithreading_enabled(False):
-                gradients = torch.autograd.grad(
-                    [*self._roots, *handles],
-                    [*self._leaves, context.anchor] if context.has_received else self._leaves,
-                    retain_graph=retain_graph,
-                    allow_unused=True,
-                )
+                gradients = _upstream.gradients(starts, [*self._leaves, links.ANCHOR], retain_graph)
         finally:
             links.running.part = outer
             for hook in hooks:
@@ -134,11 +131,11 @@ class Part:
                     gradient = gradient + before if before.is_sparse else before + gradient
                 elif gradient.layout is not torch.strided or leaf.layout is not torch.strided:
                     gradient = gradient.clone()
-                elif gradient.stride() != leaf.stride() or _storage(gradient) in storages:
+                elif gradient.stride() != leaf.stride() or (at := _storage(gradient)) in storages:
                     # Like `.grad`, it must be safe to change in place: not expanded, not shared.
                     gradient = torch.empty_like(leaf, dtype=gradient.dtype).copy_(gradient)
                 else:
-                    storages.add(_storage(gradient))
+                    storages.add(at)
                 totals[leaf] = gradient
 
     def give(self, origin: Origin, gradient: Tensor | None) -> None:
@@ -158,40 +155,51 @@ class Part:
             if to is agent.me:
                 self.put({k: None if g is None else g.clone() for k, g in gradients.items()})
             else:
-                agent.notify(to, _put, self.context.id, self.id, gradients)
+                agent.notify(to, _put, self.context.id, *self.id, *_spread(gradients))
 
     def put(self, gradients: Gradients) -> None:
-        with self._arrived:
-            self._inbox.update(gradients)
-            self._arrived.notify()
+        self._inbox.update(gradients)
+        self._news.put(None)
 
     def take(self, link: int) -> Tensor | None:
         self._flush()
+        if link not in self._inbox:
+            self._await(link)
+        if self._failure is not None:
+            raise self._failure.error()
+        return self._inbox.pop(link)
+
+    def _await(self, link: int) -> None:
         agent, receiver = self.context.agent, self._send(link)[1]
         timeout = min(agent.seconds(-1), FOREVER)
         deadline = time.monotonic() + timeout
-        with self._arrived:
-            while link not in self._inbox or self._failure:
-                if self._failure is not None:
-                    raise self._failure.error()
-                if receiver.lost:
-                    raise receiver.error()
-                if not self._arrived.wait(deadline - time.monotonic()):
-                    raise agent.timeout_error(receiver, "its part of backward", timeout)
-            return self._inbox.pop(link)
+        while link not in self._inbox and self._failure is None:
+            if receiver.lost:
+                raise receiver.error()
+            try:
+                self._news.get(timeout=max(deadline - time.monotonic(), 0))
+            except queue.Empty:
+                raise agent.timeout_error(receiver, "its part of backward", timeout) from None
 
     def abort(self, error: Exception | Failure) -> None:
-        with self._arrived:
-            if self._failure is None:
-                self._failure = error if isinstance(error, Failure) else Failure(error)
-            self._arrived.notify()
+        if self._failure is None:
+            self._failure = error if isinstance(error, Failure) else Failure(error)
+        self._news.put(None)
 
     def lost(self, contact: Contact) -> None:
         if contact.key == self.id[0]:
             self.abort(contact.error())
             self.context.parts.pop(self.id, None)
-        with self._arrived:
-            self._arrived.notify()
+        self._news.put(None)
+
+
+def _spread(gradients: Gradients) -> Iterable[Any]:
+    """Links and gradients in turn: as separate arguments, they need no pickler."""
+    return itertools.chain(*gradients.items())
+
+
+def _gather(spread: Sequence[Any]) -> Gradients:
+    return dict(zip(spread[::2], spread[1::2], strict=True))
 
 
 def _storage(tensor: Tensor) -> int:
@@ -200,27 +208,21 @@ def _storage(tensor: Tensor) -> int:
 
 def run(context: Context, roots: Sequence[Tensor], retain_graph: bool) -> None:
     """Lead a pass."""
-    agent = context.agent
-    part = _part(context, (agent.me.key, next(_serials)), create=True)
-    assert part is not None
-    wanted: dict[Contact, list[int]] = {}
+    _check(roots)
+    agent, retain_graph = context.agent, bool(retain_graph)
+    part = _join(context, (agent.me.key, next(_serials)))
+    order = (context.id, *part.id, retain_graph)
+    wanted: set[Contact] = set()
     try:
         last = _discover(part, roots, wanted)
-        futures = [
-            agent.start(
-                to, _run, (context.id, part.id, numbers, {}, retain_graph), None, -1, plain=True
-            )
-            for to, numbers in wanted.items()
-            if to is not last
-        ]
+        futures = [agent.start(to, _run, order, None, -1, plain=True) for to in wanted - {last}]
         for future in futures:
             future.add_done_callback(functools.partial(_pass_on_failure, part))
         if last is not None:
             part.held[last] = {}
         _run_here(part, retain_graph)
         if last is not None:
-            args = (context.id, part.id, wanted[last], part.held[last], retain_graph)
-            agent.call(last, _run, args, None, -1, plain=True)
+            agent.call(last, _run, (*order, *_spread(part.held[last])), None, -1, plain=True)
         if futures:
             wait_all(futures)
     except BaseException:
@@ -231,10 +233,27 @@ def run(context: Context, roots: Sequence[Tensor], retain_graph: bool) -> None:
         context.parts.pop(part.id, None)
 
 
-def _discover(
-    part: Part, roots: Sequence[Tensor], wanted: dict[Contact, list[int]]
-) -> Contact | None:
-    """Fill in each other worker's links, and make sure that it is ready for gradients.
+def _check(roots: Sequence[Tensor]) -> None:
+    if not roots:
+        raise RpcError("No tensors provided for gradient computation; pass [loss]")
+    for index, root in enumerate(roots):
+        if not isinstance(root, Tensor):
+            raise RpcError(f"root {index} should be a tensor, found a {type(root).__name__}")
+        if not root.requires_grad:
+            raise RpcError(f"requires_grad not set on root {index}, so it has no gradients")
+        if root.numel() != 1:
+            raise RpcError(f"root {index} is not a scalar, all roots need to be scalar; reduce it")
+        if root.is_complex():
+            raise RpcError(f"root {index} is complex, and a loss must be real; take its abs()")
+        if root.grad_fn is None:
+            raise RpcError(
+                f"root {index} does not have a valid gradient function; "
+                "compute it inside the context, from tensors that require a gradient"
+            )
+
+
+def _discover(part: Part, roots: Sequence[Tensor], wanted: set[Contact]) -> Contact | None:
+    """Fill in the other workers that take part, and make sure that each is ready for gradients.
 
     Returns the one worker, if there is just one, whose links are all known to lead no further.
     It need not be asked, and can get its gradients with the order to run: one round trip in all.
@@ -251,8 +270,7 @@ def _discover(
             wanted.update(batches)
             return found[0][0]
         found = [(o.sender, o.link) for o in part.reach((), batches.pop(me, ()))]
-        for to, numbers in batches.items():
-            wanted.setdefault(to, []).extend(numbers)
+        wanted.update(batches)
         questions = [(to, _reach, (context.id, part.id, n), None, -1) for to, n in batches.items()]
         if len(questions) == 1:
             answers = [agent.call(*questions[0], plain=True)]
@@ -281,11 +299,13 @@ def _run_here(part: Part, retain_graph: bool) -> None:
         raise
 
 
-def _part(context: Context, pass_id: PassId, create: bool) -> Part | None:
+def _join(context: Context, pass_id: PassId) -> Part:
     with context.lock:
-        if create and pass_id not in context.parts and not context.closed:
+        if context.closed:
+            raise RpcError(f"autograd context {context.id} was closed during backward")
+        if pass_id not in context.parts:
             context.parts[pass_id] = Part(context, pass_id)
-        return context.parts.get(pass_id)
+        return context.parts[pass_id]
 
 
 def _context(context_id: int) -> Context:
@@ -293,37 +313,29 @@ def _context(context_id: int) -> Context:
     return training.get(context_id)  # type: ignore[no-any-return]
 
 
-def _joined(context_id: int, pass_id: PassId) -> Part:
-    if (part := _part(_context(context_id), pass_id, create=True)) is None:
-        raise RpcError(f"autograd context {context_id} was closed during backward")
-    return part
-
-
 def _reach(context_id: int, pass_id: PassId, numbers: list[int]) -> list[tuple[int, str, int]]:
-    origins = _joined(context_id, pass_id).reach((), numbers)
+    origins = _join(_context(context_id), pass_id).reach((), numbers)
     return [(origin.sender.key, origin.sender.peer.name, origin.link) for origin in origins]
 
 
-def _run(
-    context_id: int, pass_id: PassId, numbers: list[int], gradients: Gradients, retain_graph: bool
-) -> None:
-    context = _context(context_id)
+def _run(context_id: int, leader: int, serial: int, retain_graph: bool, *spread: Any) -> None:
+    context, pass_id = _context(context_id), (leader, serial)
     # Without gradients in hand, the part was made by `_reach`, and is gone only if aborted.
-    part = _joined(context_id, pass_id) if gradients else context.parts.get(pass_id)
+    part = _join(context, pass_id) if spread else context.parts.get(pass_id)
     if part is None:
         return
     try:
-        part.reach((), numbers)
-        part.put(gradients)
+        part.reach((), spread[::2])
+        part.put(_gather(spread))
         _run_here(part, retain_graph)
     finally:
         context.parts.pop(pass_id, None)
 
 
-def _put(context_id: int, pass_id: PassId, gradients: Gradients) -> None:
+def _put(context_id: int, leader: int, serial: int, *spread: Any) -> None:
     with contextlib.suppress(RpcError):
-        if part := _context(context_id).parts.get(pass_id):
-            part.put(gradients)
+        if part := _context(context_id).parts.get((leader, serial)):
+            part.put(_gather(spread))
 
 
 def _abort(context_id: int, pass_id: PassId) -> None:

@@ -2,6 +2,7 @@
 
 A release follows the calls, and tells each callee how many it was sent. So a callee that gets the
 release first keeps a closed record until the late calls are in, and they do not open it anew.
+The release itself rides with the next call to that worker, so a training loop pays no message.
 """
 
 from __future__ import annotations
@@ -46,15 +47,6 @@ class Context:
         self.owed: dict[int, int] = {}
         """For each caller, the calls that arrived, less those that its releases announced."""
         self._time = 0
-        self._anchor: Tensor | None = None
-
-    @property
-    def anchor(self) -> Tensor:
-        """The leaf below every received tensor, which makes the engine visit them."""
-        with self.lock:
-            if self._anchor is None:
-                self._anchor = torch.zeros((), device="cpu", requires_grad=True)
-            return self._anchor
 
     def tick(self) -> int:
         with self.lock:
@@ -83,7 +75,7 @@ class Context:
             part.abort(RpcError(f"autograd context {self.id} was closed during backward"))
         self.sends, self.received_leaves, self.gradients, self.replicas = {}, {}, {}, []
         for callee, calls in callees.items():
-            self.agent.notify(callee, _release, self.id, self.agent.me.key, calls)
+            self.agent.notify_soon(callee, _release, self.id, self.agent.me.key, calls)
 
 
 class Contexts:

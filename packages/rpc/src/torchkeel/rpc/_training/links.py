@@ -22,6 +22,12 @@ if TYPE_CHECKING:
 
 _CPU = torch.device("cpu")
 
+with torch.inference_mode(False):
+    ANCHOR = torch.zeros((), device=_CPU, requires_grad=True)
+    """The leaf below every received tensor, which makes the engine visit them."""
+    UNUSED = torch.zeros((), device=_CPU)
+    """The gradient of a `Send`'s handle."""
+
 running = threading.local()
 """`running.part` is the backward pass that this thread's engine is in."""
 
@@ -47,7 +53,7 @@ class Send(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, link: int) -> Tensor:
         ctx.link, ctx.device = link, tensor.device
-        return torch.empty((), device=_CPU)
+        return UNUSED.detach()
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, None]:
@@ -105,7 +111,7 @@ class Linker:
         if leaf:
             context.received_leaves[tensor] = origin
             return tensor
-        return _record(Receive, context.anchor, [tensor], origin)
+        return _record(Receive, ANCHOR, [tensor], origin)
 
 
 def _record(function: Any, *args: object) -> Tensor:
@@ -113,5 +119,4 @@ def _record(function: Any, *args: object) -> Tensor:
     if not torch.is_grad_enabled():
         with torch.enable_grad():
             return _record(function, *args)
-    result: Tensor = function.apply(*args)
-    return result
+    return _upstream.apply(function, args)

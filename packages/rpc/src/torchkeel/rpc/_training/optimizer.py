@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchkeel.rpc import _upstream
 from torchkeel.rpc._core import current
 from torchkeel.rpc._core.peers import Contact
 from torchkeel.rpc._core.rref import RRef
@@ -27,13 +28,13 @@ class _Local:
     """
 
     def __init__(self, kind: Any, parameters: list[Tensor], args: Any, kwargs: Any) -> None:
-        self._parameters = parameters
-        self._twins = [torch.nn.Parameter(p.data, p.requires_grad) for p in parameters]
-        for parameter, twin in zip(parameters, self._twins, strict=True):
+        twins = [torch.nn.Parameter(p.data, p.requires_grad) for p in parameters]
+        self._pairs = list(zip(parameters, twins, strict=True))
+        for parameter, twin in self._pairs:
             if not parameter.is_leaf:
                 raise ValueError("can't optimize a non-leaf Tensor; pass RRefs to parameters")
             vars(twin).update(vars(parameter))
-        self._optimizer = kind(self._twins, *args, **kwargs)
+        self._optimizer = kind(twins, *args, **kwargs)
         self._closure: tuple[Any, ...] = ()
         if isinstance(self._optimizer, torch.optim.LBFGS):
             settings = self._optimizer.defaults
@@ -45,26 +46,30 @@ class _Local:
             self._closure = (lambda: torch.zeros(()),)
 
     def step(self, context_id: int) -> None:
-        context = contexts().get(context_id)
-        pairs = list(zip(self._parameters, self._twins, strict=True))
+        table = contexts()
+        context = table.get(context_id)
         with _stepping:
-            addresses = [_address(parameter) for parameter in self._parameters]
-            for (parameter, twin), address in zip(pairs, addresses, strict=True):
+            addresses, changed = [], []
+            for parameter, twin in self._pairs:
+                addresses.append(address := _address(parameter))
                 if _address(twin) != address:  # Such as after `module.to(...)`.
                     twin.data = parameter.data
-                twin.grad = context.gradients.get(parameter)
+                twin.grad = gradient = context.gradients.get(parameter)
+                if gradient is not None:
+                    changed.append(parameter)
             try:
-                self._optimizer.step(*self._closure)
-                contexts().mark_changed(context, [p for p, twin in pairs if twin.grad is not None])
+                _upstream.step(self._optimizer, self._closure)
+                table.mark_changed(context, changed)
             finally:
-                for (parameter, twin), address in zip(pairs, addresses, strict=True):
+                for (parameter, twin), address in zip(self._pairs, addresses, strict=True):
                     twin.grad = None
                     if _address(twin) != address:  # The optimizer assigned to `.data`.
                         parameter.data = twin.data
 
 
-def _address(tensor: Tensor) -> int:
-    return tensor.data_ptr() if tensor.layout is torch.strided else 0
+def _address(tensor: Tensor) -> object:
+    """Equal to no other for a sparse tensor, since any change may replace its memory."""
+    return tensor.data_ptr() if tensor.layout is torch.strided else object()
 
 
 def _create(kind: Any, references: list[RRef[Tensor]], args: Any, kwargs: Any) -> RRef[_Local]:

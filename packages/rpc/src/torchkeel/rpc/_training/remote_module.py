@@ -72,10 +72,10 @@ class RemoteModule(nn.Module):
         """As `forward`, but return a future."""
         return current.agent().start(*self._call(args, kwargs))
 
-    def _call(self, args: Any, kwargs: Any) -> tuple[Any, Any, Any, None, float]:
+    def _call(self, args: Any, kwargs: Any) -> tuple[Any, Any, Any, Any, float]:
         owner = self.module_rref._owner
         moves = self.device != "cpu" and not owner.devices
-        return owner, _forward, (self.module_rref, moves and self.device, args, kwargs), None, -1
+        return owner, _forward, (self.module_rref, moves and self.device, *args), kwargs, -1
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[nn.Parameter]]:
         """RRefs to its parameters, for `DistributedOptimizer`."""
@@ -140,7 +140,7 @@ def _moved(value: Any, device: str) -> Any:
     return value.to(device) if isinstance(value, torch.Tensor) else value
 
 
-def _forward(module: RRef[nn.Module], device: str | bool, args: Any, kwargs: Any) -> Any:
+def _forward(module: RRef[nn.Module], device: str | bool, /, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(device, str):
         return module.local_value()(*args, **kwargs)
     return _moved(module.local_value()(*_moved(args, device), **_moved(kwargs, device)), "cpu")

@@ -1,0 +1,41 @@
+"""What travels beside a message's body: large buffers, RRefs, and links for autograd."""
+
+import pickle
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from torchkeel.rpc._core import tensors
+
+
+class Reference:
+    """The base of RRef. References travel beside the pickle, so they count even if it fails."""
+
+    __slots__ = ()
+
+
+class Linker(Protocol):
+    """Ties tensors to their copies on one other worker, for distributed autograd."""
+
+    def sending(self, tensor: Tensor) -> int | None: ...
+
+    def received(self, tensor: Tensor, link: int, leaf: bool) -> Tensor: ...
+
+
+class Cargo:
+    """What one message needs besides its pickle."""
+
+    __slots__ = ("buffers", "devices", "linker", "references")
+
+    def __init__(self, devices: tensors.DeviceMap | None, linker: Linker | None) -> None:
+        self.devices = devices
+        self.linker = linker
+        self.references: list[Any] = []
+        self.buffers: list[memoryview] = []
+
+    def keeps_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        view = buffer.raw()
+        if view.nbytes < tensors.OUT_OF_BAND:
+            return True
+        self.buffers.append(tensors.shielded(view).data)
+        return False
