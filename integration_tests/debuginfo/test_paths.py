@@ -93,6 +93,27 @@ def test_requests_that_share_a_device_thread_never_see_each_other(ranks, install
             assert found == {own} if installed else found <= {own, None}
 
 
+def test_the_backward_pass_of_real_operators_sees_its_callers_values(ranks):
+    def body(rank):
+        seen, caller = [], threading.get_ident()
+
+        def look(gradient):
+            seen.append((dict(current()), threading.get_ident() != caller))
+
+        layer = torch.nn.Linear(2, 2).to(rank.device)
+        for values in ({"step": 0}, {"step": 1}, {}):
+            with scope(phase="forward"):
+                output = layer(torch.ones(2, device=rank.device))
+                output.register_hook(look)
+            with scope(**values) if values else contextlib.nullcontext():
+                output.square().sum().backward()
+        return seen
+
+    elsewhere = ranks.device_type == "cuda"  # Autograd has a thread for each GPU.
+    expected = [({"step": 0}, elsewhere), ({"step": 1}, elsewhere), ({}, elsewhere)]
+    assert ranks.run(body, 1, process_group=False) == [expected]
+
+
 def test_ddp_hooks_and_their_futures_see_the_step(ranks):
     def body(rank):
         seen = []

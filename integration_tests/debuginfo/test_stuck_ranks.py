@@ -127,6 +127,16 @@ def mesh(rank, trouble):
     return step
 
 
+def logged(layout):
+    """Read a number after each step. NCCL's calls only queue work, so this is where a GPU waits."""
+
+    def with_logging(rank, trouble):
+        step = layout(rank, trouble)
+        return lambda: (step(), torch.ones(1, device=rank.device).item())
+
+    return with_logging
+
+
 def dtensor_mesh(rank, trouble):
     grid = init_device_mesh("cpu", (2, 2))
 
@@ -230,12 +240,13 @@ def settled(nodes, culprit, words=""):
 
 @pytest.mark.parametrize(
     ("layout", "size", "culprit"),
-    [(ddp, 3, 1), (mesh, 4, 3), (pipeline, 4, 2)],
-    ids=["ddp", "mesh", "pipeline"],
+    [(logged(ddp), 2, 1), (ddp, 3, 1), (logged(mesh), 4, 3), (pipeline, 4, 2)],
+    ids=["ddp of two", "ddp", "mesh", "pipeline"],
 )
 def test_a_sleeping_rank_is_named_with_its_scopes_and_stack(
     ranks, run, nodes, layout, size, culprit
 ):
+    # Under NCCL, ranks that read no result run ahead to the last barrier, and wait there.
     run(layout, size, culprit, fall_asleep, start=ranks.start)
     view = settled(nodes, culprit, "for it")
     process = view["processes"][culprit]
@@ -346,7 +357,8 @@ def test_of_two_ranks_the_one_at_a_later_step_skipped(run, nodes):
         return lambda: trouble() or dist.all_reduce(torch.ones(1), group=groups[current()["step"]])
 
     run(layout, 2, 0, skip)
-    settled(nodes, 0, "it is at step 4")
+    reason = settled(nodes, 0, "it is at step 4")["suspects"][0]["reason"]
+    assert "or else rank 1 made one too many" in reason
 
 
 def test_a_rank_that_skipped_a_backward_pass_is_named(run, nodes):
@@ -389,6 +401,23 @@ def test_the_rank_that_gloo_aborts_for_anothers_skip_is_not_named(run, nodes, la
     view = status(*nodes)
     assert "killed" in [process["state"] for process in view["processes"]]
     assert suspects(view) == [1], command("status", *nodes).stdout
+
+
+@pytest.mark.parametrize(
+    ("layout", "fault", "dead", "named"),
+    [
+        (two_sizes(1000, 10), skip, 0, [0, 1]),
+        (two_sizes(10, 1000), skip, 1, [1]),
+        (all_reduce, get_killed, 1, [1]),
+    ],
+    ids=["the innocent is aborted", "the culprit is aborted", "killed"],
+)
+def test_of_two_ranks_the_innocent_is_not_named_alone(run, nodes, layout, fault, dead, named):
+    run(layout, 2, 1, fault).outcomes()
+    view = status(*nodes)
+    assert (view["processes"][dead]["state"], suspects(view)) == ("killed", named)
+    assert "disagreed on a collective" in view["summary"]
+    assert all("either may be at fault" in suspect["reason"] for suspect in view["suspects"])
 
 
 def test_a_rank_that_skipped_a_collective_and_exited_is_named(run, nodes):

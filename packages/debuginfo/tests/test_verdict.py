@@ -92,6 +92,22 @@ def test_an_abort_is_laid_on_the_minority_only_where_sizes_differ(judge, sizes, 
     assert (view["verdict"], suspects(view)) == ("failed", named)
 
 
+def test_nccl_ranks_that_queued_a_whole_step_and_read_its_loss_wait_for_the_one_behind(judge):
+    def rank(index):
+        count, row = 4 - (index == 3), index // 2
+        groups = [
+            group(1, "0-3", backend="nccl"),
+            group(count, f"{2 * row},{2 * row + 1}", f"r{row}", "nccl"),
+            group(count, f"{index % 2},{index % 2 + 2}", f"c{index % 2}", "nccl"),
+        ]
+        waiting = None if index == 3 else wait("possible", "item()")
+        return process(index, 4, groups=groups, wait=waiting)
+
+    (suspect,) = judge(*map(rank, range(4)))["suspects"]
+    assert suspect["rank"] == 3
+    assert "for it in item()" in suspect["reason"]
+
+
 def test_ranks_that_nccls_watchdog_aborted_are_innocent(judge):
     aborted = {"state": "killed", "wait": wait("possible", "item()")}
     view = judge(

@@ -3,6 +3,8 @@
 A rank that skips a collective pairs its next one with its peers' present one. If the sizes differ,
 gloo aborts a rank that is sent more than it has room for, which is often an innocent one. The
 survivors then lose their connections, at the same count but in different collectives.
+
+A group of two has one survivor, and so nothing to compare: an abort looks just like a kill.
 """
 
 from collections import defaultdict
@@ -33,6 +35,30 @@ def odd_ones_out(members: Sequence[Process]) -> list[tuple[Process, str]] | None
                     calls[call].append(process)
             return _minority(calls, group)
     return None
+
+
+def in_a_pair(dead: Process, members: Sequence[Process]) -> list[tuple[Process, str]]:
+    """The doubt about a death in a group of two: what to add for each rank that may be the cause.
+
+    A survivor at a later `step` is where one that skipped a collective would be, so both are named.
+    One that is not has shown no sign of a fault.
+    """
+    found: list[tuple[Process, str]] = []
+    for other in members:
+        group = _group_of_failure(other)
+        if group is None or group.ranks != {dead.rank, other.rank}:
+            continue
+        doubt = (
+            f"gloo may have aborted rank {dead.rank} because its collective did not match rank "
+            f"{other.rank}'s in {name_group(group)}, and then either may be at fault; "
+            f"if so, the output of rank {dead.rank} has gloo's EnforceNotMet"
+        )
+        own, later = dead.scopes.values.get("step"), other.scopes.values.get("step")
+        if type(own) is int and type(later) is int and own < later:
+            ahead = f"is at step {later} and rank {dead.rank} at step {own}, so it may have skipped"
+            return [(dead, doubt), (other, f"{ahead} a collective: {doubt}")]
+        found = found or [(dead, doubt)]
+    return found
 
 
 def _group_of_failure(process: Process) -> Group | None:

@@ -230,6 +230,8 @@ class Waits:
                         f"it is at step {steps[rank]}, while rank {first} waits for it at step "
                         f"{steps[first]}, in {operation} of {name_group(self._groups[key])}",
                     )
+                    if len(self._groups[key].ranks) == 2:
+                        reasons[rank] += f"; or else rank {first} made one too many"
         return reasons
 
     def _against_a_majority(self) -> Reasons:
