@@ -7,6 +7,10 @@ one. Python reads the stash only where the ContextVar is empty and another threa
 
 Another request's value is worse than none: in an event loop that does not refresh the mirror for
 each task (see `install`), the mirror is left empty.
+
+Between the phases of a training step the processor's caches are cold, and entering and leaving cost
+what they touch: each call, and each new object. So they do only what a crash or C++ could not wait
+for, and the values of nested scopes are merged when somebody reads them.
 """
 
 import asyncio
@@ -29,6 +33,8 @@ STASH_KEY = "tk.debuginfo.1"
 """Operators compiled against the header read `(bytes, (bytes, ...) | None, ...)` under it."""
 NOTE_PREFIX = "debuginfo: "
 _DEEP = 64
+_IN_A_LOOP = object()
+"""In place of what a frame hides, where other tasks may run before it is left."""
 _running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
 
 
@@ -36,30 +42,50 @@ class Frame:
     """One entry of a scope. Its values never change."""
 
     __slots__ = (
-        *("values", "own", "plain", "link", "parent", "depth", "since"),
-        *("owner", "outer", "hidden", "thread", "runner", "sync", "valid"),
-        *("line", "block", "secrets", "__weakref__"),
+        *("entry", "link", "parent", "depth", "since", "merged"),
+        *("owner", "outer", "hidden", "thread", "runner", "valid"),
+        *("line", "block", "secrets"),
     )
 
-    values: dict[str, object]  # All that is visible here.
-    own: dict[str, object]  # What this frame added,
-    plain: bool  # and whether its encoding is fit for the record as it is.
-    link: tuple[bytes, Any]  # That encoding, and the parent's link.
+    entry: "Entry"  # What this frame added.
+    link: tuple[bytes, Any]  # Its encoding, and the parent's link.
     parent: "Frame | None"  # Where the other values come from.
     depth: int
     since: float
+    merged: dict[str, object] | None  # The cache of `values`.
 
     owner: object  # Who may leave the frame.
     outer: "Frame | None"  # What the ContextVar held before,
     hidden: object  # and the stash.
     thread: int
     runner: int  # The id of the task, or else of the thread.
-    sync: bool  # No other task can run before the frame is left.
-    valid: Callable[[], bool] | None  # For a frame that an exception may leave behind.
+    valid: "Callable[[Frame], bool] | None"  # For a frame that an exception may leave behind.
 
     line: bytes  # The record's cache:
     block: bytes  # the same with its checksum,
     secrets: int  # made while so many names were secret.
+
+    @property
+    def own(self) -> dict[str, object]:
+        """The values that this frame added."""
+        return self.entry._values
+
+    @property
+    @never_compiled
+    def values(self) -> dict[str, object]:
+        """All that is visible here."""
+        if (values := self.merged) is not None:
+            return values
+        # Not by recursion: the note on a RecursionError is made with no room on the stack.
+        unmerged = []
+        frame: Frame | None = self
+        while frame is not None and (values := frame.merged) is None:
+            unmerged.append(frame)
+            frame = frame.parent
+        values = values or {}
+        for frame in reversed(unmerged):
+            values = frame.merged = values | frame.entry._values
+        return values
 
 
 class Observer(Protocol):
@@ -74,17 +100,33 @@ _get, _set = _top.get, _top.set
 entered_last: Callable[[], Frame | None] = _get
 """The top of this context's own stack, never a borrowed frame."""
 observers: tuple[Observer, ...] = ()
+_entered: Callable[[Frame], None] | None = None
+_left: Callable[[Frame], None] | None = None
 loops_refresh = False
 
 
 def observe(observer: Observer) -> None:
-    global observers
-    observers += (observer,)
+    _set_observers(*observers, observer)
 
 
 def ignore(observer: Observer) -> None:
-    global observers
-    observers = tuple(o for o in observers if o is not observer)
+    _set_observers(*(o for o in observers if o is not observer))
+
+
+def _set_observers(*new: Observer) -> None:
+    global observers, _entered, _left
+    observers = new
+    _entered, _left = _as_one([o.entered for o in new]), _as_one([o.left for o in new])
+
+
+def _as_one(calls: list[Callable[[Frame], None]]) -> Callable[[Frame], None] | None:
+    """Usually the record is the only observer, and a loop would cost more than its call."""
+
+    def call_each(frame: Frame) -> None:
+        for call in calls:
+            call(frame)
+
+    return call_each if len(calls) > 1 else next(iter(calls), None)
 
 
 def make_secret(name: str) -> None:
@@ -104,7 +146,7 @@ def top() -> Frame | None:
 
 
 def _first_valid(frame: Frame | None) -> Frame | None:
-    while frame is not None and frame.valid is not None and not frame.valid():
+    while frame is not None and frame.valid is not None and not frame.valid(frame):
         frame = frame.outer
     return frame
 
@@ -119,143 +161,111 @@ def borrowed() -> Frame | None:
     return frame if frame is not None and frame.thread != get_ident() else None
 
 
-def detached(own: dict[str, object]) -> Frame:
-    """A frame that nobody has entered, to be the parent of others."""
-    frame = Frame()
-    frame.values = frame.own = own
-    frame.plain, frame.parent, frame.depth = False, None, 0
-    frame.link = (encoding.encode(own), None)
-    frame.since = time()
-    frame.owner = frame.outer = frame.hidden = frame.valid = None
-    frame.thread = frame.runner = frame.secrets = -1
-    frame.sync = False
-    return frame
-
-
-NOTHING = detached({})
-NO_VALUES: dict[str, object] = {}
-
-
 @never_compiled
-def enter(
+def _exit(
     owner: object,
-    own: dict[str, object],
-    encoded: bytes,
-    plain: bool,
-    parent: Frame | None = None,
-    sync: bool = False,
-) -> Frame:
-    """Put `own` on top of the present values, or on top of `parent` in their place."""
-    outer = _get()
-    if outer is not None and outer.valid is not None:
-        outer = _first_valid(outer)
-    if parent is None:
-        parent = outer or borrowed()
-
-    frame = Frame()
-    frame.thread = frame.runner = get_ident()
-    loop = _running_loop()
-    if loop is not None and (task := asyncio.current_task(loop)) is not None:
-        frame.runner = id(task)
-    if parent is None:
-        frame.values = own
-        frame.depth = 0
-        below = None
+    kind: type[BaseException] | None,
+    error: BaseException | None,
+    traceback: TracebackType | None,
+) -> None:
+    """End a `with` block. With no error and the owner of the top frame, it just leaves that."""
+    frame = _get()
+    if frame is None or frame.owner is not owner or error is not None:
+        _leave_block(owner, error, sys._getframe(1))
+        return
+    _set(frame.outer)
+    hidden = frame.hidden
+    if hidden is _IN_A_LOOP:
+        mirror(frame.outer if _refreshes(_running_loop()) else None)
+    elif frame.thread != get_ident():  # A generator that moved, with its context, between threads.
+        restore_mirror(None)
+    elif hidden is None:
+        # Freeing a stashed object when its thread ends needs the GIL, and can deadlock.
+        _torch.unstash(STASH_KEY)
     else:
-        if parent.depth >= _DEEP:
-            parent, outer = _shortened(parent, outer, frame.runner)
-        frame.values = parent.values | own
-        frame.depth = parent.depth + 1
-        below = parent.link
-    frame.link = (encoded, below)
-    frame.own = own
-    frame.plain = plain
-    frame.parent = parent
-    frame.since = time()
-    frame.owner = owner
-    frame.outer = outer
-    frame.valid = None
-    frame.secrets = -1
-
-    _set(frame)
-    if loop is None or sync:
-        frame.sync = True
-        frame.hidden = get_stashed(STASH_KEY) if has_stashed(STASH_KEY) else None
-        stash(STASH_KEY, (encoded, below, frame))
-    else:
-        frame.sync, frame.hidden = False, None
-        mirror(frame if _refreshes(loop) else None)
-    for observer in observers:
-        observer.entered(frame)
-    return frame
+        stash(STASH_KEY, hidden)
+    if (left := _left) is not None:
+        left(frame)
 
 
 class Entry:
-    """Values, checked and encoded, that a `with` enters and leaves.
-
-    These two methods are the hot path. They spell out `enter` and `leave_top` for the usual case,
-    a scope inside another of its thread with no event loop, and hand all others over.
-    """
+    """Values, checked and encoded, that a `with` enters and leaves."""
 
     __slots__ = ("_encoded", "_plain", "_values")
 
     _values: dict[str, object]
     _encoded: bytes
-    _plain: bool
+    _plain: bool  # Whether the encoding is fit for the record as it is.
 
     @never_compiled
-    def __enter__(self) -> None:
-        outer, thread = _get(), get_ident()
-        if (
-            outer is None
-            or outer.runner != thread
-            or outer.valid is not None
-            or outer.depth >= _DEEP
-            or _running_loop() is not None
-        ):
-            enter(self, self._values, self._encoded, self._plain)
-            return
+    def _enter(self, owner: object = None, parent: Frame | None = None, sync: bool = False) -> None:
+        """Put the values on top of the present ones, or on top of `parent` in their place.
+
+        `sync` promises that no other task can run before the frame is left.
+        """
         frame = Frame()
-        try:
-            frame.hidden = get_stashed(STASH_KEY)
-        except RuntimeError:  # There nearly always is a mirror here, so do not ask first.
-            frame.hidden = None
-        frame.thread = frame.runner = thread
-        frame.parent = frame.outer = outer
-        frame.values = outer.values | self._values
-        frame.own = self._values
-        frame.plain = self._plain
-        frame.link = (self._encoded, outer.link)
-        frame.depth = outer.depth + 1
-        frame.since = time()
-        frame.owner = self
-        frame.valid = None
-        frame.sync = True
-        frame.secrets = -1
-        _set(frame)
-        stash(STASH_KEY, (self._encoded, outer.link, frame))
-        if observers:
-            for observer in observers:
-                observer.entered(frame)
+        frame.thread = frame.runner = thread = get_ident()
+        outer = _get()
+        if outer is not None and outer.valid is not None:
+            outer = _first_valid(outer)
 
-    @never_compiled
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        frame = _get()
-        if frame is None or frame.owner is not self or error is not None:
-            _leave_block(self, error, sys._getframe(1))
-        elif frame.hidden is None or frame.thread != get_ident():
-            leave_top(frame)
+        loop = _running_loop()
+        if loop is None and outer is not None and outer.runner == thread:
+            try:
+                frame.hidden = get_stashed(STASH_KEY)
+            except RuntimeError:  # There nearly always is a mirror here, so do not ask first.
+                frame.hidden = None
+        elif loop is None or sync:
+            frame.hidden = get_stashed(STASH_KEY) if has_stashed(STASH_KEY) else None
         else:
-            _set(frame.outer)
-            stash(STASH_KEY, frame.hidden)
-            if observers:
-                for observer in observers:
-                    observer.left(frame)
+            frame.hidden = _IN_A_LOOP
+        if loop is not None and (task := asyncio.current_task(loop)) is not None:
+            frame.runner = id(task)
+
+        if parent is None:
+            parent = outer
+            if outer is None and (frame.hidden is not None or backward_id() != -1):
+                parent = borrowed()
+        if parent is None:
+            frame.depth, below = 0, None
+        else:
+            if parent.depth >= _DEEP:
+                parent, outer = _shortened(parent, outer, frame.runner)
+            frame.depth, below = parent.depth + 1, parent.link
+        frame.entry = self
+        frame.link = (self._encoded, below)
+        frame.parent = parent
+        frame.since = time()
+        frame.owner = self if owner is None else owner
+        frame.outer = outer
+        frame.merged = frame.valid = None
+        frame.secrets = -1
+
+        _set(frame)
+        if loop is None or sync or _refreshes(loop):
+            stash(STASH_KEY, (self._encoded, below, frame))
+        else:
+            restore_mirror(None)
+        if (entered := _entered) is not None:
+            entered(frame)
+
+    __enter__ = _enter
+    __exit__ = _exit
+
+
+def detached(own: dict[str, object]) -> Frame:
+    """A frame that nobody has entered, to be the parent of others."""
+    frame, entry = Frame(), Entry()
+    entry._values, entry._encoded, entry._plain = own, encoding.encode(own), not own
+    frame.entry, frame.merged, frame.link = entry, own, (entry._encoded, None)
+    frame.depth, frame.since = 0, time()
+    frame.parent = frame.owner = frame.outer = frame.hidden = frame.valid = None
+    frame.thread = frame.runner = frame.secrets = -1
+    return frame
+
+
+NOTHING = detached({})
+_NO_VALUES = detached({}).entry
 
 
 def _leave_block(owner: object, error: BaseException | None, caller: FrameType) -> None:
@@ -281,11 +291,17 @@ def _shortened(parent: Frame, outer: Frame | None, runner: int) -> tuple[Frame, 
     return flat, flat if outer is not None and outer.runner != runner else outer
 
 
-def adopt(owner: object, frame: Frame | None, sync: bool = True) -> Frame:
+def adopt(owner: object, frame: Frame | None, sync: bool = True) -> None:
     """Make `frame`'s values, and only those, visible until `leave(owner)`."""
-    if frame is not None and frame.own is NO_VALUES:
+    if frame is not None and frame.entry is _NO_VALUES:
         frame = frame.parent
-    return enter(owner, NO_VALUES, b"", True, frame or NOTHING, sync)
+    _NO_VALUES._enter(owner, frame or NOTHING, sync)
+
+
+def keep_top_while(valid: Callable[[Frame], bool]) -> None:
+    """For a frame, just entered, that an exception may leave behind."""
+    if (frame := _get()) is not None:
+        frame.valid = valid
 
 
 @never_compiled
@@ -295,26 +311,11 @@ def leave(owner: object, error: BaseException | None = None) -> None:
     if error is not None and frame is not None:
         _add_note(error, frame)
     if frame is not None and frame.owner is owner:
-        leave_top(frame)
+        _exit(owner, None, None, None)
     elif (inner := above(owner)) is not None:
         for frame in inner:
-            leave_top(frame)
+            _exit(frame.owner, None, None, None)
         leave(owner)
-
-
-def leave_top(frame: Frame) -> None:
-    _set(frame.outer)
-    if not frame.sync:
-        mirror(frame.outer if _refreshes(_running_loop()) else None)
-    elif frame.thread != get_ident():  # A generator that moved, with its context, between threads.
-        restore_mirror(None)
-    elif frame.hidden is None:
-        # Freeing a stashed object when its thread ends needs the GIL, and can deadlock.
-        _torch.unstash(STASH_KEY)
-    else:
-        stash(STASH_KEY, frame.hidden)
-    for observer in observers:
-        observer.left(frame)
 
 
 def above(owner: object) -> list[Frame] | None:
@@ -330,7 +331,7 @@ def above(owner: object) -> list[Frame] | None:
 def enter_again(inner: list[Frame]) -> None:
     """Put frames that `above` returned, and that have been left, on the present values."""
     for frame in reversed(inner):
-        enter(frame.owner, frame.own, frame.link[0], frame.plain)
+        frame.entry._enter(frame.owner)
 
 
 def _add_note(error: BaseException, frame: Frame) -> None:

@@ -131,10 +131,11 @@ def push(key: Key[T], value: T) -> None:
         return
     _require_key("push", key)
     lender = frames.borrowed()
-    frame = key.scope(value)._enter_for(_PUSHED)
-    if backward_id() != -1 and (frame.outer is None or frame.outer.valid is not None):
+    key.scope(value)._enter(_PUSHED)
+    outer = typing.cast(frames.Frame, frames.entered_last()).outer
+    if backward_id() != -1 and (outer is None or outer.valid is not None):
         # A device thread lives on. If this backward fails before the pop, the next must not see it.
-        frame.valid = lambda: frames.borrowed() is lender or frames.is_mirrored(frame)
+        frames.keep_top_while(lambda top: frames.borrowed() is lender or frames.is_mirrored(top))
 
 
 @never_compiled

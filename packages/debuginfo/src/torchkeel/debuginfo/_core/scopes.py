@@ -30,9 +30,6 @@ class Scope(frames.Entry):
 
     __slots__ = ()
 
-    def _enter_for(self, owner: object) -> frames.Frame:
-        return frames.enter(owner, self._values, self._encoded, self._plain)
-
     def __call__(self, function: F) -> F:
         """Run each call of a function, coroutine or generator in this scope."""
         if not callable(function) or isinstance(function, type | classmethod | staticmethod):
@@ -42,11 +39,11 @@ class Scope(frames.Entry):
             )
         wrapper: Callable[..., Any]
         if inspect.isasyncgenfunction(function):
-            wrapper = stepping.async_generator(function, self._enter_for)
+            wrapper = stepping.async_generator(function, self._enter)
         elif inspect.isgeneratorfunction(function):
 
             def wrapper(*args: Any, **kwargs: Any) -> Any:
-                return (yield from stepping.generator(function(*args, **kwargs), self._enter_for))
+                return (yield from stepping.generator(function(*args, **kwargs), self._enter))
 
         elif inspect.iscoroutinefunction(function):
 

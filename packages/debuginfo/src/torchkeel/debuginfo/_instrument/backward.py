@@ -5,7 +5,6 @@ Nor will sequence numbers, which are per thread. So as each module begins and en
 walked from its inputs or outputs, and the nodes that nobody has claimed yet are given hooks.
 """
 
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -57,11 +56,10 @@ class _NodeHooks:
 
     def before(self, arriving: object) -> None:
         if self._reporter.active:
-            frame = self._scope._enter_for(self)
-            alive = weakref.ref(frame)
+            self._scope._enter(self)
             # If the node raises, `after` never runs. torch restores its own state around each
             # node, so the frame counts only while the mirror still leads to it.
-            frame.valid = lambda: _torch.backward_id() != -1 and frames.is_mirrored(alive())
+            frames.keep_top_while(lambda f: _torch.backward_id() != -1 and frames.is_mirrored(f))
 
     def after(self, produced: object, arriving: object) -> None:
         frames.leave(self)

@@ -73,7 +73,7 @@ class _Hooks:
         else:
             caller.hooks._claim(inputs)
         versions = [(tensor, _torch.version(tensor)) for tensor in inputs]
-        self._scope._enter_for(_Call(self, caller, versions, sys.exception()))
+        self._scope._enter(_Call(self, caller, versions, sys.exception()))
         return None
 
     @_torch.never_compiled

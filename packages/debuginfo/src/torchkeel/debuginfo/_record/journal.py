@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import mmap
+import struct
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,9 +17,12 @@ from torchkeel.debuginfo._core.values import encode, secret_names, shown
 from torchkeel.debuginfo._text import cut
 
 _ROOM = _layout.LANE_SIZE - _layout.LANE_HEAD.size - _layout.BLOCK.size
-_EMPTY = _layout.block(b"")
+_SHORT = struct.Struct(_layout.BLOCK.format + "184s")
+"""Most blocks are padded to this one size, so that they are made and written in one call each."""
+_SHORT_SIZE, _SHORT_ROOM = _SHORT.size, _SHORT.size - _layout.BLOCK.size
+_EMPTY = _layout.block(b"").ljust(_SHORT.size, b"\0")
 _REMEMBERED_ERRORS = 32
-_pack, _opening, _MARK = _layout.BLOCK.pack, _layout.OPENING.pack, _layout.SCOPE_MARK
+_pack, _opening, _MARK = _SHORT.pack, _layout.OPENING.pack, _layout.SCOPE_MARK
 
 
 @dataclass(slots=True)
@@ -26,9 +30,16 @@ class _Lane:
     clock: int
     """Where its time is, counted in words."""
     start: int
-    """Where its block is."""
+    """Where its block is,"""
+    short: slice
+    """and a short one."""
     alive: Callable[[], bool] = lambda: True
     frame: Frame | None = None
+
+
+def _lane_at(offset: int) -> _Lane:
+    start = offset + _layout.LANE_HEAD.size
+    return _Lane(offset // 8, start, slice(start, start + _SHORT.size))
 
 
 class Unwinding(NamedTuple):
@@ -48,7 +59,7 @@ class Journal:
     def __init__(self, memory: mmap.mmap) -> None:
         self._memory = memory
         self._words = memoryview(memory).cast("d")
-        self._all = [_Lane(at // 8, at + _layout.LANE_HEAD.size) for at in _layout.LANES]
+        self._all = [_lane_at(offset) for offset in _layout.LANES]
         self._main, *free, self._shared = self._all
         self._free = free[::-1]
         self._lanes = {threading.main_thread().ident: self._main}
@@ -59,22 +70,26 @@ class Journal:
 
     def entered(self, frame: Frame) -> None:
         # This is `_show` and `_render` for the usual case, in which their calls would cost a third.
-        lane = self._lanes.get(frame.runner) or self._open(frame.runner)
-        parent, secrets = frame.parent, len(secret_names)
+        try:
+            lane = self._lanes[frame.runner]
+        except KeyError:
+            lane = self._open(frame.runner)
+        parent, entry, secrets = frame.parent, frame.entry, len(secret_names)
         if (
-            frame.plain
+            entry._plain
             and (parent is None or parent.secrets == secrets)
-            and (not secrets or secret_names.isdisjoint(frame.own))
+            and (not secrets or secret_names.isdisjoint(entry._values))
         ):
-            line = (b"" if parent is None else parent.line) + _opening(_MARK, frame.since)
-            line += frame.link[0]
-            if (size := len(line)) <= _ROOM:
+            line = _opening(_MARK, frame.since) + entry._encoded
+            if parent is not None:
+                line = parent.line + line
+            if (size := len(line)) <= _SHORT_ROOM:
                 frame.line = line
-                frame.block = data = _pack(crc32(line), size) + line
+                frame.block = data = _pack(crc32(line), size, line)
                 frame.secrets = secrets
                 lane.frame = frame
                 try:
-                    self._memory[lane.start : lane.start + size + 8] = data
+                    self._memory[lane.short] = data
                     self._words[lane.clock] = frame.since
                 except ValueError:
                     pass
@@ -82,20 +97,22 @@ class Journal:
         self._show(lane, frame, frame.since)
 
     def left(self, frame: Frame) -> None:
-        lane = self._lanes.get(frame.runner) or self._shared
+        lane = self._lanes.get(frame.runner, self._shared)
         outer = frame.outer
-        if lane is self._main and outer is not None and outer.secrets == len(secret_names):
-            lane.frame, data = outer, outer.block  # `_show` again.
+        if lane is not self._main and (outer is None or outer.runner != frame.runner):
+            self._show(lane, None, time())
+            self._release(frame.runner)
+        elif outer is None or (
+            outer.secrets == len(secret_names) and len(outer.block) == _SHORT_SIZE
+        ):
+            lane.frame = outer  # `_show` again.
             try:
-                self._memory[lane.start : lane.start + len(data)] = data
+                self._memory[lane.short] = _EMPTY if outer is None else outer.block
                 self._words[lane.clock] = time()
             except ValueError:
                 pass
-        elif lane is self._main or (outer is not None and outer.runner == frame.runner):
-            self._show(lane, outer, time())
         else:
-            self._show(lane, None, time())
-            self._release(frame.runner)
+            self._show(lane, outer, time())
 
     def _show(self, lane: _Lane, frame: Frame | None, now: float) -> None:
         if frame is not None and frame.secrets != len(secret_names):
@@ -180,11 +197,11 @@ def _render(frame: Frame) -> None:
     secrets, parent = len(secret_names), frame.parent
     if parent is not None and parent.secrets != secrets:
         _render(parent)
-    plain = frame.plain and secret_names.isdisjoint(frame.own)
+    plain = frame.entry._plain and secret_names.isdisjoint(frame.own)
     own = frame.link[0] if plain else encode(shown(frame.own))
     line = (parent.line if parent else b"") + _opening(_MARK, frame.since) + own
     frame.line = line if len(line) <= _ROOM else _condensed(frame)
-    frame.block = _layout.block(frame.line)
+    frame.block = _layout.block(frame.line).ljust(_SHORT_SIZE, b"\0")
     frame.secrets = secrets
 
 
