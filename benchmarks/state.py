@@ -4,8 +4,9 @@ epoch. Steady rates use batches of 32 rows, each a JSON line of 128 token ids de
 or else bare integers, the worst case for any overhead. The 5 GB checkpoint is one `torch.save`
 file, resharded by the command, whose peak of anonymous memory is sampled from outside and includes
 importing torch. Grain is compared with its default read options, and also with its prefetching
-turned off. Rows where consumers share a stream give the cost of sharing, and cannot reach 0.9x: a
-sharer reads rows that others deliver, which bounds them at 2/3, 1/2 and 1/4.
+turned off. A consumer that shares a stream reads rows that others deliver, which bounds the three
+rows with sharing at 2/3, 1/2 and 1/4. So where the consumers do not divide the streams, only
+`balance=False` can meet the target; [the guide](state-streams.md#streams) says what it gives up.
 """
 
 import json
@@ -229,7 +230,7 @@ def steady() -> Iterator[Figure]:
     for work, world_size, streams, balance, target in (
         ("4 streams on one consumer", 1, 4, True, 0.9),
         ("4 streams on 3 consumers, whole (balance=False)", 3, 4, False, 0.9),
-        ("4 streams on 3 consumers, which share two (the default)", 3, 4, True, None),
+        ("4 streams on 3 consumers, which share two (the default)", 3, 4, True, 0.9),
         ("one stream shared by 2 consumers", 2, 1, True, None),
         ("one stream shared by 4 consumers", 4, 1, True, None),
     ):
