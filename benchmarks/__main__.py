@@ -6,11 +6,30 @@ import sys
 from pathlib import Path
 
 from benchmarks import report
+from benchmarks.compare import changes
 
 HERE = Path(__file__).parent
 
 
-def main() -> int:
+def compare(paths: list[Path], names: list[str], tolerance: float) -> int:
+    if not 0 <= tolerance < 1:
+        raise ValueError(f"--tolerance should be at least 0 and below 1, found {tolerance}")
+    (old_machine, old), (new_machine, new) = map(report.read, paths)
+    if names:
+        if absent := [name for name in names if not old.get(name)]:
+            raise ValueError(f"{paths[0]} has no figures of {', '.join(absent)}")
+        old, new = ({name: results.get(name, ()) for name in names} for results in (old, new))
+    if old_machine != new_machine:
+        print(f"Only ratios carry over from {old_machine} to {new_machine}.")
+    found = sorted(changes(old, new, tolerance), key=lambda change: change.worse)
+    for change in found:
+        print(f"{'WORSE' if change.worse else 'ok   '} {change.text}")
+    worse, total = sum(change.worse for change in found), sum(map(len, old.values()))
+    print(f"{worse or 'No'} regression{'s' * (worse > 1)} in {total} figures.")
+    return 1 if worse else 0
+
+
+def main(arguments: list[str] | None = None) -> int:
     packages = sorted(folder.name for folder in (HERE.parent / "packages").iterdir())
     known = [name for name in packages if (HERE / f"{name}.py").exists()]
     parser = argparse.ArgumentParser(prog="nox -s bench --", description=__doc__)
@@ -22,21 +41,18 @@ def main() -> int:
         nargs=2,
         type=Path,
         metavar=("OLD", "NEW"),
-        help="run nothing; exit 1 if a figure of the second results.json is worse",
+        help="run nothing; exit 1 if a figure of the second results.json is worse or gone",
     )
     parser.add_argument("--tolerance", type=float, default=0.2, help="for --compare (0.2 is 20%%)")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if unknown := sorted(set(options.names) - set(known)):
         parser.error(f"no benchmarks for {unknown}; choose from {known}")
 
     if options.compare:
         try:
-            old, new = (report.read(path) for path in options.compare)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            parser.error(f"--compare needs two results.json files of this command: {error!r}")
-        worse = list(report.regressions(old, new, options.tolerance))
-        print("\n".join(worse) or "No regression.")
-        return 1 if worse else 0
+            return compare(options.compare, options.names, options.tolerance)
+        except ValueError as error:
+            parser.error(str(error))
 
     results = {}
     for name in options.names or known:

@@ -1,10 +1,16 @@
 """Time contenders in turns, and hold what was measured."""
 
 import gc
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +28,29 @@ class Figure:
     peer: str | None = None
     target: float | None = None
     higher_is_better: bool = False
+
+    def __post_init__(self) -> None:
+        if problem := self._problem():
+            raise ValueError(f"{self.work!r}: {problem}")
+
+    def _problem(self) -> str | None:
+        """NaN compares as neither better nor worse, so it must never get as far as a verdict."""
+        if not (isinstance(self.work, str) and isinstance(self.unit, str)):
+            return "the work and its unit should be text"
+        if not isinstance(self.higher_is_better, bool):
+            return "higher_is_better should be true or false"
+        if not isinstance(self.samples, Mapping) or not self.samples:
+            return "there are no samples"
+        for name, values in self.samples.items():
+            if not (isinstance(values, Sequence) and values and all(map(_is_finite, values))):
+                return f"the samples of {name!r} should be one or more finite numbers"
+        if self.peer is not None:
+            if self.peer not in list(self.samples)[1:]:
+                return f"the peer {self.peer!r} should be one of the contenders after ours"
+            theirs = self.samples[self.peer]
+            if len(self.ours) != len(theirs) or min(*self.ours, *theirs) <= 0:
+                return "a ratio needs a sample above zero from both sides in each round"
+        return None
 
     @property
     def ours(self) -> Sequence[float]:

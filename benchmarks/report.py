@@ -1,4 +1,4 @@
-"""Show, store and compare figures."""
+"""Show and store figures."""
 
 import dataclasses
 import json
@@ -6,9 +6,10 @@ import os
 import platform
 import re
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -29,18 +30,18 @@ def machine() -> str:
     )
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def _row(figure: Figure) -> tuple[str, ...]:
-    ours, *others = (f"{_number(median(s))} {figure.unit}" for s in figure.samples.values())
+    ours, *others = (f"{number(median(s))} {figure.unit}" for s in figure.samples.values())
     beside = "; ".join(f"{n} {v}" for n, v in zip(list(figure.samples)[1:], others, strict=True))
     ratio = target = ""
     if ratios := figure.ratios:
-        ratio = f"{_number(median(ratios))}x ({_number(min(ratios))} to {_number(max(ratios))})"
+        ratio = f"{number(median(ratios))}x ({number(min(ratios))} to {number(max(ratios))})"
     if figure.target is not None:
-        wanted = _number(figure.target)
+        wanted = number(figure.target)
         bound = "at least" if figure.higher_is_better else "at most"
         target = f"{wanted}x {figure.peer}" if figure.peer else f"{bound} {wanted} {figure.unit}"
         target += ": met" if figure.met else ": MISSED"
@@ -80,18 +81,51 @@ def plot(figures: Sequence[Figure], path: Path) -> bool:
     return True
 
 
+def _replace(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
 def write(results: Results, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    figures = {name: [dataclasses.asdict(f) for f in found] for name, found in results.items()}
+    # "ours" names the first contender, since tools that save JSON again may sort its keys.
+    figures = {
+        name: [{**dataclasses.asdict(f), "ours": next(iter(f.samples))} for f in found]
+        for name, found in results.items()
+    }
     text = json.dumps({"machine": machine(), "figures": figures}, indent=1)
-    (folder / "results.json").write_text(text)
+    _replace(folder / "results.json", text)
     for name, found in results.items():
         plot(found, folder / f"{name}.png")
 
 
-def read(path: Path) -> Results:
-    figures = json.loads(path.read_text(encoding="utf-8-sig"))["figures"]
-    return {name: [Figure(**fields) for fields in found] for name, found in figures.items()}
+def _once_each(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    if twice := [key for key in keys if keys.count(key) > 1]:
+        raise ValueError(f"{twice[0]!r} appears twice")
+    return dict(pairs)
+
+
+def _figure(*, samples: dict[str, Any], ours: str | None = None, **fields: Any) -> Figure:
+    return Figure(samples={ours: samples[ours], **samples} if ours else samples, **fields)
+
+
+def read(path: Path) -> tuple[str, Results]:
+    """The machine and the figures. Raises a ValueError that names the file and its fault."""
+    try:
+        top = json.loads(path.read_bytes(), object_pairs_hook=_once_each)
+        results = {name: [_figure(**f) for f in found] for name, found in top["figures"].items()}
+        for found in results.values():
+            _once_each([(figure.work, figure) for figure in found])
+        if not any(results.values()):
+            raise ValueError("it holds no figures")
+        return str(top["machine"]), results
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+        fault = f"it lacks the key {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{path} is not a results.json of this command: {fault}") from None
 
 
 def update_docs(name: str, figures: Sequence[Figure], method: str, docs: Path) -> None:
@@ -103,24 +137,8 @@ def update_docs(name: str, figures: Sequence[Figure], method: str, docs: Path) -
         body += f"\n![The ratios of {name}](images/bench-{name}.png)\n"
     page = docs / "benchmarks.md"
     start, end = f"<!-- figures: {name} -->\n", "<!-- end -->"
-    text, found = re.subn(f"(?s){start}.*?{end}", lambda _: start + body + end, page.read_text())
+    text = page.read_text(encoding="utf-8")
+    text, found = re.subn(f"(?s){start}.*?{end}", lambda _: start + body + end, text)
     if not found:
         raise SystemExit(f"{page} lacks the lines {start.strip()} and {end}")
-    page.write_text(text)
-
-
-def regressions(old: Results, new: Results, tolerance: float) -> Iterator[str]:
-    """Compare ratios where there is a peer, since those carry over between machines."""
-    for name in new:
-        now = {figure.work: figure for figure in new[name]}
-        for before in old.get(name, ()):
-            after = now.get(before.work)
-            if after is None:
-                yield f"{name}: {before.work}: no longer measured"
-                continue
-            by_ratio = before.peer is not None and before.peer == after.peer
-            was, is_ = (median(f.ratios if by_ratio else f.ours) for f in (before, after))
-            loss = was - is_ if by_ratio or before.higher_is_better else is_ - was
-            if loss > tolerance * abs(was):
-                unit = "x" if by_ratio else f" {before.unit}"
-                yield f"{name}: {before.work}: {_number(was)}{unit} became {_number(is_)}{unit}"
+    _replace(page, text)
