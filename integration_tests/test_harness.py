@@ -1,10 +1,13 @@
+import json
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 import torch.distributed as dist
@@ -22,6 +25,7 @@ from integration_tests.harness import (
     wait_until,
 )
 from integration_tests.harness._devices import lease
+from integration_tests.harness._job import _only
 
 SLEEP = [sys.executable, "-c", "import time; time.sleep(600)"]
 
@@ -159,6 +163,63 @@ def test_gpu_leases_are_disjoint_and_whole(tmp_path):
             assert sorted(first + second) == [0, 1, 2]
 
 
-def test_a_runner_with_too_few_cards_cannot_pass(capsys):
-    assert gpus.main(torch.cuda.device_count() + 1, []) == 1
+def test_small_leases_cannot_starve_a_large_one(tmp_path):
+    def is_taken(name):
+        try:
+            with filelock.FileLock(tmp_path / name, blocking=False):
+                return False
+        except filelock.Timeout:
+            return True
+
+    def take_both():
+        with lease(2, 2, tmp_path, timeout=60) as both:
+            got.extend(both)
+
+    got, large = [], threading.Thread(target=take_both)
+    with lease(1, 2, tmp_path):
+        large.start()
+        wait_until(lambda: is_taken("gpu1.lock"), "the free card to be kept")
+        with pytest.raises(TimeoutError), lease(1, 2, tmp_path, timeout=0):
+            pass
+    large.join()
+    assert got == [0, 1]
+
+
+def test_ranks_see_only_their_leased_cards(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert _only([2, 3]) == ("2,3", [torch.device("cuda:0"), torch.device("cuda:1")])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a, GPU-b")
+    assert _only([1, 1]) == ("GPU-b", [torch.device("cuda:0")] * 2)
+
+
+def test_a_runner_with_too_few_cards_cannot_pass(capsys, tmp_path):
+    (stale := tmp_path / "tests.json").touch()
+    assert gpus.main(torch.cuda.device_count() + 1, [], stale) == 1
     assert "GPUs are asked for" in capsys.readouterr().out
+    assert not stale.exists()
+
+
+def test_the_gpu_run_names_its_card_and_excuses_only_cases_that_need_more(tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = gpu")
+    (tmp_path / "test_cases.py").write_text(
+        "import pytest\n"
+        "pytestmark = pytest.mark.gpu\n"
+        "def test_small(): pass\n"
+        "def test_large(): pytest.skip('needs 2 GPUs, found 1')\n"
+        "def test_hidden(): pytest.skip('needs 1 GPUs, found 0')\n"
+    )
+    script = """if True:
+        import sys, types
+        cuda = types.SimpleNamespace(device_count=lambda: 1, get_device_name=lambda _: "Card")
+        sys.modules["torch"] = types.SimpleNamespace(cuda=cuda, __version__="2")
+        __import__("runpy").run_path(sys.argv.pop(1), run_name="__main__")
+    """
+    command = [sys.executable, "-c", script, gpus.__file__, 1, "-pxdist.plugin"]
+    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    assert run_command(command, cwd=tmp_path, env=env, check=False).returncode == 1
+    found = json.loads((tmp_path / "build/gpu/tests.json").read_text())
+    assert found["cards"] == ["Card"]
+    assert [list(found[kind]) for kind in ("passed", "not_run", "failed")] == [
+        [f"test_cases.py::test_{name}"] for name in ("small", "large", "hidden")
+    ]
+    run_command([*command, "-n0", "-k", "not hidden"], cwd=tmp_path, env=env)

@@ -13,7 +13,7 @@ for tests that kill or stop ranks. `run_command` and `torchrun` run programs.
 """
 
 from integration_tests.harness._command import Command, run_command, start_command, torchrun
-from integration_tests.harness._devices import Ranks
+from integration_tests.harness._devices import Ranks, lease_gpus
 from integration_tests.harness._job import (
     Job,
     Outcome,
@@ -34,6 +34,7 @@ __all__ = [
     "RankTimeoutError",
     "Ranks",
     "is_running",
+    "lease_gpus",
     "run_command",
     "run_ranks",
     "start_command",

@@ -18,29 +18,43 @@ from integration_tests.harness._processes import wait_until
 
 @contextlib.contextmanager
 def lease(count: int, total: int, directory: Path, timeout: float = 240) -> Iterator[list[int]]:
-    """Hold `count` of `total` devices. Taking all or none keeps two tests from deadlocking."""
+    """Hold `count` of `total` devices.
+
+    One test at a time collects devices as they come free, so that two cannot deadlock, and small
+    tests cannot starve a large one.
+    """
     locks = [filelock.FileLock(directory / f"gpu{index}.lock") for index in range(total)]
-    held: list[int] = []
+    turn = filelock.FileLock(directory / "turn.lock")
 
-    def release() -> None:
-        while held:
-            locks[held.pop()].release()
-
-    def take() -> bool:
-        for index, lock in enumerate(locks):
+    def holds(lock: filelock.BaseFileLock) -> bool:
+        if not lock.is_locked:
             with contextlib.suppress(filelock.Timeout):
                 lock.acquire(blocking=False)
-                held.append(index)
-            if len(held) == count:
-                return True
-        release()
-        return False
+        return lock.is_locked
 
-    wait_until(take, f"{count} free GPUs", timeout)
+    def held() -> list[int]:
+        return [index for index, lock in enumerate(locks) if lock.is_locked]
+
+    def collect() -> bool:
+        return holds(turn) and any(holds(lock) and len(held()) == count for lock in locks)
+
     try:
-        yield list(held)
+        wait_until(collect, f"{count} free GPUs", timeout)
+        turn.release()
+        yield held()
     finally:
-        release()
+        for lock in (*locks, turn):
+            lock.release()
+
+
+def lease_gpus(count: int) -> contextlib.AbstractContextManager[list[int]]:
+    """Cards for the `gpus` of `start_ranks`. Skips the test if the machine has too few."""
+    total = torch.cuda.device_count()
+    if total < count:
+        pytest.skip(f"needs {count} GPUs, found {total}")
+    directory = Path(tempfile.gettempdir(), f"torchkeel-gpus-{os.getuid()}")
+    directory.mkdir(mode=0o700, exist_ok=True)
+    return lease(count, total, directory)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,11 +78,4 @@ class Ranks:
             return job.results()
 
     def _gpus(self, count: int) -> contextlib.AbstractContextManager[list[int]]:
-        if self.device_type == "cpu":
-            return contextlib.nullcontext([])
-        total = torch.cuda.device_count()
-        if total < count:
-            pytest.skip(f"needs {count} GPUs, found {total}")
-        directory = Path(tempfile.gettempdir(), f"torchkeel-gpus-{os.getuid()}")
-        directory.mkdir(mode=0o700, exist_ok=True)
-        return lease(count, total, directory)
+        return contextlib.nullcontext([]) if self.device_type == "cpu" else lease_gpus(count)

@@ -123,6 +123,14 @@ class Job:
         )
 
 
+def _only(gpus: Sequence[int]) -> tuple[str, list[torch.device]]:
+    """The value of CUDA_VISIBLE_DEVICES that hides other cards, and the devices under it."""
+    cards = list(dict.fromkeys(gpus))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [visible.split(",")[card].strip() if visible else str(card) for card in cards]
+    return ",".join(names), [torch.device("cuda", cards.index(gpu)) for gpu in gpus]
+
+
 @contextlib.contextmanager
 def start_ranks(
     body: Callable[..., Any],
@@ -138,11 +146,14 @@ def start_ranks(
 
     Ranks get the caller's environment and warning filters, `env`, RANK, LOCAL_RANK and WORLD_SIZE,
     and a default process group unless `process_group` is false. The body may be a closure.
+    `gpus` gives each rank's card. The ranks see those cards alone, numbered from 0.
     """
     context = multiprocessing.get_context(start_method or ("spawn" if gpus else "forkserver"))
     mark = _processes.new_mark()
     shared = {**_processes.environment(mark), "WORLD_SIZE": str(world_size), **(env or {})}
-    devices = [torch.device("cuda", gpu) for gpu in gpus] or [torch.device("cpu")] * world_size
+    devices = [torch.device("cpu")] * world_size
+    if gpus:
+        shared["CUDA_VISIBLE_DEVICES"], devices = _only(gpus)
     processes = []
     with tempfile.TemporaryDirectory(prefix="ranks-") as name:
         ranks = [Rank(index, world_size, devices[index], Path(name)) for index in range(world_size)]

@@ -26,6 +26,7 @@ def environment(mark: str) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": _LOOPBACK,
         "NCCL_SOCKET_IFNAME": _LOOPBACK,
         "TP_SOCKET_IFNAME": _LOOPBACK,
+        "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",
         "OMP_NUM_THREADS": "1",
         mark: "1",
     }

@@ -77,18 +77,22 @@ def main(rank: Rank, env: dict[str, str], process_group: bool) -> None:
     torch.set_num_threads(1)
     # Loader workers would otherwise start a forkserver of their own, which takes seconds.
     multiprocessing.set_start_method("fork", force=True)
+    on_gpu = rank.device.type == "cuda"
     try:
         body, args, filters = pickle.loads((rank.directory / "body").read_bytes())
         warnings.resetwarnings()
         warnings.filters.extend(filters)
-        if rank.device.type == "cuda":
+        if on_gpu:
             torch.cuda.set_device(rank.device)
+            # torch says so, and mends it, if a backward pass on card 0 begins with a product.
+            warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current")
         if process_group:
             dist.init_process_group(
-                "nccl" if rank.device.type == "cuda" else "gloo",
+                "nccl" if on_gpu else "gloo",
                 init_method=rank.init_method("process-group"),
                 rank=rank.index,
                 world_size=rank.world_size,
+                device_id=rank.device if on_gpu else None,  # Without it, `barrier` warns.
             )
             # gloo fails a rank that is still connecting when a quicker one has left.
             _wait_for_all_connected(rank)
@@ -98,6 +102,12 @@ def main(rank: Rank, env: dict[str, str], process_group: bool) -> None:
         sys.stdout.flush()
         os._exit(1)  # The failed body may have left threads that would be waited for.
     if process_group and dist.is_initialized():
+        if on_gpu:
+            # NCCL's teardown waits for the peers, which a test may have left in a collective.
+            sys.stdout.flush()
+            limit = threading.Timer(15, os._exit, [0])
+            limit.daemon = True
+            limit.start()
         dist.destroy_process_group()
 
 
