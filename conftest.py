@@ -9,18 +9,27 @@ settings.load_profile("seeded")
 
 # A `matrix` test runs once for each value of the axes that it takes: those of `--world-size N` and
 # so on, or else these. No start method means the quickest: forkserver for ranks, fork for loaders.
-AXES = {"world_size": (int, 2), "rpc_backend": (str, "socket"), "start_method": (str, None)}
+AXES = {
+    "world_size": (2, [1, 2, 3, 4, 6, 12]),  # These divide the global batch.
+    "rpc_backend": ("socket", ["socket", "process_group"]),  # inproc does not leave its process.
+    "start_method": (None, ["fork", "forkserver", "spawn"]),
+}
 
 
 def pytest_addoption(parser):
-    for axis, (kind, _) in AXES.items():
-        option = f"--{axis.replace('_', '-')}"
-        parser.addoption(option, type=kind, action="append", help="an axis of the matrix")
+    for axis, (_, choices) in AXES.items():
+        parser.addoption(
+            f"--{axis.replace('_', '-')}",
+            type=type(choices[0]),
+            choices=choices,
+            action="append",
+            help="an axis of the matrix",
+        )
 
 
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("matrix"):
-        for axis, (_, default) in AXES.items():
+        for axis, (default, _) in AXES.items():
             if axis in metafunc.fixturenames:
                 metafunc.parametrize(axis, metafunc.config.getoption(axis) or [default])
 

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from integration_tests.chaos_job import GLOBAL_BATCH, build, make_optimizer, train_step
+from integration_tests.harness import run_ranks
 from packages.state.tests.jobs import advance
 from torchkeel import contract, debuginfo, rpc, state
 
@@ -74,6 +75,15 @@ def body(rank, wrapper, backend, start_method, model, samples, states):
     return seen, {name: weight.cpu() for name, weight in weights.items()}
 
 
+def train_alone(_, model, samples):
+    """Not in pytest's process: on a machine with GPUs, its later forks could not use autograd."""
+    optimizer = make_optimizer(model)
+    alone = DataLoader(samples, GLOBAL_BATCH, sampler=DistributedSampler(samples, 1, 0))
+    for _, rows in list(alone)[SAVED_AT:]:
+        train_step(model, optimizer, rows)
+    return dict(model.state_dict())
+
+
 @pytest.mark.matrix
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_a_resized_job_reaches_the_weights_of_one_process(
@@ -89,9 +99,6 @@ def test_a_resized_job_reaches_the_weights_of_one_process(
 
     seen = [index for batches in head for indices, *_ in batches for index in indices.tolist()]
     assert sorted(sum((tail for tail, _ in results), seen)) == list(range(len(samples)))
-    optimizer = make_optimizer(model)
-    alone = DataLoader(samples, GLOBAL_BATCH, sampler=DistributedSampler(samples, 1, 0))
-    for _, rows in list(alone)[SAVED_AT:]:
-        train_step(model, optimizer, rows)
+    [expected] = run_ranks(train_alone, 1, model, samples, process_group=False)
     for _, weights in results:
-        torch.testing.assert_close(weights, dict(model.state_dict()), atol=1e-4, rtol=1e-3)
+        torch.testing.assert_close(weights, expected, atol=1e-4, rtol=1e-3)

@@ -3,11 +3,6 @@ import socket
 import pytest
 
 
-@pytest.fixture(autouse=True)
-def _a_key_that_is_not_in_the_home_folder(monkeypatch):
-    monkeypatch.setenv("TORCHKEEL_RPC_KEY", "a key for tests, long enough to need no stretching")
-
-
 @pytest.fixture
 def tcp_url():
     """A port that stays ours: it is bound but not listening, so only rank 0 can bind it too."""
