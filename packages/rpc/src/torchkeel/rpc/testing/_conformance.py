@@ -16,7 +16,7 @@ from typing import Any, Literal
 import cloudpickle
 
 from torchkeel.rpc import _options, _registry
-from torchkeel.rpc._errors import RpcError
+from torchkeel.rpc._errors import InitError, RpcError
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ def check_backend(
         progress: Called with each result as it comes.
 
     Raises:
-        InitError: The backend is unknown, or fails to load.
+        InitError: The backend is unknown, fails to load, or refuses these options.
     """
     name = _registry.canonical(name)
     order = (name, _registry.load(name), dict(backend_options or {}))
@@ -56,7 +56,7 @@ def check_backend(
     packed = cloudpickle.dumps((*order, seconds))  # type: ignore[no-untyped-call]
     reading, writing = os.pipe()
     argv = [sys.executable, "-m", f"{__package__}._runner", str(writing)]
-    results = []
+    results, refusal = [], ""
     with (
         os.fdopen(reading) as lines,
         subprocess.Popen(
@@ -69,7 +69,11 @@ def check_backend(
             with contextlib.suppress(BrokenPipeError), runner.stdin:
                 runner.stdin.write(pickle.dumps(sys.path) + packed)
             for line in lines:
-                results.append(CheckResult(*json.loads(line)))
+                claim, outcome, detail, seconds = json.loads(line)
+                if outcome == "refused":
+                    refusal = detail
+                    continue
+                results.append(CheckResult(claim, outcome, detail, seconds))
                 if progress is not None:
                     progress(results[-1])
             if code := runner.wait(60):
@@ -77,4 +81,6 @@ def check_backend(
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(runner.pid, signal.SIGKILL)
+    if refusal:
+        raise InitError(refusal)
     return results

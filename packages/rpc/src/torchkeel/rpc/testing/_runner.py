@@ -26,13 +26,20 @@ import torch
 
 from torchkeel.rpc import _api, _registry
 from torchkeel.rpc._core import current
+from torchkeel.rpc._errors import InitError
 from torchkeel.rpc.testing._checks import CHECKS, WORLD, Seat
 
 _FLAGS = ("survives_lost_peer", "adds_peers", "in_process")
 
 
 def _probe(seat: Seat) -> None:
-    seat.init(world_size=1)
+    try:
+        seat.init(world_size=1)
+    except InitError as error:
+        # With a cause, it is a crash inside the backend, and so a finding.
+        if seat.backend_options and error.__cause__ is None:
+            (seat.folder.parent / "refusal").write_text(str(error), errors="replace")
+        raise
     flags = {flag: bool(getattr(current.agent().backend, flag)) for flag in _FLAGS}
     _api.shutdown()
     (seat.folder.parent / "flags").write_text(json.dumps(flags))
@@ -49,13 +56,14 @@ def _sit(body: Callable[[Seat], None], seat: Seat) -> None:
 
 
 def _fork(body: Callable[[Seat], None], seats: list[Seat]) -> int:
+    parent = os.getpid()
     if pid := os.fork():
         return pid
     try:
         threads = [threading.Thread(target=_sit, args=(body, seat)) for seat in seats]
         for thread in threads:
             thread.start()
-        while os.getppid() != 1:  # Stay, so that no rank's exit disturbs another's count.
+        while os.getppid() == parent:  # Stay, so that no rank's exit disturbs another's count.
             time.sleep(1)
     finally:
         os._exit(0)
@@ -111,6 +119,9 @@ def main() -> None:
             start = time.monotonic()
             seats = [seat(rank, in_process=in_process) for rank in range(ranks)]
             fault = _run(body, seats, awaited, timeout)
+            if (refusal := Path(root, "refusal")).exists():
+                report(claim, "refused", refusal.read_text())
+                sys.exit()
             report(claim, "failed" if fault else "passed", fault, time.monotonic() - start)
             return not fault
 
