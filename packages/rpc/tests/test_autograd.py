@@ -12,7 +12,7 @@ from torch import nn
 from packages.rpc.tests.helper import echo, eventually
 from torchkeel import rpc
 from torchkeel.rpc import autograd, testing
-from torchkeel.rpc._core import current
+from torchkeel.rpc._core import agent, current
 
 WORKERS = [f"worker{rank}" for rank in range(3)]
 optimizers = importlib.import_module("torch.optim.optimizer")
@@ -235,6 +235,24 @@ def test_the_next_call_to_a_worker_finds_the_context_freed(cluster):
             rpc.rpc_sync(1, autograd.get_gradients, (context_id,))
 
 
+@pytest.mark.parametrize("args", [(), (threading.Lock(),)], ids=["raises", "is not sent"])
+def test_a_context_is_freed_though_the_next_call_fails(cluster, args):
+    with autograd.context():
+        rpc.rpc_sync(1, rpc.rpc_sync, (2, torch.neg, (torch.ones(1, requires_grad=True),)))
+    with pytest.raises((ZeroDivisionError, TypeError)):
+        rpc.rpc_sync(1, fail, args)
+    no_context_is_left(cluster)
+
+
+@pytest.mark.filterwarnings("ignore:Error detected in")
+def test_anomaly_mode_finds_a_nan_in_a_remote_backward(cluster):
+    x = torch.tensor([-1.0], requires_grad=True)
+    with torch.autograd.set_detect_anomaly(True), autograd.context() as context_id:
+        y = rpc.rpc_sync(1, torch.sqrt, (x,))
+        with pytest.raises(RuntimeError, match=r"(?s)Sqrt.*nan.*worker1"):
+            autograd.backward(context_id, [y.sum()])
+
+
 @pytest.mark.parametrize(
     ("make", "complaint"),
     [
@@ -331,6 +349,32 @@ def test_an_optimizers_hooks_run(cluster, when, on_all):
     assert seen == [1 if when == "pre" else 0]
 
 
+def test_a_scheduler_sees_the_steps(cluster, recwarn):
+    schedulers, weight = [], nn.Parameter(torch.ones(1))
+
+    def make(parameters):
+        made = torch.optim.SGD(parameters, lr=1)
+        schedulers.append(torch.optim.lr_scheduler.ExponentialLR(made, 0.5))
+        return made
+
+    optimizer = rpc.DistributedOptimizer(make, [rpc.RRef(weight)])
+    for _ in range(2):
+        with autograd.context() as context_id:
+            autograd.backward(context_id, [weight.sum()])
+            optimizer.step(context_id)
+        schedulers[0].step()
+    assert weight.item() == -0.5
+    assert not [warning for warning in recwarn if "scheduler" in str(warning.message)]
+
+
+def test_an_optimizer_of_another_worker_is_refused(cluster):
+    far = rpc.RemoteModule("worker1", nn.Linear, (1, 1))
+    optimizer = rpc.DistributedOptimizer(torch.optim.SGD, far.remote_parameters(), lr=1)
+    refused = pytest.raises(rpc.RpcError, match="pass it in a call")
+    with cluster.on("worker2"), autograd.context() as context_id, refused:
+        optimizer.step(context_id)
+
+
 def test_lbfgs_that_would_need_a_closure_is_refused(cluster):
     with pytest.raises(ValueError, match="max_iter=1"):
         rpc.DistributedOptimizer(torch.optim.LBFGS, [rpc.RRef(nn.Parameter(torch.ones(1)))])
@@ -356,9 +400,12 @@ def test_concurrent_trainers_lose_no_update_and_fail_no_backward(cluster):
     assert weight.to_here().item() == pytest.approx(start - 150)
 
 
-def test_a_lone_trainers_backward_through_stepped_weights_raises_as_it_would_locally(cluster):
+def test_a_lone_trainers_backward_through_stepped_weights_raises(cluster, monkeypatch):
     far = rpc.RemoteModule("rank:2", nn.Linear, (1, 1))
     optimizer = rpc.DistributedOptimizer(torch.optim.SGD, far.remote_parameters(), lr=1)
+    monkeypatch.setattr(agent, "_NOTE_DELAY", 60)
+    with autograd.context():  # Its release stays with the relay, and is no other trainer.
+        rpc.rpc_sync(1, far, (torch.ones(1, 1),))
     with autograd.context() as context_id:
         first, stale = (far(torch.ones(1, 1, requires_grad=True)).sum() for _ in range(2))
         autograd.backward(context_id, [first])

@@ -22,7 +22,7 @@ from torchkeel.rpc._errors import RpcError
 if TYPE_CHECKING:
     from torchkeel.rpc._core.agent import Agent
 
-VERSION = 2
+VERSION = 3
 """Workers compare it when they start."""
 
 HEADER = struct.Struct("<BQQI")

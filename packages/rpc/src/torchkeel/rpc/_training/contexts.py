@@ -48,6 +48,9 @@ class Context:
         """For each caller, the calls that arrived, less those that its releases announced."""
         self._time = 0
 
+    def precedes(self, other: Context) -> bool:
+        return self.creator == other.creator and self.id < other.id
+
     def tick(self) -> int:
         with self.lock:
             self._time += 1
@@ -91,9 +94,9 @@ class Contexts:
     def open(self) -> Context:
         # Unique among the living by the rank, and among a rank's lives by the random start.
         me = self._agent.me
-        context_id = (me.peer.rank << 48) + (me.key + next(self._serials)) % (1 << 48)
-        with self._lock:
-            return self._add(context_id, me.key)
+        with self._lock:  # So that the ids enter the table in order.
+            serial = (me.key + next(self._serials)) % (1 << 48)
+            return self._add((me.peer.rank << 48) + serial, me.key)
 
     def _add(self, context_id: int, creator: int) -> Context:
         if not self._watches_ddp:
@@ -120,11 +123,24 @@ class Contexts:
         context.close()
         self._forget_if_settled(context)
 
-    def mark_changed(self, context: Context, tensors: list[Tensor]) -> None:
-        """Make a backward that saved these tensors raise, unless it could be another trainer's."""
+    def is_oldest(self, context: Context) -> bool:
+        """Whether this worker opened it, and has left all that it opened before."""
         with self._lock:
-            if all(other is context or other.closed for other in self.table.values()):
-                torch.autograd.graph.increment_version(tensors)
+            for other in self.table.values():
+                if not other.closed and other.precedes(context):
+                    return False
+        return context.creator == self._agent.me.key
+
+    def mark_changed(self, context: Context, tensors: list[Tensor], oldest: bool) -> None:
+        """Make a backward that saved these tensors raise, unless it could be another trainer's.
+
+        If it is its creator's `oldest`, the earlier ones only await a release that is under way.
+        """
+        with self._lock:
+            for other in self.table.values():
+                if not (other is context or other.closed or (oldest and other.precedes(context))):
+                    return
+            torch.autograd.graph.increment_version(tensors)
 
     def leaving(self, to: Contact) -> Linker | None:
         context = active.get()

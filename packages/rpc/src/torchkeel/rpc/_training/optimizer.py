@@ -45,7 +45,7 @@ class _Local:
                 )
             self._closure = (lambda: torch.zeros(()),)
 
-    def step(self, context_id: int) -> None:
+    def step(self, context_id: int, oldest: bool) -> None:
         table = contexts()
         context = table.get(context_id)
         with _stepping:
@@ -59,7 +59,7 @@ class _Local:
                     changed.append(parameter)
             try:
                 _upstream.step(self._optimizer, self._closure)
-                table.mark_changed(context, changed)
+                table.mark_changed(context, changed, oldest)
             finally:
                 for (parameter, twin), address in zip(self._pairs, addresses, strict=True):
                     twin.grad = None
@@ -76,8 +76,8 @@ def _create(kind: Any, references: list[RRef[Tensor]], args: Any, kwargs: Any) -
     return RRef(_Local(kind, [reference.local_value() for reference in references], args, kwargs))
 
 
-def _step(optimizer: RRef[_Local], context_id: int) -> None:
-    optimizer.local_value().step(context_id)
+def _step(optimizer: RRef[_Local], context_id: int, oldest: bool) -> None:
+    optimizer.local_value().step(context_id, oldest)
 
 
 class DistributedOptimizer:
@@ -109,10 +109,13 @@ class DistributedOptimizer:
 
     def step(self, context_id: int) -> None:
         """Update every parameter that has a gradient in this context. `.grad` is left alone."""
+        table = contexts()
+        context = table.get(context_id)
+        oldest = table.is_oldest(context)
         # Inside the context, so that an owner which it has not reached yet knows it.
-        token = active.set(contexts().get(context_id))
+        token = active.set(context)
         try:
-            _on_all(_step, [(o._owner, (o, context_id)) for o in self.remote_optimizers])
+            _on_all(_step, [(o._owner, (o, context_id, oldest)) for o in self.remote_optimizers])
         finally:
             active.reset(token)
 
