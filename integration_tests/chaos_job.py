@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -42,7 +43,10 @@ def main(folder, kind, steps):
     rank, world = dist.get_rank(), dist.get_world_size()
     rpc.init_rpc(f"rank{rank}")
     model, samples = build(steps)
-    model = fully_shard(model) if kind == "fsdp" else DistributedDataParallel(model)
+    if kind == "fsdp":  # The default mesh would be on a GPU, where there is one.
+        fully_shard(model, mesh=init_device_mesh("cpu", (world,)))
+    else:
+        model = DistributedDataParallel(model)
     optimizer = make_optimizer(model)
     contract.audit(model, optimizer).raise_if_any()
     sampler = state.ElasticSampler(samples, num_replicas=world, rank=rank)

@@ -39,31 +39,56 @@ def progress(folder, rank):
     return 0, 0, ""
 
 
+def saves(folder, attempt="*"):
+    """The steps of the complete checkpoints."""
+    return {int(p.parent.name.split("-")[1]) for p in folder.glob(f"step-*-{attempt}/.metadata")}
+
+
+def shared_files(processes):
+    """What the processes have mapped or open in /dev/shm, but for Intel OpenMP's own marker."""
+    paths = set()
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess, AttributeError):  # macOS shows no maps.
+            paths |= {Path(each.path) for each in (*process.memory_maps(), *process.open_files())}
+    return {path for path in paths if path.match("/dev/shm/[!_]*")}
+
+
 def strike(job, folder, rank, step, phase, stop):
-    """Hit the rank once it is at that step and phase. Return all processes of the job."""
+    """Hit the rank at that step and phase, or later. Return the job's processes and segments."""
 
     def due():
-        assert job.process.poll() is None, job.stderr
         _, at, doing = progress(folder, rank)
-        return at >= step and doing == phase
+        return at >= step and doing == phase and (phase != "save" or at not in saves(folder))
 
-    wait_until(due, f"step {step}", 240)
+    def caught():
+        assert job.process.poll() is None, job.stderr
+        if not due():
+            return False
+        process = psutil.Process(progress(folder, rank)[0])
+        process.suspend()
+        if due():  # It may have moved on before the signal came.
+            return True
+        process.resume()
+        return False
+
+    wait_until(caught, f"step {step}", 240)
     pid = progress(folder, rank)[0]
-    os.kill(pid, signal.SIGSTOP)
     processes = psutil.Process(job.process.pid).children(recursive=True)
+    segments = shared_files(processes)
     if stop:
         # As a scheduler ends a job that hangs: SIGTERM to the launcher, then SIGKILL.
         job.process.terminate()
         others = [int(p.read_text().split()[0]) for p in folder.glob("progress-*")]
         wait_until(lambda: not any(is_running(p) for p in others if p != pid), "the other ranks")
     os.kill(pid, signal.SIGKILL)
-    return processes
+    return processes, segments
 
 
-def segments(processes):
-    """Shared memory named after a process of the job, but for Intel OpenMP's own marker."""
+def assert_nothing_is_left(processes, segments):
+    wait_until(lambda: not any(is_running(process.pid) for process in processes), "orphans")
     pids = {str(process.pid) for process in processes}
-    return [path for path in Path("/dev/shm").glob("[!_]*") if pids & set(path.name.split("_"))]
+    named = {path for path in Path("/dev/shm").glob("[!_]*") if pids & set(path.name.split("_"))}
+    assert [path for path in segments | named if path.exists()] == []
 
 
 @pytest.mark.parametrize(
@@ -80,18 +105,19 @@ def test_a_job_that_is_killed_and_resized_trains_as_if_it_were_not(tmp_path, kin
         world = rng.choice([size for size in (1, 2, 3, 4)[: resizes + 1] if size != world])
         for stale in tmp_path.glob("progress-*"):
             stale.unlink()
-        env = {"ATTEMPT": f"{attempt:02}", "TORCHKEEL_RPC_KEY": "k" * 32}
-        with start_command(
-            torchrun(world, chaos_job.__file__, tmp_path, kind, steps), env=env
-        ) as job:
+        name, before = f"{attempt:02}", saves(tmp_path)
+        command = torchrun(world, chaos_job.__file__, tmp_path, kind, steps)
+        with start_command(command, env={"ATTEMPT": name}) as job:
             if attempt == resizes:
                 job.wait(240)
-                break
-            step, phase = 25 * attempt + rng.randint(5, 25), ("save", "train")[attempt % 2]
-            processes = strike(job, tmp_path, rng.randrange(world), step, phase, attempt % 3 == 1)
-            assert job.wait(check=False).returncode
-            wait_until(lambda left=processes: not any(is_running(p.pid) for p in left), "orphans")
-            assert segments(processes) == []
+            else:
+                step, phase = 25 * attempt + rng.randint(5, 25), ("save", "train")[attempt % 2]
+                hit = strike(job, tmp_path, rng.randrange(world), step, phase, attempt % 3 == 1)
+                assert job.wait(check=False).returncode
+                assert_nothing_is_left(*hit)
+        # A job that began anew each time would also end with the right weights.
+        assert before or attempt == 0
+        assert not before & saves(tmp_path, name)
 
     expected = uninterrupted(steps)
     final = {
