@@ -20,7 +20,7 @@ def compare(paths: list[Path], names: list[str], tolerance: float) -> int:
             raise ValueError(f"{paths[0]} has no figures of {', '.join(absent)}")
         old, new = ({name: results.get(name, ()) for name in names} for results in (old, new))
     if old_machine != new_machine:
-        print(f"Only ratios carry over from {old_machine} to {new_machine}.")
+        print(f"Only ratios carry over from {old_machine!r} to {new_machine!r}.")
     found = sorted(changes(old, new, tolerance), key=lambda change: change.worse)
     for change in found:
         print(f"{'WORSE' if change.worse else 'ok   '} {change.text}")
@@ -70,4 +70,5 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(main())
