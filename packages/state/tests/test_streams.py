@@ -47,19 +47,22 @@ def check_chain(data, workers):
     worlds = st.integers(1, 6 if workers == [0] else 3)
     shape = draw(worlds), draw(st.sampled_from(workers)), draw(batches)
     if kind not in ("Noisy", "Forgetful") and draw(st.booleans()):
-        start = partial(stock, make, *shape)
+        start, stream = partial(stock, make, *shape), {}
     else:
         stream = {"streams": draw(st.none() | st.integers(1, 5)), "balance": draw(st.booleans())}
         start = partial(elastic, make, *shape, stream=stream)
     expected = Counter(all_rows(advance(start(), None)[0]))
-    loaders, seen = start(), Counter()
+    loaders, seen, own = start(), Counter(), bool(stream)
     for _ in range(draw(st.integers(1, 4))):
         head, states = advance(loaders, draw(st.integers(0, 12)))
         seen.update(all_rows(head))
         if all(state["_iterator_finished"] for state in states):
             break
         shape = draw(worlds), draw(st.sampled_from(workers)), draw(batches)
-        loaders = resumed(elastic(make, *shape, stream={"balance": draw(st.booleans())}), states)
+        if own and draw(st.booleans()):
+            states = reshard(states, world_size=draw(worlds), num_workers=draw(st.integers(0, 3)))
+        stream, own = stream | {"balance": draw(st.booleans())}, True
+        loaders = resumed(elastic(make, *shape, stream=stream), states)
     else:
         seen.update(all_rows(advance(loaders, None)[0]))
     assert seen == expected
@@ -130,6 +133,21 @@ def test_a_resume_evens_out_what_was_dealt_whole():
     # Left whole, the four streams would give 54, 24 and 24.
     assert [len(rows(batches)) for batches in tail] == [35, 32, 35]
     assert sorted(all_rows(head + tail)) == list(range(120))
+
+
+@pytest.mark.parametrize("balance", [True, False])
+def test_a_state_records_how_its_streams_were_dealt(balance):
+    def loaders(balance):
+        return elastic(Counting, 3, stream={"streams": 4, "balance": balance})
+
+    _, finished = advance(loaders(not balance), None)
+    next_epoch = loaders(balance)
+    for loader, state in zip(next_epoch, reshard(finished, world_size=3), strict=True):
+        loader.load_state_dict(state)
+    _, states = advance(next_epoch, 2)
+    tail, _ = advance(resumed(loaders(not balance), states), None)
+    counts = [len(rows(batches)) for batches in tail]
+    assert (max(counts) > 1.5 * min(counts)) == balance
 
 
 def test_a_rank_whose_stream_ended_gets_part_of_another():

@@ -136,12 +136,13 @@ class _Pass:
         info = get_worker_info()
         worker = (info.id, info.num_workers) if info else ()
         self._place = Origin(stream.rank, stream.world_size, *worker)
-        self._begin(Consumer(self._place, None, stream.seed, 0, None, (), stream.balance))
+        self._begin(Consumer(self._place, None, stream.seed, 0, None))
 
     def _begin(self, consumer: Consumer) -> None:
         if consumer.shares is None:
             shares = tuple(self._fresh_shares())
-            consumer = replace(consumer, shares=shares, cursors=(0,) * len(shares))
+            cursors, balance = (0,) * len(shares), self._stream.balance
+            consumer = replace(consumer, shares=shares, cursors=cursors, balance=balance)
         self._saved = replace(consumer, shares=()).to_dict()
         self._epoch, self._rows = consumer.epoch, consumer.rows
         self._readers = [Reader(share) for share in consumer.shares or ()]
