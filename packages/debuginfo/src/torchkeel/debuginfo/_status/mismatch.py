@@ -37,28 +37,20 @@ def odd_ones_out(members: Sequence[Process]) -> list[tuple[Process, str]] | None
     return None
 
 
-def in_a_pair(dead: Process, members: Sequence[Process]) -> list[tuple[Process, str]]:
-    """The doubt about a death in a group of two: what to add for each rank that may be the cause.
+def doubt_in_a_pair(dead: Process, members: Sequence[Process]) -> str | None:
+    """What else a death in a group of two may mean.
 
-    A survivor at a later `step` is where one that skipped a collective would be, so both are named.
-    One that is not has shown no sign of a fault.
+    The survivor is no suspect even at a later `step`: it also gets there if its peer is killed
+    after a step's last collective, as in the optimizer or a checkpoint.
     """
-    found: list[tuple[Process, str]] = []
     for other in members:
         group = _group_of_failure(other)
-        if group is None or group.ranks != {dead.rank, other.rank}:
-            continue
-        doubt = (
-            f"gloo may have aborted rank {dead.rank} because its collective did not match rank "
-            f"{other.rank}'s in {name_group(group)}, and then either may be at fault; "
-            f"if so, the output of rank {dead.rank} has gloo's EnforceNotMet"
-        )
-        own, later = dead.scopes.values.get("step"), other.scopes.values.get("step")
-        if type(own) is int and type(later) is int and own < later:
-            ahead = f"is at step {later} and rank {dead.rank} at step {own}, so it may have skipped"
-            return [(dead, doubt), (other, f"{ahead} a collective: {doubt}")]
-        found = found or [(dead, doubt)]
-    return found
+        if group is not None and group.ranks == {dead.rank, other.rank}:
+            return (
+                f"if its output has EnforceNotMet, gloo aborted it because its collective did not "
+                f"match rank {other.rank}'s in {name_group(group)}, and either may be at fault"
+            )
+    return None
 
 
 def _group_of_failure(process: Process) -> Group | None:

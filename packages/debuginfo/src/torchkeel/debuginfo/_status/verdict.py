@@ -10,7 +10,7 @@ from typing import Any
 from torchkeel.debuginfo import _layout
 from torchkeel.debuginfo._status import model
 from torchkeel.debuginfo._status.attempts import current_attempt
-from torchkeel.debuginfo._status.mismatch import in_a_pair, odd_ones_out
+from torchkeel.debuginfo._status.mismatch import doubt_in_a_pair, odd_ones_out
 from torchkeel.debuginfo._status.model import Problem, Process
 from torchkeel.debuginfo._status.sources import VIEW_FORMAT, Found
 from torchkeel.debuginfo._status.waiting import Waits, name_ranks
@@ -117,8 +117,10 @@ class _Job:
             who = _who(suspects) if suspects else "a rank that the records do not single out"
             return "failed", f"a collective of {who} did not match the others'", suspects
         killed = self._killed()
-        if len(killed) == 1 and (doubts := in_a_pair(killed[0].process, self._members)):
-            return _in_doubt(killed[0], doubts)
+        if len(killed) == 1 and (doubt := doubt_in_a_pair(killed[0].process, self._members)):
+            why = "on its own or because two ranks disagreed on a collective"
+            suspect = Suspect(killed[0].process, f"{killed[0].reason}; {doubt}")
+            return "failed", f"{_who(killed)} died first, {why}", [suspect]
         if suspects := killed or self._first_error():
             return "failed", f"{_who(suspects)} failed first", suspects
         broken = self._in("failed", "killed")
@@ -218,19 +220,6 @@ class _Job:
         if not suspects and len(terminated) == 1 and self._complete and missed:
             return [Suspect(terminated[0], "was sent SIGTERM or SIGINT, and no other rank was")]
         return suspects
-
-
-def _in_doubt(dead: Suspect, doubts: list[tuple[Process, str]]) -> Judgement:
-    suspects = [
-        Suspect(process, f"{dead.reason}; {doubt}" if process is dead.process else doubt)
-        for process, doubt in doubts
-    ]
-    summary = f"{_who([dead])} died first"
-    if len(suspects) > 1:
-        summary += f", or {_who(suspects)} disagreed on a collective; the records cannot tell"
-    else:
-        summary += ", on its own or because two ranks disagreed on a collective"
-    return "failed", summary, suspects
 
 
 def _as_last_known(process: Process) -> Process:
