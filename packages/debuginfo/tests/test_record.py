@@ -1,11 +1,13 @@
 import asyncio
 import errno
+import itertools
 import json
 import os
 import shutil
 import signal
 import stat
 import struct
+import sys
 import threading
 from pathlib import Path
 
@@ -14,7 +16,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packages.debuginfo.tests.helper import command, status
-from torchkeel.debuginfo import INFERENCE_CONTEXT, InferenceContext, Key, _layout, record, scope
+from torchkeel.debuginfo import (
+    INFERENCE_CONTEXT,
+    InferenceContext,
+    Key,
+    _layout,
+    annotate_profiler,
+    record,
+    scope,
+)
 
 TOKEN = Key("record.token", str, secret=True)
 
@@ -57,6 +67,16 @@ def test_every_entry_and_exit_shows_at_once(tmp_path):
         (file,) = (tmp_path / "new").iterdir()
         assert stat.S_IMODE(file.stat().st_mode) == 0o600
     assert status(tmp_path / "new")["verdict"] == "finished"
+
+
+def test_scopes_of_any_length_show_and_come_back_beside_another_observer(tmp_path):
+    with record(tmp_path), annotate_profiler():
+        for length in (0, *range(155, 175), 200):
+            with scope(a="x" * length):
+                with scope(b=1):
+                    assert only(tmp_path)["scopes"] == {"a": "x" * length, "b": 1}
+                assert only(tmp_path)["scopes"] == {"a": "x" * length}
+        assert only(tmp_path)["scopes"] == {}
 
 
 def test_an_inner_request_shows_none_of_an_outer_one(tmp_path):
@@ -130,6 +150,29 @@ def test_a_name_that_becomes_secret_is_wiped(tmp_path):
         Key("record.late", str, secret=True)
         assert b"hunter" not in contents(tmp_path)
         assert only(tmp_path)["scopes"] == {"record.late": "<secret>"}
+
+
+@pytest.mark.parametrize("value", ["hunter2", "hunter2" + "x" * 190], ids=["short", "long"])
+def test_a_name_that_becomes_secret_in_the_middle_of_a_write_is_not_written(tmp_path, value):
+    """Another thread may run after any call, so declare the key after each in turn."""
+
+    def declare_in_time(frame, event, argument):
+        if event == "c_return" and next(calls) == moment:
+            Key(name, str, secret=True)
+
+    with record(tmp_path):
+        for moment in itertools.count():
+            name, calls = f"record.racing{len(value)}.{moment}", itertools.count()
+            outer, inner = scope(**{name: value}), scope(step=1)
+            with outer:
+                sys.setprofile(declare_in_time)
+                with inner:
+                    pass
+                sys.setprofile(None)
+                if not Key(name, str).secret:
+                    break
+                assert b"hunter2" not in contents(tmp_path)
+    assert moment > 5
 
 
 def test_a_failed_process_shows_where_it_failed(tmp_path):

@@ -283,6 +283,61 @@ def test_an_exception_gets_one_note_with_the_innermost_values():
     assert caught.value.__notes__ == ["debuginfo: step=3 phase='a\\nb'"]
 
 
+def test_running_out_of_stack_in_scopes_is_noted_and_leaves_none_open():
+    def descend(depth):
+        with scope(depth=depth):
+            descend(depth + 1)
+
+    with pytest.raises(RecursionError) as caught, scope(step=3):
+        descend(0)
+    assert caught.value.__notes__[0].startswith("debuginfo: step=3 depth=")
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_decorated_function_that_runs_out_of_stack_leaves_no_scope_open(tmp_path, recorded):
+    @scope(request=["r1"])
+    def descend():
+        descend()
+
+    def start(padding):
+        return start(padding - 1) if padding else descend()
+
+    with debuginfo.record(tmp_path) if recorded else contextlib.nullcontext():
+        for padding in range(4):
+            with pytest.raises(RecursionError, match="debuginfo: request="):
+                start(padding)
+            assert (current(), frames.saved_mirror()) == ({}, None)
+
+
+def test_an_interrupted_entry_leaves_nothing_open(tmp_path):
+    class Interrupting:
+        def __repr__(self):
+            raise KeyboardInterrupt
+
+    with debuginfo.record(tmp_path):
+        with contextlib.suppress(KeyboardInterrupt), scope(request=Interrupting()):
+            pytest.fail("the record shows each value at entry")
+        assert (current(), frames.saved_mirror()) == ({}, None)
+
+
+def test_threads_that_share_a_scope_keep_their_own_values():
+    given = {"phase": "forward"}
+    shared, inside, seen = scope(**given), threading.Barrier(4, timeout=10), {}
+    given["phase"] = "changed"
+
+    def serve(request):
+        with scope(request=request), shared:
+            inside.wait()
+            seen[request] = dict(current())
+
+    threads = [threading.Thread(target=serve, args=(request,)) for request in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert seen == {request: {"request": request, "phase": "forward"} for request in range(4)}
+
+
 def test_awkward_values_and_exceptions_change_nothing():
     @dataclass(frozen=True)
     class FrozenError(Exception):

@@ -20,7 +20,7 @@ VERSION = 1
 HEADER = struct.Struct("<16sI44x")
 EXIT_CODE = HEADER.size - 1
 BLOCK = struct.Struct("<II")
-LANE_HEAD = struct.Struct("=d56s")
+LANE_HEAD = struct.Struct("<d56s")
 
 BEAT_SIZE = 12 * 1024
 BEATS = (HEADER.size, HEADER.size + BEAT_SIZE)

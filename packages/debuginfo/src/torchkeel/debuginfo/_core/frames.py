@@ -44,7 +44,7 @@ class Frame:
     __slots__ = (
         *("entry", "link", "parent", "depth", "since", "merged"),
         *("owner", "outer", "hidden", "thread", "runner", "valid"),
-        *("line", "block", "secrets"),
+        *("line", "checksum", "era"),
     )
 
     entry: "Entry"  # What this frame added.
@@ -61,9 +61,9 @@ class Frame:
     runner: int  # The id of the task, or else of the thread.
     valid: "Callable[[Frame], bool] | None"  # For a frame that an exception may leave behind.
 
-    line: bytes  # The record's cache:
-    block: bytes  # the same with its checksum,
-    secrets: int  # made while so many names were secret.
+    line: bytes  # The record's cache,
+    checksum: int  # with its checksum,
+    era: object  # and what says whether it still holds.
 
     @property
     def own(self) -> dict[str, object]:
@@ -168,11 +168,16 @@ def _exit(
     error: BaseException | None,
     traceback: TracebackType | None,
 ) -> None:
-    """End a `with` block. With no error and the owner of the top frame, it just leaves that."""
+    """End a `with` block. Leaving the top frame needs no more stack than entering it did."""
     frame = _get()
-    if frame is None or frame.owner is not owner or error is not None:
+    if frame is None or frame.owner is not owner:
         _leave_block(owner, error, sys._getframe(1))
         return
+    if error is not None:
+        try:  # noqa: SIM105 - `suppress` needs room on the stack too
+            _add_note(error, frame)
+        except RecursionError:  # Leave all the same: an outer scope has room for the note.
+            pass
     _set(frame.outer)
     hidden = frame.hidden
     if hidden is _IN_A_LOOP:
@@ -238,19 +243,33 @@ class Entry:
         frame.since = time()
         frame.owner = self if owner is None else owner
         frame.outer = outer
-        frame.merged = frame.valid = None
-        frame.secrets = -1
+        frame.merged = frame.valid = frame.era = None
 
-        _set(frame)
-        if loop is None or sync or _refreshes(loop):
-            stash(STASH_KEY, (self._encoded, below, frame))
-        else:
-            restore_mirror(None)
-        if (entered := _entered) is not None:
-            entered(frame)
+        try:
+            _set(frame)
+            if loop is None or sync or _refreshes(loop):
+                stash(STASH_KEY, (self._encoded, below, frame))
+            else:
+                restore_mirror(None)
+            if (entered := _entered) is not None:
+                entered(frame)
+        except BaseException:  # Ctrl-C, or the end of the stack. No `with` will leave the frame.
+            _set(outer)
+            _take_back(frame)
+            raise
 
     __enter__ = _enter
     __exit__ = _exit
+
+
+def _take_back(frame: Frame) -> None:
+    """Undo what a failed entry did to the mirror and the observers."""
+    if frame.hidden is _IN_A_LOOP:
+        mirror(frame.outer if _refreshes(_running_loop()) else None)
+    else:
+        restore_mirror(frame.hidden)
+    if (left := _left) is not None:
+        left(frame)
 
 
 def detached(own: dict[str, object]) -> Frame:
@@ -259,8 +278,8 @@ def detached(own: dict[str, object]) -> Frame:
     entry._values, entry._encoded, entry._plain = own, encoding.encode(own), not own
     frame.entry, frame.merged, frame.link = entry, own, (entry._encoded, None)
     frame.depth, frame.since = 0, time()
-    frame.parent = frame.owner = frame.outer = frame.hidden = frame.valid = None
-    frame.thread = frame.runner = frame.secrets = -1
+    frame.parent = frame.owner = frame.outer = frame.hidden = frame.valid = frame.era = None
+    frame.thread = frame.runner = -1
     return frame
 
 

@@ -12,34 +12,30 @@ from typing import NamedTuple
 from zlib import crc32
 
 from torchkeel.debuginfo import _layout
-from torchkeel.debuginfo._core.frames import NOTHING, Frame
+from torchkeel.debuginfo._core.frames import Frame
 from torchkeel.debuginfo._core.values import encode, secret_names, shown
 from torchkeel.debuginfo._text import cut
 
 _ROOM = _layout.LANE_SIZE - _layout.LANE_HEAD.size - _layout.BLOCK.size
-_SHORT = struct.Struct(_layout.BLOCK.format + "184s")
-"""Most blocks are padded to this one size, so that they are made and written in one call each."""
-_SHORT_SIZE, _SHORT_ROOM = _SHORT.size, _SHORT.size - _layout.BLOCK.size
-_EMPTY = _layout.block(b"").ljust(_SHORT.size, b"\0")
+_HEAD = struct.Struct(_layout.LANE_HEAD.format + _layout.BLOCK.format.lstrip("<"))
+_SHORT_ROOM = 184
+_SHORT = struct.Struct(f"{_HEAD.format}{_SHORT_ROOM}s")
+"""Most lanes are padded to this one size, so that they are made and written in one call each.
+
+Not with `pack_into`: it first writes zeros, which a reader would take for an empty lane.
+"""
 _REMEMBERED_ERRORS = 32
 _pack, _opening, _MARK = _SHORT.pack, _layout.OPENING.pack, _layout.SCOPE_MARK
 
 
 @dataclass(slots=True)
 class _Lane:
-    clock: int
-    """Where its time is, counted in words."""
-    start: int
-    """Where its block is,"""
     short: slice
-    """and a short one."""
+    """Where it is, with a short block."""
+    name: bytes = b""
     alive: Callable[[], bool] = lambda: True
     frame: Frame | None = None
-
-
-def _lane_at(offset: int) -> _Lane:
-    start = offset + _layout.LANE_HEAD.size
-    return _Lane(offset // 8, start, slice(start, start + _SHORT.size))
+    changed: float = 0.0
 
 
 class Unwinding(NamedTuple):
@@ -58,14 +54,16 @@ class Journal:
 
     def __init__(self, memory: mmap.mmap) -> None:
         self._memory = memory
-        self._words = memoryview(memory).cast("d")
-        self._all = [_lane_at(offset) for offset in _layout.LANES]
+        self._all = [_Lane(slice(at, at + _SHORT.size)) for at in _layout.LANES]
         self._main, *free, self._shared = self._all
         self._free = free[::-1]
         self._lanes = {threading.main_thread().ident: self._main}
         self.errors: dict[str, Unwinding] = {}
         """The most recent, by their notes."""
-        self._name(self._shared, "the latest of the other threads and tasks")
+        self._era = object()
+        """Replaced when a name becomes secret. With no call between comparing it and a write, no
+        other thread can run there."""
+        self._shared.name = b"the latest of the other threads and tasks"
         self._show(self._main, None, time())
 
     def entered(self, frame: Frame) -> None:
@@ -74,27 +72,29 @@ class Journal:
             lane = self._lanes[frame.runner]
         except KeyError:
             lane = self._open(frame.runner)
-        parent, entry, secrets = frame.parent, frame.entry, len(secret_names)
+        parent, entry = frame.parent, frame.entry
+        now, era = frame.since, self._era
         if (
             entry._plain
-            and (parent is None or parent.secrets == secrets)
-            and (not secrets or secret_names.isdisjoint(entry._values))
+            and (parent is None or parent.era is era)
+            and (not secret_names or secret_names.isdisjoint(entry._values))
         ):
-            line = _opening(_MARK, frame.since) + entry._encoded
-            if parent is not None:
-                line = parent.line + line
+            line = _opening(_MARK, now) + entry._encoded
+            if parent is None:
+                checksum = crc32(line)
+            else:
+                line, checksum = parent.line + line, crc32(line, parent.checksum)
             if (size := len(line)) <= _SHORT_ROOM:
-                frame.line = line
-                frame.block = data = _pack(crc32(line), size, line)
-                frame.secrets = secrets
-                lane.frame = frame
-                try:
-                    self._memory[lane.short] = data
-                    self._words[lane.clock] = frame.since
-                except ValueError:
-                    pass
-                return
-        self._show(lane, frame, frame.since)
+                data = _pack(now, lane.name, checksum, size, line)
+                if era is self._era:
+                    frame.line, frame.checksum, frame.era = line, checksum, era
+                    lane.frame, lane.changed = frame, now
+                    try:  # noqa: SIM105 - `suppress` is slow
+                        self._memory[lane.short] = data
+                    except ValueError:
+                        pass
+                    return
+        self._show(lane, frame, now)
 
     def left(self, frame: Frame) -> None:
         lane = self._lanes.get(frame.runner, self._shared)
@@ -102,47 +102,53 @@ class Journal:
         if lane is not self._main and (outer is None or outer.runner != frame.runner):
             self._show(lane, None, time())
             self._release(frame.runner)
-        elif outer is None or (
-            outer.secrets == len(secret_names) and len(outer.block) == _SHORT_SIZE
-        ):
-            lane.frame = outer  # `_show` again.
-            try:
-                self._memory[lane.short] = _EMPTY if outer is None else outer.block
-                self._words[lane.clock] = time()
-            except ValueError:
-                pass
         else:
             self._show(lane, outer, time())
 
     def _show(self, lane: _Lane, frame: Frame | None, now: float) -> None:
-        if frame is not None and frame.secrets != len(secret_names):
-            _render(frame)
-        data = _EMPTY if frame is None else frame.block
-        lane.frame = frame
-        try:
-            self._memory[lane.start : lane.start + len(data)] = data
-            self._words[lane.clock] = now
+        while True:
+            era = self._era
+            if frame is None:
+                line, checksum = b"", 0
+            elif frame.era is era:
+                line, checksum = frame.line, frame.checksum
+            else:
+                line, checksum = _render(frame, era)
+            if (size := len(line)) <= _SHORT_ROOM:
+                place, data = lane.short, _pack(now, lane.name, checksum, size, line)
+            else:
+                data = _HEAD.pack(now, lane.name, checksum, size) + line
+                place = slice(lane.short.start, lane.short.start + len(data))
+            if era is self._era:
+                break
+        lane.frame, lane.changed = frame, now
+        try:  # noqa: SIM105
+            self._memory[place] = data
         except ValueError:
             pass
 
-    def _changed(self, lane: _Lane) -> float:
-        with contextlib.suppress(ValueError):
-            return self._words[lane.clock]
-        return 0
-
     def unwound(self, frame: Frame, note: str) -> None:
         errors = {n: where for n, where in self.errors.items() if n != note}
-        errors[note] = Unwinding(frame, time(), self._changed(self._main))
+        errors[note] = Unwinding(frame, time(), self._main.changed)
         self.errors = dict(list(errors.items())[-_REMEMBERED_ERRORS:])
 
     def secrets_grew(self) -> None:
         """Wipe what was written before the name became secret, even behind a lane's end."""
+        self._era = object()
         for lane in self._all:
-            frame = lane.frame or NOTHING
-            _render(frame)
-            data = frame.block.ljust(_ROOM + _layout.BLOCK.size, b"\0")
             with contextlib.suppress(ValueError):
-                self._memory[lane.start : lane.start + len(data)] = data
+                self._rewrite(lane)
+
+    def _rewrite(self, lane: _Lane) -> None:
+        start = lane.short.start
+        place = slice(start + _layout.LANE_HEAD.size, start + _layout.LANE_SIZE)
+        while True:
+            frame, era = lane.frame, self._era
+            line = b"" if frame is None else _render(frame, era)[0]
+            data = _layout.block(line).ljust(_ROOM + _layout.BLOCK.size, b"\0")
+            if lane.frame is frame and era is self._era:  # Or its runner has moved on meanwhile.
+                self._memory[place] = data
+                return
 
     def show_on_main(self, frame: Frame | None) -> None:
         self._show(self._main, frame, time())
@@ -157,11 +163,8 @@ class Journal:
         """Free the lanes of threads and tasks that ended without leaving their scopes."""
         for runner, lane in list(self._lanes.items()):
             if not lane.alive() and self._lanes.get(runner) is lane:
-                self._show(lane, None, self._changed(lane))
+                self._show(lane, None, lane.changed)
                 self._release(runner)
-
-    def close(self) -> None:
-        self._words.release()
 
     def _open(self, runner: int) -> _Lane:
         try:
@@ -170,21 +173,15 @@ class Journal:
             return self._shared
         task = asyncio.current_task() if runner != threading.get_ident() else None
         if task is not None:
-            self._name(lane, task.get_name())
+            name = task.get_name()
             lane.alive = lambda: not task.done()
         else:
             thread = threading.current_thread()
-            self._name(lane, thread.name)
+            name = thread.name
             lane.alive = lambda: thread in threading.enumerate()
+        lane.name = name.encode("utf-8", "replace")
         self._lanes[runner] = lane
         return lane
-
-    def _name(self, lane: _Lane, name: str) -> None:
-        head = _layout.LANE_HEAD.pack(0, name.encode("utf-8", "replace"))[8:]
-        try:  # noqa: SIM105 - `suppress` is slow, and this runs for each request
-            self._memory[lane.start - len(head) : lane.start] = head
-        except ValueError:
-            pass
 
     def _release(self, runner: int | None) -> None:
         if (lane := self._lanes.pop(runner, None)) is not None:
@@ -192,17 +189,18 @@ class Journal:
             self._free.append(lane)
 
 
-def _render(frame: Frame) -> None:
+def _render(frame: Frame, era: object) -> tuple[bytes, int]:
     """Fill the frame's cache. Only its own values are encoded here."""
-    secrets, parent = len(secret_names), frame.parent
-    if parent is not None and parent.secrets != secrets:
-        _render(parent)
+    line = b""
+    if (parent := frame.parent) is not None:
+        line = parent.line if parent.era is era else _render(parent, era)[0]
     plain = frame.entry._plain and secret_names.isdisjoint(frame.own)
-    own = frame.link[0] if plain else encode(shown(frame.own))
-    line = (parent.line if parent else b"") + _opening(_MARK, frame.since) + own
-    frame.line = line if len(line) <= _ROOM else _condensed(frame)
-    frame.block = _layout.block(frame.line).ljust(_SHORT_SIZE, b"\0")
-    frame.secrets = secrets
+    line += _opening(_MARK, frame.since) + (frame.link[0] if plain else encode(shown(frame.own)))
+    if len(line) > _ROOM:
+        line = _condensed(frame)
+    checksum = crc32(line)
+    frame.line, frame.checksum, frame.era = line, checksum, era
+    return line, checksum
 
 
 def _condensed(frame: Frame) -> bytes:

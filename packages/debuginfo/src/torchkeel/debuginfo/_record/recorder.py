@@ -23,6 +23,7 @@ from torchkeel.debuginfo._record.sampler import PARENT_VARIABLE, Sampler
 
 _PATIENCE = 5.0
 """The longest wait for the heartbeat thread, which a hung file server can hold."""
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Recorder:
@@ -43,9 +44,9 @@ class Recorder:
         self._outer_marker = os.environ.get(PARENT_VARIABLE)
         os.environ[PARENT_VARIABLE] = self._sampler.marker
         self._termination = TerminationWatch(self._file.descriptor)
+        frames.observe(self._journal)
         if threading.current_thread() is threading.main_thread():
             self._journal.show_on_main(frames.top())
-        frames.observe(self._journal)
         self._thread = threading.Thread(target=self._run, name="debuginfo heartbeat", daemon=True)
         # Under `install`, the thread would otherwise keep the present scopes open for ever.
         contextvars.Context().run(self._thread.start)
@@ -54,7 +55,6 @@ class Recorder:
         try:
             self._file.publish()
         except OSError:
-            self._journal.close()
             self._file.discard()
             raise
 
@@ -144,7 +144,6 @@ class Recorder:
     def abandon(self) -> None:
         """Let go of the file and write nothing more, as a forked child must."""
         frames.ignore(self._journal)
-        self._journal.close()
         self._termination.close()
         self._file.close()
 
@@ -152,7 +151,7 @@ class Recorder:
 def _fitted(facts: dict[str, Any]) -> bytes:
     """The facts as JSON, shortened visibly until a beat holds them."""
     while True:
-        data = json.dumps(facts, separators=(",", ":")).encode()
+        data = _to_json(facts).encode()
         if len(data) <= _layout.BEAT_SIZE - _layout.BLOCK.size:
             return data
         facts = {**facts, "other_stacks": {}}
