@@ -277,6 +277,28 @@ def test_work_that_hands_itself_on_does_not_keep_its_past():
     assert alive() is None
 
 
+def test_a_callback_that_schedules_itself_does_not_keep_its_past():
+    class Thing:
+        pass
+
+    async def main():
+        loop, first = asyncio.get_running_loop(), Thing()
+        alive, kept = weakref.ref(first), loop.create_future()
+
+        def tick(thing, remaining):
+            with scope(thing=thing):
+                if remaining:
+                    loop.call_soon(tick, None, remaining - 1)
+                else:
+                    kept.set_result(alive() is not None)
+
+        loop.call_soon(tick, first, 400)
+        del first
+        return await kept
+
+    assert not asyncio.run(main())
+
+
 def test_an_exception_gets_one_note_with_the_innermost_values():
     with pytest.raises(KeyError) as caught, scope(step=3), scope(phase="a\nb"):
         raise KeyError

@@ -27,13 +27,20 @@ from typing import Any, Protocol
 from torchkeel.debuginfo import _torch
 from torchkeel.debuginfo._core import values as encoding
 from torchkeel.debuginfo._text import pairs, without_markup
-from torchkeel.debuginfo._torch import backward_id, get_stashed, has_stashed, never_compiled, stash
+from torchkeel.debuginfo._torch import (
+    backward_id,
+    get_stashed,
+    has_stashed,
+    never_compiled,
+    stash,
+    unstash,
+)
 
 STASH_KEY = "tk.debuginfo.1"
 """Operators compiled against the header read `(bytes, (bytes, ...) | None, ...)` under it."""
 NOTE_PREFIX = "debuginfo: "
 _DEEP = 64
-_IN_A_LOOP = object()
+_IN_A_LOOP = False
 """In place of what a frame hides, where other tasks may run before it is left."""
 _running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
 
@@ -181,12 +188,13 @@ def _exit(
     _set(frame.outer)
     hidden = frame.hidden
     if hidden is _IN_A_LOOP:
-        mirror(frame.outer if _refreshes(_running_loop()) else None)
-    elif frame.thread != get_ident():  # A generator that moved, with its context, between threads.
+        _withdraw(frame)
+        return
+    if frame.thread != get_ident():  # A generator that moved, with its context, between threads.
         restore_mirror(None)
     elif hidden is None:
         # Freeing a stashed object when its thread ends needs the GIL, and can deadlock.
-        _torch.unstash(STASH_KEY)
+        unstash(STASH_KEY)
     else:
         stash(STASH_KEY, hidden)
     if (left := _left) is not None:
@@ -255,21 +263,22 @@ class Entry:
                 entered(frame)
         except BaseException:  # Ctrl-C, or the end of the stack. No `with` will leave the frame.
             _set(outer)
-            _take_back(frame)
+            _withdraw(frame)
             raise
 
     __enter__ = _enter
     __exit__ = _exit
 
 
-def _take_back(frame: Frame) -> None:
-    """Undo what a failed entry did to the mirror and the observers."""
+def _withdraw(frame: Frame) -> None:
+    """The rest of leaving, for a frame in an event loop or one whose entry failed."""
     if frame.hidden is _IN_A_LOOP:
         mirror(frame.outer if _refreshes(_running_loop()) else None)
     else:
         restore_mirror(frame.hidden)
     if (left := _left) is not None:
         left(frame)
+    frame.runner = -1  # A callback that inherits the frame must not take it for its own.
 
 
 def detached(own: dict[str, object]) -> Frame:
@@ -400,7 +409,7 @@ def restore_mirror(saved: object) -> None:
     if saved is not None:
         stash(STASH_KEY, saved)
     elif has_stashed(STASH_KEY):
-        _torch.unstash(STASH_KEY)
+        unstash(STASH_KEY)
 
 
 def mirror(frame: Frame | None) -> None:

@@ -80,10 +80,10 @@ def scope(**values: object) -> Scope:
     encoded = b""
     for name in values:  # Ints and short text are usual, and a call would cost as much as this.
         value = values[name]
-        if type(value) is int and name in int_templates and -(1 << 63) <= value < 1 << 63:
+        if type(value) is str and name in known_words and value in (words := known_words[name]):
+            encoded += words[value]
+        elif type(value) is int and name in int_templates and -(1 << 63) <= value < 1 << 63:
             encoded += int_templates[name] % value
-        elif type(value) is str and name in known_words and value in known_words[name]:
-            encoded += known_words[name][value]
         elif type(value) is str and (word := encode_word(name, value)):
             encoded += word
         else:

@@ -57,7 +57,9 @@ class Journal:
         self._all = [_Lane(slice(at, at + _SHORT.size)) for at in _layout.LANES]
         self._main, *free, self._shared = self._all
         self._free = free[::-1]
-        self._lanes = {threading.main_thread().ident: self._main}
+        self._main_runner = threading.main_thread().ident
+        self._lanes: dict[int, _Lane] = {}
+        """Those of the other runners."""
         self.errors: dict[str, Unwinding] = {}
         """The most recent, by their notes."""
         self._era = object()
@@ -68,10 +70,10 @@ class Journal:
 
     def entered(self, frame: Frame) -> None:
         # This is `_show` and `_render` for the usual case, in which their calls would cost a third.
-        try:
-            lane = self._lanes[frame.runner]
-        except KeyError:
-            lane = self._open(frame.runner)
+        if frame.runner == self._main_runner:
+            lane = self._main
+        else:
+            lane = self._lanes.get(frame.runner) or self._open(frame.runner)
         parent, entry = frame.parent, frame.entry
         now, era = frame.since, self._era
         if (
@@ -97,13 +99,30 @@ class Journal:
         self._show(lane, frame, now)
 
     def left(self, frame: Frame) -> None:
-        lane = self._lanes.get(frame.runner, self._shared)
-        outer = frame.outer
-        if lane is not self._main and (outer is None or outer.runner != frame.runner):
-            self._show(lane, None, time())
-            self._release(frame.runner)
+        outer, now = frame.outer, time()
+        if frame.runner != self._main_runner:
+            lane = self._lanes.get(frame.runner, self._shared)
+            if outer is None or outer.runner != frame.runner:
+                self._show(lane, None, now)
+                self._release(frame.runner)
+                return
         else:
-            self._show(lane, outer, time())
+            lane = self._main
+        era = self._era  # `_show` again, for the usual cases.
+        if outer is None:
+            data = _pack(now, lane.name, 0, 0, b"")
+        elif outer.era is era and (size := len(outer.line)) <= _SHORT_ROOM:
+            data = _pack(now, lane.name, outer.checksum, size, outer.line)
+        else:
+            era = None
+        if era is not self._era:
+            self._show(lane, outer, now)
+            return
+        lane.frame, lane.changed = outer, now
+        try:  # noqa: SIM105
+            self._memory[lane.short] = data
+        except ValueError:
+            pass
 
     def _show(self, lane: _Lane, frame: Frame | None, now: float) -> None:
         while True:
@@ -155,7 +174,7 @@ class Journal:
 
     def freeze_main(self, unwinding: Unwinding | None) -> None:
         """Keep showing where the process failed, whatever its exit handlers do."""
-        self._lanes = {r: lane for r, lane in list(self._lanes.items()) if lane is not self._main}
+        self._main_runner = None
         if unwinding is not None:
             self._show(self._main, unwinding.frame, unwinding.last_progress)
 
@@ -183,7 +202,7 @@ class Journal:
         self._lanes[runner] = lane
         return lane
 
-    def _release(self, runner: int | None) -> None:
+    def _release(self, runner: int) -> None:
         if (lane := self._lanes.pop(runner, None)) is not None:
             lane.alive = lambda: True  # Or it would keep the task.
             self._free.append(lane)
