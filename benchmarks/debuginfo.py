@@ -1,37 +1,58 @@
 """A scope with one int is entered and left 5,000 times a round, inside another scope, in turns with
-structlog's `bound_contextvars` and OpenTelemetry's baggage. The training step is the demo's, under
-DDP on one rank and one thread, with its whole batch of 24 and with the 6 that each of four ranks
-gets. Steps with a step scope and three phase scopes alternate with plain ones. Steps vary by more
-than scopes cost, so the clock is read around each phase's work, and the time between the phases is
-compared, with caches as cold as the work leaves them. The heartbeat thread's processor time is
-added. `status` is the whole command in a new interpreter, on 4,096 records of ranks on a 64 by 64
-mesh, with stacks 30 frames deep.
+structlog's `bound_contextvars` and OpenTelemetry's baggage.
+
+Steps of the demo's model with a step scope and three phase scopes alternate with plain ones. Steps
+vary by more than scopes cost, so the time between the phases is compared, with caches as cold as
+the work leaves them, and the heartbeat thread's processor time is added. On one rank, DDP takes the
+whole batch of 24, or the 6 that each of four ranks gets. The row on four ranks adds the loader and
+gloo's all-reduce, but no log or checkpoint. Its ranks share the cores, so it counts each one's
+processor time, without its loader's worker, and takes the dearest. The row for scale has no record
+or heartbeat: its bare scope only sets a ContextVar and torch's stash and writes a checksummed block
+to memory, with no checks, nesting, threads or tasks.
+
+`status` is the whole command in a new interpreter, on 4,096 records of ranks on a 64 by 64 mesh,
+with stacks 30 frames deep.
 """
 
 import contextlib
+import functools
 import importlib.util
+import itertools
 import json
+import mmap
+import operator
 import os
 import statistics
+import struct
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
+from types import ModuleType
 from unittest import mock
+from zlib import crc32
 
 import structlog
 import torch
 import torch.distributed as dist
 from opentelemetry import baggage, context
+from torch.utils.data import DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from benchmarks.measure import Figure, in_turns
+from integration_tests.harness import Rank, run_ranks
 from torchkeel import debuginfo
 from torchkeel.debuginfo import _layout
+from torchkeel.debuginfo._torch import stash, unstash
 
 ENTRIES, SIDE, STUCK = 5_000, 64, 1234
+BARE, MEMORY, pack = ContextVar("bare"), mmap.mmap(-1, 4096), struct.Struct("<dII48s").pack
+Clock = Callable[[], float]
 
 
 def figures() -> Iterator[Figure]:
@@ -39,6 +60,8 @@ def figures() -> Iterator[Figure]:
         yield from scope_figures(Path(name, "scopes"))
         yield step_figure(Path(name, "steps"), batch=24, pairs=30)
         yield step_figure(Path(name, "steps"), batch=6, pairs=80)
+        yield demo_figure(Path(name, "demo"))
+        yield floor_figure(batch=6, pairs=40)
         yield status_figure(Path(name, "ranks"))
 
 
@@ -83,26 +106,27 @@ def scope_figures(folder: Path) -> Iterator[Figure]:
         yield Figure(f"Enter and leave a scope{work}", "ns", samples, "structlog", target)
 
 
-def demo_model() -> torch.nn.Module:
+def demo() -> ModuleType:
     path = Path(__file__).parents[1] / "docs" / "examples" / "train.py"
     spec = importlib.util.spec_from_file_location("train", path)
-    demo = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(demo)
-    return demo.LanguageModel()
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
-def step_figure(folder: Path, batch: int, pairs: int) -> Figure:
-    rows, scope = torch.randint(256, (batch, 64)), debuginfo.scope
-
+def extra_time(batches: Iterator[torch.Tensor], scope: Callable, clock: Clock) -> Callable:
+    """Returns a function that runs pairs of steps: what scopes add to one, and what one takes."""
+    model = torch.nn.parallel.DistributedDataParallel(demo().LanguageModel())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     losses, working = [], []
 
     def work(phase: Callable[[], object]) -> None:
-        began = time.perf_counter()
+        began = clock()
         phase()
-        working.append(time.perf_counter() - began)
+        working.append(clock() - began)
 
     def forward() -> None:
-        losses.append(model(rows))
+        losses.append(model(next(batches)))
 
     def backward() -> None:
         losses.pop().backward()
@@ -125,37 +149,124 @@ def step_figure(folder: Path, batch: int, pairs: int) -> Figure:
             with scope(phase="optimizer"):
                 work(update)
 
-    def share() -> float:
+    def measure(pairs: int) -> tuple[float, float]:
         between, steps = {plain: [], scoped: []}, []
-        beats, start = time.clock_gettime(heartbeat_clock), time.perf_counter()
         for step in range(pairs):
             for run in (plain, scoped) if step % 2 else (scoped, plain):
                 working.clear()
-                began = time.perf_counter()
+                began = clock()
                 run(step)
-                between[run].append(time.perf_counter() - began - sum(working))
+                between[run].append(clock() - began - sum(working))
                 steps.append(sum(working))
-        heartbeat = (time.clock_gettime(heartbeat_clock) - beats) / (time.perf_counter() - start)
         extra = statistics.median(between[scoped]) - statistics.median(between[plain])
-        return 100 * (extra / statistics.median(steps) + heartbeat)
+        return extra, statistics.median(steps)
 
+    for step in range(20):
+        scoped(step)
+    return measure
+
+
+@contextlib.contextmanager
+def recording(folder: Path) -> Iterator[Clock]:
+    """Yields the clock of the heartbeat thread's processor time."""
+    others = set(threading.enumerate())
+    with debuginfo.record(folder):
+        (thread,) = set(threading.enumerate()) - others
+        yield functools.partial(time.clock_gettime, time.pthread_getcpuclockid(thread.ident))
+
+
+@contextlib.contextmanager
+def one_rank(batch: int) -> Iterator[Iterator[torch.Tensor]]:
     with contextlib.ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         stack.enter_context(mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"))
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         stack.callback(dist.destroy_process_group)
-        model = torch.nn.parallel.DistributedDataParallel(demo_model())
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-        others = set(threading.enumerate())
-        stack.enter_context(debuginfo.record(folder))
-        (thread,) = set(threading.enumerate()) - others
-        heartbeat_clock = time.pthread_getcpuclockid(thread.ident)
-        for step in range(20):
-            scoped(step)
+        yield itertools.repeat(torch.randint(256, (batch, 64)))
+
+
+def step_figure(folder: Path, batch: int, pairs: int) -> Figure:
+    def share() -> float:
+        beats, start = heartbeat(), time.perf_counter()
+        extra, step = measure(pairs)
+        return 100 * (extra / step + (heartbeat() - beats) / (time.perf_counter() - start))
+
+    with one_rank(batch) as batches, recording(folder) as heartbeat:
+        measure = extra_time(batches, debuginfo.scope, time.perf_counter)
         samples = in_turns({"torchkeel": share}, rounds=7)
     title = f"Step and phase scopes with the record, in the demo's step on {batch} samples"
     return Figure(title, "%", samples, target=1)
+
+
+def demo_rank(rank: Rank, folder: Path, pairs: int) -> list[float]:
+    def share() -> float:
+        beats, start = heartbeat(), time.process_time()
+        extra, _ = measure(pairs)
+        beats = heartbeat() - beats
+        return 100 * (extra * 2 * pairs + beats) / (time.process_time() - start - beats)
+
+    warnings.filterwarnings("ignore", ".*set_vital.*")
+    text = demo().Text()
+    sampler = DistributedSampler(text, rank.world_size, rank.index)
+    loader = StatefulDataLoader(text, 6, sampler=sampler, num_workers=1, persistent_workers=True)
+    batches = (rows for _ in itertools.count() for _, rows in loader)
+    with recording(folder) as heartbeat:
+        measure = extra_time(batches, debuginfo.scope, time.thread_time)
+        return in_turns({"torchkeel": share})["torchkeel"]
+
+
+def demo_figure(folder: Path) -> Figure:
+    rounds = zip(*run_ranks(demo_rank, 4, folder, 25, timeout=300), strict=True)
+    title = "Step and phase scopes with the record, in the demo's step on four ranks"
+    return Figure(title, "%", {"torchkeel": list(map(max, rounds))}, target=1)
+
+
+class Empty:
+    __slots__ = ()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        pass
+
+
+class Bare:
+    """The least that reaches asyncio, C++ and a record."""
+
+    __slots__ = ("text", "token")
+
+    def __init__(self, text: bytes) -> None:
+        self.text = text
+
+    def __enter__(self) -> None:
+        self.token = BARE.set(self)
+        stash("bare", self.text)
+        MEMORY[:64] = pack(time.time(), crc32(self.text), len(self.text), self.text)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        BARE.reset(self.token)
+        unstash("bare")
+        MEMORY[:64] = pack(time.time(), 0, 0, b"")
+
+
+def floor_figure(batch: int, pairs: int) -> Figure:
+    def share(measure: Callable) -> float:
+        return 100 * operator.truediv(*measure(pairs))
+
+    managers = {
+        "bare": lambda **values: Bare(b"phase\0sforward\0"),
+        "empty": lambda **values: Empty(),
+        "structlog": structlog.contextvars.bound_contextvars,
+    }
+    with one_rank(batch) as batches:
+        contenders = {
+            name: functools.partial(share, extra_time(batches, manager, time.perf_counter))
+            for name, manager in managers.items()
+        }
+        samples = in_turns(contenders)
+    return Figure(f"For scale: a bare scope in their place, on {batch} samples", "%", samples)
 
 
 def write_mesh(folder: Path) -> None:
