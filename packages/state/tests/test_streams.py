@@ -14,6 +14,7 @@ from packages.state.tests import datasets
 from packages.state.tests.datasets import Counting, Noisy, Stateless
 from packages.state.tests.jobs import advance, all_rows, as_is, rows, saved
 from torchkeel.state import ElasticStream, RepeatWarning, StateError, reshard, resume
+from torchkeel.state._streams import reader
 from torchkeel.state._streams.fingerprint import fingerprint
 
 
@@ -79,6 +80,15 @@ def test_chains_of_resizes_lose_and_repeat_nothing(data):
 @given(st.data())
 def test_chains_of_resizes_with_workers_lose_and_repeat_nothing(data):
     check_chain(data, [2, 0, 3, 1])
+
+
+def test_a_slow_stream_with_an_incomplete_state_is_not_trusted_on_one_row(monkeypatch):
+    monkeypatch.setattr(reader, "_MAX_WINDOW", 1)
+    make = partial(datasets.Forgetful, size=30)
+    for steps in range(30):
+        head, states = advance(elastic(make, 1, batch=1), steps)
+        tail, _ = advance(resumed(elastic(make, 1), states), None)
+        assert sorted(all_rows(head + tail)) == list(range(30))
 
 
 def test_a_fresh_run_gives_the_stock_loaders_batches():

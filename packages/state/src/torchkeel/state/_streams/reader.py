@@ -34,6 +34,7 @@ class Reader:
         self._window = 1
         self._indices: NDArray[np.int64] = np.empty(0, np.int64)
         self._rows: list[Any] = []
+        self._marks = [share.mark] if share.mark else []
         self.stop = 0
         self._keep(share)
 
@@ -169,7 +170,7 @@ class Reader:
             last_row = fingerprint(rows[-1])
             mark = Mark(start, start + len(rows), first_row, last_row, states[0], states[1], rng)
             rules = tuple(rule for rule in share.rules if rule.below > start)
-            share = replace(share, mark=mark, rules=rules)
+            share = replace(share, mark=self._lengthened(mark), rules=rules)
         self._keep(share if len(rows) == size else replace(share, length=start + len(rows)))
         self._hold(start, rows, cursor)
 
@@ -179,6 +180,14 @@ class Reader:
             self._window = min(2 * self._window, _MAX_WINDOW)
         elif expected > 4 * wanted:
             self._window = max(self._window // 2, 1)
+
+    def _lengthened(self, mark: Mark) -> Mark:
+        """Reach back over short windows: an incomplete state may give one row again by chance."""
+        marks = self._marks
+        marks.append(mark)
+        while len(marks) > 1 and mark.stop - marks[1].start >= _TRIAL_ROWS:
+            del marks[0]
+        return replace(marks[0], stop=mark.stop, last_row=mark.last_row)
 
     def _hold(self, start: int, rows: list[Any], cursor: int) -> None:
         """Keep the rows that are this share's to deliver."""
