@@ -35,7 +35,7 @@ def test_a_built_in_backend_conforms(name, skipped, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("option", "complaint"), [("bogus=1", "no option 'bogus'"), ("transport=air", "found 'air'")]
+    ("option", "complaint"), [("bogus=1", "no option 'bogus'"), ("wait=spin", "found 'spin'")]
 )
 def test_a_refused_option_is_bad_input_and_no_finding(option, complaint):
     done = CliRunner().invoke(_cli.app, ["check", "socket", "--option", option])

@@ -22,11 +22,13 @@ import weakref
 from collections.abc import Callable
 
 from torchkeel.rpc._backend import Backend, BackendConfig, Message, Peer
-from torchkeel.rpc._backends.socket.doors import OPTIONS, Doors
+from torchkeel.rpc._backends.socket.doors import OPTIONS, Doors, option
 from torchkeel.rpc._backends.socket.handshake import FULL, GIVEN_UP, LANE, LINK, WELCOME
 from torchkeel.rpc._backends.socket.loop import Loop
 from torchkeel.rpc._backends.socket.memory import Memory
 from torchkeel.rpc._backends.socket.stream import SLICE, Stream
+from torchkeel.rpc._backends.socket.vigil import Vigil
+from torchkeel.rpc._errors import InitError
 
 MAX_SERVED_LANES, MAX_LANES_PER_PEER = 64, 16
 _CALLS_BEFORE_LANE = 4
@@ -56,10 +58,14 @@ class _Route:
 
 class SocketBackend(Backend):
     survives_lost_peer = adds_peers = True
-    option_names = OPTIONS
+    option_names = (*OPTIONS, "wait")
 
     def __init__(self, config: BackendConfig) -> None:
         super().__init__(config)
+        wait = option(config.options, "wait") or "auto"
+        if wait not in ("auto", "sleep"):
+            raise InitError(f"wait: expected 'auto' or 'sleep', found {wait!r}")
+        self._vigil = Vigil() if wait == "auto" else None
         self._inbox = config.inbox
         self._routes: dict[int, _Route] = {}
         self._given_up: set[int] = set()
@@ -126,6 +132,8 @@ class SocketBackend(Backend):
         try:
             if lane.write(message, keep=True):
                 self._drain(lane, deadline)
+            if self._vigil and route.lanes == 1 and left > SLICE:
+                self._vigil.keep(lane.sock)
             while not (replies := lane.read(left > SLICE)):
                 left = deadline - time.monotonic()
                 if left <= 0:
@@ -203,6 +211,8 @@ class SocketBackend(Backend):
                     return
                 if messages:
                     self._inbox.serve(messages.pop(), reply)
+                    if self._vigil and len(self._servers) == 1:
+                        self._vigil.keep(lane.sock)
                 elif messages is not None:
                     self._inbox.heard(lane.peer)
         finally:

@@ -30,7 +30,7 @@ _ATTEMPTS = 100
 _BUFFER = 1 << 20
 
 
-def _option(options: Mapping[str, Any], name: str) -> Any:
+def option(options: Mapping[str, Any], name: str) -> Any:
     return options.get(name) or os.environ.get(f"TORCHKEEL_RPC_{name.upper()}") or None
 
 
@@ -56,10 +56,10 @@ class Doors:
 
     def open(self) -> None:
         options, host = self._config.options, self._config.host
-        transport = _option(options, "transport") or "auto"
+        transport = option(options, "transport") or "auto"
         if transport not in ("auto", "tcp"):
             raise InitError(f"transport: expected 'auto' or 'tcp', found {transport!r}")
-        self._load_tls(*(_option(options, name) for name in OPTIONS[1:]))
+        self._load_tls(*(option(options, name) for name in OPTIONS[1:]))
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listeners.append(socket.create_server((host, 0), family=family, backlog=4096))
         if transport == "auto":
