@@ -51,7 +51,7 @@ def crowd(rounds: int = 3) -> Iterator[Figure]:
     yield Figure(title, "calls/s", in_turns(contenders, rounds), TORCH, higher_is_better=True)
 
 
-def training(rounds: int = 3) -> Iterator[Figure]:
+def training(rounds: int = 7) -> Iterator[Figure]:
     for title, two_stages, target in (
         ("Parameter-server step", False, 2),
         ("Two-stage model step", True, 1),
