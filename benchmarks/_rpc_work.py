@@ -83,7 +83,7 @@ def calls(rank, contender):
 
 
 def raw_socket():
-    """The floor: one byte there and back between two processes."""
+    """One byte there and back between two processes that sleep in their reads."""
     near, far = socket.socketpair()
     if not (child := os.fork()):
         near.close()
