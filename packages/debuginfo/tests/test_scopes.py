@@ -277,7 +277,8 @@ def test_work_that_hands_itself_on_does_not_keep_its_past():
     assert alive() is None
 
 
-def test_a_callback_that_schedules_itself_does_not_keep_its_past():
+@pytest.mark.parametrize("wrap", [lambda function: function, bind], ids=["plain", "bound"])
+def test_a_callback_that_schedules_itself_does_not_keep_its_past(wrap):
     class Thing:
         pass
 
@@ -288,7 +289,7 @@ def test_a_callback_that_schedules_itself_does_not_keep_its_past():
         def tick(thing, remaining):
             with scope(thing=thing):
                 if remaining:
-                    loop.call_soon(tick, None, remaining - 1)
+                    loop.call_soon(wrap(tick), None, remaining - 1)
                 else:
                     kept.set_result(alive() is not None)
 

@@ -340,6 +340,8 @@ def leave(owner: object, error: BaseException | None = None) -> None:
         _add_note(error, frame)
     if frame is not None and frame.owner is owner:
         _exit(owner, None, None, None)
+        if frame.entry is _NO_VALUES:  # Work that inherited it must not keep what it covered.
+            frame.outer = frame.hidden = None
     elif (inner := above(owner)) is not None:
         for frame in inner:
             _exit(frame.owner, None, None, None)
