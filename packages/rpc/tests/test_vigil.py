@@ -32,3 +32,9 @@ def test_polling_grows_rare_while_it_misses_and_returns_once_it_pays(miss, monke
         assert all([polled(True, False) for _ in range(1500)][1024:])
         polled(False, False)
         assert polled(True, False)
+
+
+def test_a_closed_socket_is_left_to_the_read():
+    with socket.socket() as sock:
+        pass
+    assert vigil.Vigil().keep(sock) is None

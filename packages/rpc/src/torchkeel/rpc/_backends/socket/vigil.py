@@ -29,7 +29,10 @@ class Vigil:
             self._skips -= 1
             return
         poller = select.poll()
-        poller.register(sock, select.POLLIN)
+        try:
+            poller.register(sock, select.POLLIN)
+        except ValueError:  # It has been closed, which the read will report.
+            return
         if poller.poll(0):
             return
         switches, end = _switches(), time.monotonic() + _LIMIT
