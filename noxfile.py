@@ -125,8 +125,12 @@ def matrix(
     session: nox.Session, device: str, world_size: int, rpc_backend: str, start_method: str
 ) -> None:
     """Run the packages together in one cell. `-s matrix -t cpu` runs all cells without a GPU."""
-    if device == "cuda" and not shutil.which("nvidia-smi"):
-        session.skip(NO_DRIVER)
+    if device == "cuda":
+        if not shutil.which("nvidia-smi"):
+            session.skip(NO_DRIVER)
+        count = [ENVS / "env/bin/python", "-c", "import torch; print(torch.cuda.device_count())"]
+        if (cards := int(subprocess.check_output(count, timeout=300))) < world_size:
+            session.skip(f"needs {world_size} GPUs, and torch sees {cards}")
     run(
         session,
         *("pytest", "-m", "gpu" if device == "cuda" else "not gpu"),

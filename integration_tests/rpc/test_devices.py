@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from integration_tests.harness import lease_gpus
 from integration_tests.rpc.helper import init, run
 from torchkeel import rpc
 
@@ -65,4 +66,5 @@ def body(rank, device):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_tensors_and_gradients_keep_their_device_and_wait_for_their_stream(device):
-    run(body, 2, device, start_method=None if device == "cpu" else "spawn")
+    with contextlib.nullcontext([]) if device == "cpu" else lease_gpus(1) as card:
+        run(body, 2, device, gpus=card * 2)

@@ -123,10 +123,11 @@ def test_accelerate_resumes_exactly(tmp_path, world, batch, workers):
 
 
 def dcp_epoch(rank, folder, steps):
+    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     torch.manual_seed(rank.world_size)
-    model = fully_shard(torch.nn.Linear(6, 6))
+    model = fully_shard(torch.nn.Linear(6, 6), mesh=init_device_mesh("cpu", (rank.world_size,)))
     loader = Job(size=SIZE, world=rank.world_size, batch=4, sampler="stateful").loader(rank.index)
     items = {"model": model, "dataloader": for_dcp(loader)}
     if steps is None:
