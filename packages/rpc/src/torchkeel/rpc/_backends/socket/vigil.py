@@ -2,7 +2,8 @@
 
 A core that sleeps between the calls of a training step wakes late and with cold caches, which can
 double the step's time. Polling is harmful, though, if the message is far off, or if another thread
-wants the core or the GIL. Each such miss doubles the number of waits that go without it.
+wants the core or the GIL. Each such miss doubles the number of waits that go without it, and each
+hit halves it, so that one slow call in a step does not end the polling for the others.
 """
 
 import resource
@@ -10,9 +11,9 @@ import select
 import socket
 import time
 
-_LIMIT = 0.001
+_LIMIT = 0.002
 _MAX_PENALTY = 1023
-_FORGIVEN = 0.9
+_FORGIVEN = 0.5
 _THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
@@ -24,7 +25,7 @@ class Vigil:
         self._skips = 0
 
     def keep(self, sock: socket.socket) -> None:
-        """Call this before a blocking read. It polls for a millisecond at most."""
+        """Call this before a blocking read. It polls for 2 ms at most."""
         if self._skips > 0:
             self._skips -= 1
             return
