@@ -75,14 +75,15 @@ class Figure:
 
 
 def in_turns(
-    contenders: Mapping[str, Callable[[], float]], rounds: int = 5
+    contenders: Mapping[str, Callable[[], float]], rounds: int = 5, collect: bool = True
 ) -> dict[str, list[float]]:
     """Collect each contender's own measurement once a round, rotating who goes first."""
     names = list(contenders)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            gc.collect()
+            if collect:
+                gc.collect()
             samples[name].append(contenders[name]())
     return samples
 

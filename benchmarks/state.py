@@ -1,12 +1,13 @@
 """Resharding is timed on the states of real loaders with 8 workers, and its memory is the peak that
 `tracemalloc` sees. A resume is timed from building the loader to its first batch, at 90% of an
 epoch. Steady rates use batches of 32 rows, each a JSON line of 128 token ids decoded into a tensor,
-or else bare integers, the worst case for any overhead. The 5 GB checkpoint is one `torch.save`
-file, resharded by the command, whose peak of anonymous memory is sampled from outside and includes
-importing torch. Grain is compared with its default read options, and also with its prefetching
-turned off. A consumer that shares a stream reads rows that others deliver, which bounds the three
-rows with sharing at 2/3, 1/2 and 1/4. So where the consumers do not divide the streams, only
-`balance=False` can meet the target; [the guide](state-streams.md#streams) says what it gives up.
+or else bare integers, the worst case for any overhead; the two loaders take ten turns a round. The
+5 GB checkpoint is one `torch.save` file, resharded by the command, whose peak of anonymous memory
+is sampled from outside and includes importing torch. Grain is compared with its default read
+options, and also with its prefetching turned off. A consumer that shares a stream reads rows that
+others deliver, which bounds the three rows with sharing at 2/3, 1/2 and 1/4. So where the consumers
+do not divide the streams, only `balance=False` can meet the target; [the
+guide](state-streams.md#streams) says what it gives up.
 """
 
 import json
@@ -185,13 +186,21 @@ def grain_resume(size: int) -> dict[str, Callable[[], int]]:
     }
 
 
-def rate(build: Callable[[], StatefulDataLoader], batches: int) -> float:
-    iterator = iter(build())
-    for _ in islice(iterator, 50):
-        pass
-    start = time.perf_counter()
-    count = sum(len(batch) for batch in islice(iterator, batches))
-    return count / (time.perf_counter() - start)
+def rates(work: str, ours: Any, stock: Any, batches: int, target: float | None) -> Figure:
+    """A round is ten turns of `batches` each, so that a machine's slow spells fall on both."""
+
+    def seconds_per_row(iterator: Iterator[Any]) -> float:
+        start = time.perf_counter()
+        count = sum(len(batch) for batch in islice(iterator, batches))
+        return (time.perf_counter() - start) / count
+
+    samples: dict[str, list[float]] = {"ours": [], "torchdata": []}
+    for _ in range(7):
+        iterators = {"ours": iter(ours()), "torchdata": iter(stock())}
+        turns = {name: partial(seconds_per_row, each) for name, each in iterators.items()}
+        for name, (_warm_up, *times) in in_turns(turns, 11, collect=False).items():
+            samples[name].append(len(times) / sum(times))
+    return Figure(work, "rows/s", samples, "torchdata", target, higher_is_better=True)
 
 
 def stream(workers: int, world_size: int = 1, **options: Any) -> StatefulDataLoader:
@@ -208,25 +217,20 @@ def steady() -> Iterator[Figure]:
         return StatefulDataLoader(StreamedRows(0, 1), BATCH, num_workers=workers)
 
     def compare(work: str, workers: int, ours: Any, stock: Any, target: float | None) -> Figure:
-        batches = 300 if workers else 800
-        builds = {"ours": partial(ours, workers), "torchdata": partial(stock, workers)}
-        samples = in_turns({name: partial(rate, b, batches) for name, b in builds.items()}, 7)
-        return Figure(work, "rows/s", samples, "torchdata", target, higher_is_better=True)
+        batches = 30 if workers else 60
+        return rates(work, partial(ours, workers), partial(stock, workers), batches, target)
 
     for workers, where in ((0, "no workers"), (1, "one worker")):
         ours, stock = partial(sampled, ElasticSampler), partial(sampled, StatefulDistributedSampler)
         yield compare(f"ElasticSampler, {where}", workers, ours, stock, 0.9)
         yield compare(f"ElasticStream, {where}", workers, stream, stock_stream, 0.9)
-    integers = {
-        "ours": partial(ElasticStream, Integers, rank=0, world_size=1),
-        "torchdata": partial(Integers, 0, 1),
-    }
-    rates = {
-        name: partial(rate, lambda make=make: StatefulDataLoader(make(), BATCH), 10_000)
-        for name, make in integers.items()
-    }
-    work = "ElasticStream, bare integers"
-    yield Figure(work, "rows/s", in_turns(rates, 7), "torchdata", 0.9, higher_is_better=True)
+    yield rates(
+        "ElasticStream, bare integers",
+        lambda: StatefulDataLoader(ElasticStream(Integers, rank=0, world_size=1), BATCH),
+        lambda: StatefulDataLoader(Integers(0, 1), BATCH),
+        1500,
+        0.9,
+    )
     for work, world_size, streams, balance, target in (
         ("4 streams on one consumer", 1, 4, True, 0.9),
         ("4 streams on 3 consumers, whole (balance=False)", 3, 4, False, 0.9),
