@@ -30,6 +30,11 @@ def dumps_call(func: Any, args: Sequence[Any], cargo: Cargo) -> bytes | None:
     if getattr(sys.modules.get(module), name, None) is not func:
         return None
     items: list[Any] = [module, name, *args]
+    for item in args:
+        if type(item) not in _ATOMS:
+            break
+    else:
+        return _dumps(items)
     places = {}
     for place, item in enumerate(items):
         if type(item) not in _ATOMS:

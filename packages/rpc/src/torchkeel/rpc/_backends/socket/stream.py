@@ -23,7 +23,7 @@ from torchkeel.rpc._backends.socket.memory import MIN_SHARED, Memory
 
 _CHUNK = 1 << 16
 _DIRECT = 1 << 14
-_BATCH = 64
+_BATCH = 256
 _DONTWAIT = int(socket.MSG_DONTWAIT)
 _SEND = _DONTWAIT | int(getattr(socket, "MSG_NOSIGNAL", 0))
 _CLOEXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
