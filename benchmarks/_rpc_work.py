@@ -71,7 +71,7 @@ def calls(rank, contender):
         def burst():
             torch.futures.wait_all([rpc.rpc_async("w1", nothing) for _ in range(1000)])
 
-        found["async"] = 1000 / statistics.median(latencies(burst, 0.4, 1))
+        found["async"] = 1000 / statistics.median(latencies(burst, 1, 1))
         for name, size in (("4 KB", 1 << 10), ("1 MB", 1 << 18), ("64 MB", 1 << 24)):
             tensor = torch.rand(size)
             assert torch.equal(rpc.rpc_sync("w1", echo, (tensor,)), tensor)

@@ -18,7 +18,7 @@ from benchmarks._rpc_work import OURS, TCP, TORCH
 from benchmarks.measure import Figure, in_turns
 from integration_tests.harness import run_ranks
 
-ROUNDS = 5
+ROUNDS = 7
 RAW = "raw socket"
 
 

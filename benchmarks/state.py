@@ -1,16 +1,18 @@
 """Resharding is timed on the states of real loaders with 8 workers, and its memory is the peak that
 `tracemalloc` sees. A resume is timed from building the loader to its first batch, at 90% of an
 epoch. Steady rates use batches of 32 rows, each a JSON line of 128 token ids decoded into a tensor,
-or else bare integers, the worst case for any overhead; the two loaders take ten turns a round. The
-5 GB checkpoint is one `torch.save` file, resharded by the command, whose peak of anonymous memory
-is sampled from outside and includes importing torch. Grain is compared with its default read
+or else bare integers, the worst case for any overhead; the two loaders take eight turns a round.
+The 5 GB checkpoint is one `torch.save` file, resharded by the command, whose peak of anonymous
+memory is sampled from outside and includes importing torch. Grain is compared with its default read
 options, and also with its prefetching turned off. A consumer that shares a stream reads rows that
 others deliver, which bounds the three rows with sharing at 2/3, 1/2 and 1/4. So where the consumers
 do not divide the streams, only `balance=False` can meet the target; [the
 guide](state-streams.md#streams) says what it gives up.
 """
 
+import gc
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -187,7 +189,11 @@ def grain_resume(size: int) -> dict[str, Callable[[], int]]:
 
 
 def rates(work: str, ours: Any, stock: Any, batches: int, target: float | None) -> Figure:
-    """A round is ten turns of `batches` each, so that a machine's slow spells fall on both."""
+    """A round is eight turns of `batches` each, so that a machine's slow spells fall on both.
+
+    A stream reads ahead in windows of a power of two. They reach their size in four turns of
+    warm-up, and a round is a whole number of them, so that it reads as many rows as it counts.
+    """
 
     def seconds_per_row(iterator: Iterator[Any]) -> float:
         start = time.perf_counter()
@@ -198,8 +204,9 @@ def rates(work: str, ours: Any, stock: Any, batches: int, target: float | None) 
     for _ in range(7):
         iterators = {"ours": iter(ours()), "torchdata": iter(stock())}
         turns = {name: partial(seconds_per_row, each) for name, each in iterators.items()}
-        for name, (_warm_up, *times) in in_turns(turns, 11, collect=False).items():
-            samples[name].append(len(times) / sum(times))
+        gc.collect()
+        for name, times in in_turns(turns, 4 + 8, collect=False).items():
+            samples[name].append(1 / statistics.mean(times[4:]))
     return Figure(work, "rows/s", samples, "torchdata", target, higher_is_better=True)
 
 
@@ -217,7 +224,7 @@ def steady() -> Iterator[Figure]:
         return StatefulDataLoader(StreamedRows(0, 1), BATCH, num_workers=workers)
 
     def compare(work: str, workers: int, ours: Any, stock: Any, target: float | None) -> Figure:
-        batches = 30 if workers else 60
+        batches = 32 if workers else 64
         return rates(work, partial(ours, workers), partial(stock, workers), batches, target)
 
     for workers, where in ((0, "no workers"), (1, "one worker")):
@@ -228,7 +235,7 @@ def steady() -> Iterator[Figure]:
         "ElasticStream, bare integers",
         lambda: StatefulDataLoader(ElasticStream(Integers, rank=0, world_size=1), BATCH),
         lambda: StatefulDataLoader(Integers(0, 1), BATCH),
-        1500,
+        2048,
         0.9,
     )
     for work, world_size, streams, balance, target in (
