@@ -110,6 +110,19 @@ def test_a_listener_without_the_key_or_a_replayed_proof_is_refused():
         converse(listener(far), handshake.dial(near, b"key", 1, 2, handshake.LINK))
 
 
+def modes_of_segments():
+    for path in Path("/proc/self/fd").iterdir():
+        try:
+            held = os.open(path, os.O_PATH)  # Other threads close and reuse descriptors.
+        except FileNotFoundError:
+            continue
+        try:
+            if "memfd:torchkeel" in str(Path(f"/proc/self/fd/{held}").readlink()):
+                yield os.fstat(held).st_mode
+        finally:
+            os.close(held)
+
+
 def test_the_store_has_no_key_and_local_things_are_the_users_alone():
     def body(rank):
         init(rank)
@@ -118,12 +131,11 @@ def test_the_store_has_no_key_and_local_things_are_the_users_alone():
         key = current.agent().backend.config.key
         for secret in (key, key.hex().encode(), os.environ["TORCHKEEL_RPC_KEY"].encode()):
             assert secret not in store
-        links = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
-        segments = [path for path in links if "memfd:torchkeel" in str(path.readlink())]
-        sockets = list(rank.directory.glob("tmp/*.sock"))
+        segments = list(modes_of_segments())
+        sockets = [path.stat().st_mode for path in rank.directory.glob("tmp/*.sock")]
         shares = hasattr(os, "memfd_create")  # conda's Python is built without it.
         assert (len(sockets), bool(segments), kept.sum()) == (2, shares, 1 << 18)
-        assert {stat.S_IMODE(path.stat().st_mode) for path in segments + sockets} == {0o600}
+        assert set(map(stat.S_IMODE, segments + sockets)) == {0o600}
         meet(rank, "looked")
         rpc.shutdown()
 
