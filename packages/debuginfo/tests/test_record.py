@@ -1,4 +1,5 @@
 import asyncio
+import contextvars
 import errno
 import itertools
 import json
@@ -9,6 +10,7 @@ import stat
 import struct
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -123,6 +125,44 @@ def test_each_task_has_its_own_scopes_and_the_file_does_not_grow(tmp_path):
     assert during[3]["name"] == "t3"
     assert after == []
     assert len(contents(tmp_path)) == _layout.SIZE
+
+
+def brief_scope():
+    with scope(brief=True):
+        pass
+
+
+@pytest.mark.parametrize("in_a_thread", [False, True])
+def test_after_a_scope_in_another_context_the_thread_shows_its_own(tmp_path, in_a_thread):
+    def shown():
+        process = only(tmp_path)
+        return [lane["scopes"] for lane in process["threads"]] + [process["scopes"]]
+
+    def work():
+        with scope(request="over"):
+            inherited = contextvars.copy_context()
+        for context in (inherited, contextvars.Context()):
+            with scope(step=1):
+                before = shown()
+                context.run(brief_scope)
+                assert {"step": 1} in before
+                assert shown() == before
+            context.run(brief_scope)
+            assert shown() == [{}]
+
+    with record(tmp_path), ThreadPoolExecutor(1) as pool:
+        pool.submit(work).result() if in_a_thread else work()
+
+
+def test_after_a_callback_the_loop_does_not_show_the_request_that_scheduled_it(tmp_path):
+    async def main():
+        with scope(request="over"):
+            asyncio.get_running_loop().call_soon(brief_scope)
+        await asyncio.sleep(0)
+        return only(tmp_path)["scopes"]
+
+    with record(tmp_path), scope(service="a"):
+        assert asyncio.run(main()) == {"service": "a"}
 
 
 def test_oversized_values_are_cut_visibly(tmp_path):

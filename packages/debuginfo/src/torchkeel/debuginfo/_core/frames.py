@@ -26,7 +26,7 @@ from typing import Any, Protocol
 
 from torchkeel.debuginfo import _torch
 from torchkeel.debuginfo._core import values as encoding
-from torchkeel.debuginfo._text import pairs, without_markup
+from torchkeel.debuginfo._core.notes import add_note
 from torchkeel.debuginfo._torch import (
     backward_id,
     get_stashed,
@@ -38,7 +38,8 @@ from torchkeel.debuginfo._torch import (
 
 STASH_KEY = "tk.debuginfo.1"
 """Operators compiled against the header read `(bytes, (bytes, ...) | None, ...)` under it."""
-NOTE_PREFIX = "debuginfo: "
+NOBODY = -1
+"""The runner of a frame that is not open, so that who inherits it does not take it for its own."""
 _DEEP = 64
 _IN_A_LOOP = False
 """In place of what a frame hides, where other tasks may run before it is left."""
@@ -199,6 +200,7 @@ def _exit(
         stash(STASH_KEY, hidden)
     if (left := _left) is not None:
         left(frame)
+    frame.runner = NOBODY
 
 
 class Entry:
@@ -278,7 +280,7 @@ def _withdraw(frame: Frame) -> None:
         restore_mirror(frame.hidden)
     if (left := _left) is not None:
         left(frame)
-    frame.runner = -1  # A callback that inherits the frame must not take it for its own.
+    frame.runner = NOBODY
 
 
 def detached(own: dict[str, object]) -> Frame:
@@ -288,7 +290,7 @@ def detached(own: dict[str, object]) -> Frame:
     frame.entry, frame.merged, frame.link = entry, own, (entry._encoded, None)
     frame.depth, frame.since = 0, time()
     frame.parent = frame.owner = frame.outer = frame.hidden = frame.valid = frame.era = None
-    frame.thread = frame.runner = -1
+    frame.thread = frame.runner = NOBODY
     return frame
 
 
@@ -358,6 +360,22 @@ def above(owner: object) -> list[Frame] | None:
     return None if frame is None else inner
 
 
+def beneath(frame: Frame) -> Frame | None:
+    """What the frame's runner is in once it has left it.
+
+    Under a callback or `Context.run` that is not `outer`, which came with the context.
+    """
+    if (outer := frame.outer) is not None and outer.runner == frame.runner:
+        return outer
+    hidden: Any = frame.hidden
+    for found in (hidden[2] if hidden else None, outer):
+        while found is not None and found.runner != frame.runner:
+            found = found.outer
+        if found is not None:
+            return found
+    return None
+
+
 def enter_again(inner: list[Frame]) -> None:
     """Put frames that `above` returned, and that have been left, on the present values."""
     for frame in reversed(inner):
@@ -365,25 +383,9 @@ def enter_again(inner: list[Frame]) -> None:
 
 
 def _add_note(error: BaseException, frame: Frame) -> None:
-    if isinstance(error, StopIteration | StopAsyncIteration) or not frame.values:
-        return
-    if not isinstance(error, Exception | KeyboardInterrupt | SystemExit) or note_of(error):
-        return
-    note = NOTE_PREFIX + without_markup(pairs(encoding.shown(frame.values)))
-    try:
-        error.add_note(note)
-    except (AttributeError, TypeError):  # It is frozen.
-        return
-    for observer in observers:
-        observer.unwound(frame, note)
-
-
-def note_of(error: BaseException) -> str | None:
-    notes = getattr(error, "__notes__", None)
-    for note in notes if isinstance(notes, list) else ():
-        if isinstance(note, str) and note.startswith(NOTE_PREFIX):
-            return note
-    return None
+    if (note := add_note(error, frame.values)) is not None:
+        for observer in observers:
+            observer.unwound(frame, note)
 
 
 def _refreshes(loop: asyncio.AbstractEventLoop | None) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from zlib import crc32
 
 from torchkeel.debuginfo import _layout
-from torchkeel.debuginfo._core.frames import Frame
+from torchkeel.debuginfo._core.frames import NOBODY, Frame, beneath
 from torchkeel.debuginfo._core.values import encode, secret_names, shown
 from torchkeel.debuginfo._text import cut
 
@@ -69,60 +69,20 @@ class Journal:
         self._show(self._main, None, time())
 
     def entered(self, frame: Frame) -> None:
-        # This is `_show` and `_render` for the usual case, in which their calls would cost a third.
         if frame.runner == self._main_runner:
             lane = self._main
         else:
             lane = self._lanes.get(frame.runner) or self._open(frame.runner)
-        parent, entry = frame.parent, frame.entry
-        now, era = frame.since, self._era
-        if (
-            entry._plain
-            and (parent is None or parent.era is era)
-            and (not secret_names or secret_names.isdisjoint(entry._values))
-        ):
-            line = _opening(_MARK, now) + entry._encoded
-            if parent is None:
-                checksum = crc32(line)
-            else:
-                line, checksum = parent.line + line, crc32(line, parent.checksum)
-            if (size := len(line)) <= _SHORT_ROOM:
-                data = _pack(now, lane.name, checksum, size, line)
-                if era is self._era:
-                    frame.line, frame.checksum, frame.era = line, checksum, era
-                    lane.frame, lane.changed = frame, now
-                    try:  # noqa: SIM105 - `suppress` is slow
-                        self._memory[lane.short] = data
-                    except ValueError:
-                        pass
-                    return
-        self._show(lane, frame, now)
+        self._show(lane, frame, frame.since)
 
     def left(self, frame: Frame) -> None:
-        outer, now = frame.outer, time()
-        if frame.runner != self._main_runner:
-            lane = self._lanes.get(frame.runner, self._shared)
-            if outer is None or outer.runner != frame.runner:
-                self._show(lane, None, now)
+        if frame.runner == self._main_runner:
+            self._show(self._main, beneath(frame), time())
+        elif frame.runner != NOBODY:
+            rest = beneath(frame)
+            self._show(self._lanes.get(frame.runner, self._shared), rest, time())
+            if rest is None:
                 self._release(frame.runner)
-                return
-        else:
-            lane = self._main
-        era = self._era  # `_show` again, for the usual cases.
-        if outer is None:
-            data = _pack(now, lane.name, 0, 0, b"")
-        elif outer.era is era and (size := len(outer.line)) <= _SHORT_ROOM:
-            data = _pack(now, lane.name, outer.checksum, size, outer.line)
-        else:
-            era = None
-        if era is not self._era:
-            self._show(lane, outer, now)
-            return
-        lane.frame, lane.changed = outer, now
-        try:  # noqa: SIM105
-            self._memory[lane.short] = data
-        except ValueError:
-            pass
 
     def _show(self, lane: _Lane, frame: Frame | None, now: float) -> None:
         while True:

@@ -13,6 +13,7 @@ from typing import Any
 
 from torchkeel.debuginfo import _layout, _torch
 from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._core.notes import note_of
 from torchkeel.debuginfo._errors import WrongTypeError, warn_once
 from torchkeel.debuginfo._handle import Handle
 from torchkeel.debuginfo._record import failure
@@ -98,7 +99,7 @@ class Recorder:
             self._beat()
             if isinstance(found.error, SystemExit) and (wait := self._sampler.recent_long_wait()):
                 found = dataclasses.replace(found, cause="timeout", wait=wait)
-            note = frames.note_of(found.error) or ""
+            note = note_of(found.error) or ""
             unwinding = self._journal.errors.get(note)
             self._sampler.note(found.stack, found.wait)
             known = [recent.frame for recent in self._journal.errors.values()]
