@@ -23,6 +23,7 @@ import tomllib
 ROOT = Path(__file__).resolve().parent
 ENVS = ROOT / ".nox"
 PACKAGES = ["state", "debuginfo", "rpc", "contract", "roles"]
+C_SOURCES = sorted(ROOT.glob("packages/*/speedups/*.[ch]"))
 WORLD_SIZES = [1, 2, 4]
 RPC_BACKENDS = ["socket", "process_group"]  # inproc does not leave its process.
 NO_DRIVER = "found no NVIDIA driver (nvidia-smi), so there is no GPU to test on"
@@ -67,9 +68,12 @@ def install(session: nox.Session, group: str, torch: Sequence[str] | None = None
     wanted = requirements(group)
     torch = requirements("torch") if torch is None else torch
     projects = [tomllib.loads((f / "pyproject.toml").read_text())["project"] for f in folders]
-    digest = hashlib.sha256(repr((ROOT, torch, wanted, projects)).encode()).hexdigest()
+    compiled = [path.read_bytes() for path in (*C_SOURCES, *ROOT.glob("packages/*/hatch_build.py"))]
+    digest = hashlib.sha256(repr((ROOT, torch, wanted, projects, compiled)).encode()).hexdigest()
+    # The stamp also names the extensions, which are built in the checkout and may be cleaned away.
     stamp = Path(session.virtualenv.location) / "installed"
-    if stamp.exists() and stamp.read_text() == digest:
+    installed, *built = stamp.read_text().split("\n") if stamp.exists() else [None]
+    if installed == digest and all(Path(path).exists() for path in built):
         return
     session.log("Installing; the first time takes a few minutes")
     if torch:
@@ -80,7 +84,7 @@ def install(session: nox.Session, group: str, torch: Sequence[str] | None = None
         silent=True,
     )
     if done is not None:  # None under --no-install.
-        stamp.write_text(digest)
+        stamp.write_text("\n".join([digest, *map(str, ROOT.glob("packages/*/src/**/*.so"))]))
 
 
 def run(session: nox.Session, tool: str, *args: str) -> None:
@@ -147,6 +151,7 @@ def lint(session: nox.Session) -> None:
     """Check style, format and the direction of imports."""
     run(session, "ruff", "check")
     run(session, "ruff", "format", "--check")
+    run(session, "clang-format", "--dry-run", "--Werror", *map(str, C_SOURCES))
     for folder in (".", *(f"packages/{name}" for name in PACKAGES)):
         run(session, "lint-imports", "--no-logo", f"{folder}/pyproject.toml")
 

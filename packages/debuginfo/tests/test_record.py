@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import os
+import queue
 import shutil
 import signal
 import stat
@@ -27,6 +28,8 @@ from torchkeel.debuginfo import (
     record,
     scope,
 )
+from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._record.recorder import Recorder
 
 TOKEN = Key("record.token", str, secret=True)
 
@@ -92,6 +95,25 @@ def test_closing_restores_the_process(tmp_path):
     with record(tmp_path), record(tmp_path):
         assert len(list(tmp_path.iterdir())) == 1
     assert (set(threading.enumerate()), dict(os.environ), set(Path("/dev/fd").iterdir())) == before
+
+
+def test_the_heart_beats_half_as_often_only_while_scopes_change(tmp_path, monkeypatch):
+    pauses, resume = queue.SimpleQueue(), queue.SimpleQueue()
+
+    def pause(recorder, interval):
+        pauses.put(interval)
+        return resume.get(timeout=60)
+
+    monkeypatch.setattr(Recorder, "_pause", pause)
+    with record(tmp_path):
+        seen = [pauses.get(timeout=60)]
+        for moves in (True, True, False):
+            if moves:
+                brief_scope()
+            resume.put(True)
+            seen.append(pauses.get(timeout=60))
+        resume.put(False)
+    assert seen == [0.5, 1, 1, 0.5]
 
 
 def test_a_sigterm_handler_set_later_survives_closing(tmp_path):
@@ -206,8 +228,8 @@ def test_a_name_that_becomes_secret_in_the_middle_of_a_write_is_not_written(tmp_
             outer, inner = scope(**{name: value}), scope(step=1)
             with outer:
                 sys.setprofile(declare_in_time)
-                with inner:
-                    pass
+                inner._enter()  # Not `with`: the extension makes no call that could be seen.
+                frames.leave(inner)
                 sys.setprofile(None)
                 if not Key(name, str).secret:
                     break

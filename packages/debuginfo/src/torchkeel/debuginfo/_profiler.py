@@ -25,6 +25,9 @@ class _Ranges:
     def __init__(self) -> None:
         self._open: dict[frames.Frame, profiler.record_function] = {}
 
+    def lanes(self) -> None:
+        pass
+
     def entered(self, frame: frames.Frame) -> None:
         if _torch.profiler_enabled() and frame.values and frame not in self._open:
             name = pairs(shown(frame.values)).translate(_JSON_SAFE)

@@ -10,22 +10,25 @@ each task (see `install`), the mirror is left empty.
 
 Between the phases of a training step the processor's caches are cold, and entering and leaving cost
 what they touch: each call, and each new object. So they do only what a crash or C++ could not wait
-for, and the values of nested scopes are merged when somebody reads them.
+for, and the values of nested scopes are merged when somebody reads them. The extension, where
+it was built, takes the usual `with` off this code: a change here needs its like in speedups/.
 """
 
 import asyncio
 import contextlib
 import inspect
+import mmap
 import sys
 from collections.abc import Callable
 from contextvars import Context, ContextVar
 from threading import get_ident
 from time import time
 from types import FrameType, TracebackType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torchkeel.debuginfo import _torch
 from torchkeel.debuginfo._core import values as encoding
+from torchkeel.debuginfo._core.fields import EntryFields, FrameFields, speedups
 from torchkeel.debuginfo._core.notes import add_note
 from torchkeel.debuginfo._torch import (
     backward_id,
@@ -46,32 +49,10 @@ _IN_A_LOOP = False
 _running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
 
 
-class Frame:
+class Frame(FrameFields):
     """One entry of a scope. Its values never change."""
 
-    __slots__ = (
-        *("entry", "link", "parent", "depth", "since", "merged"),
-        *("owner", "outer", "hidden", "thread", "runner", "valid"),
-        *("line", "checksum", "era"),
-    )
-
-    entry: "Entry"  # What this frame added.
-    link: tuple[bytes, Any]  # Its encoding, and the parent's link.
-    parent: "Frame | None"  # Where the other values come from.
-    depth: int
-    since: float
-    merged: dict[str, object] | None  # The cache of `values`.
-
-    owner: object  # Who may leave the frame.
-    outer: "Frame | None"  # What the ContextVar held before,
-    hidden: object  # and the stash.
-    thread: int
-    runner: int  # The id of the task, or else of the thread.
-    valid: "Callable[[Frame], bool] | None"  # For a frame that an exception may leave behind.
-
-    line: bytes  # The record's cache,
-    checksum: int  # with its checksum,
-    era: object  # and what says whether it still holds.
+    __slots__ = ()
 
     @property
     def own(self) -> dict[str, object]:
@@ -96,7 +77,17 @@ class Frame:
         return values
 
 
+class Lanes(NamedTuple):
+    """What the extension needs to write the record by itself."""
+
+    memory: mmap.mmap
+    start: int
+    shown: list[Frame | None]
+    main_runner: int
+
+
 class Observer(Protocol):
+    def lanes(self) -> Lanes | None: ...
     def entered(self, frame: Frame) -> None: ...
     def left(self, frame: Frame) -> None: ...
     def unwound(self, frame: Frame, note: str) -> None: ...
@@ -114,7 +105,8 @@ loops_refresh = False
 
 
 def observe(observer: Observer) -> None:
-    _set_observers(*observers, observer)
+    """Call it again when the observer's `lanes` change."""
+    _set_observers(*(o for o in observers if o is not observer), observer)
 
 
 def ignore(observer: Observer) -> None:
@@ -125,6 +117,8 @@ def _set_observers(*new: Observer) -> None:
     global observers, _entered, _left
     observers = new
     _entered, _left = _as_one([o.entered for o in new]), _as_one([o.left for o in new])
+    if speedups is not None:
+        speedups.observe(_entered, _left, *((len(new) == 1 and new[0].lanes()) or ()))
 
 
 def _as_one(calls: list[Callable[[Frame], None]]) -> Callable[[Frame], None] | None:
@@ -203,14 +197,14 @@ def _exit(
     frame.runner = NOBODY
 
 
-class Entry:
+class Entry(EntryFields):
     """Values, checked and encoded, that a `with` enters and leaves."""
 
-    __slots__ = ("_encoded", "_plain", "_values")
+    __slots__ = ()
 
-    _values: dict[str, object]
-    _encoded: bytes
-    _plain: bool  # Whether the encoding is fit for the record as it is.
+    def __getstate__(self) -> tuple[None, dict[str, object]]:
+        """As for slots, so that a pickle opens with the extension and without."""
+        return None, {"_values": self._values, "_encoded": self._encoded, "_plain": self._plain}
 
     @never_compiled
     def _enter(self, owner: object = None, parent: Frame | None = None, sync: bool = False) -> None:
@@ -264,12 +258,18 @@ class Entry:
             if (entered := _entered) is not None:
                 entered(frame)
         except BaseException:  # Ctrl-C, or the end of the stack. No `with` will leave the frame.
-            _set(outer)
-            _withdraw(frame)
+            _abandon(frame)
             raise
 
-    __enter__ = _enter
-    __exit__ = _exit
+    if speedups is None or TYPE_CHECKING:
+        __enter__ = _enter
+        __exit__ = _exit
+
+
+@never_compiled
+def _abandon(frame: Frame) -> None:
+    _set(frame.outer)
+    _withdraw(frame)
 
 
 def _withdraw(frame: Frame) -> None:
@@ -382,6 +382,7 @@ def enter_again(inner: list[Frame]) -> None:
         frame.entry._enter(frame.owner)
 
 
+@never_compiled
 def _add_note(error: BaseException, frame: Frame) -> None:
     if (note := add_note(error, frame.values)) is not None:
         for observer in observers:
@@ -418,3 +419,25 @@ def restore_mirror(saved: object) -> None:
 
 def mirror(frame: Frame | None) -> None:
     restore_mirror(frame and (*frame.link, frame))
+
+
+if speedups is not None:
+    speedups.connect(
+        {
+            "frame_type": Frame,
+            "top": _top,
+            "key": STASH_KEY,
+            "has_stashed": has_stashed,
+            "get_stashed": get_stashed,
+            "stash": stash,
+            "unstash": unstash,
+            "backward_id": backward_id,
+            "running_loop": _running_loop,
+            "enter": Entry._enter,
+            "exit": _exit,
+            "abandon": _abandon,
+            "add_note": _add_note,
+            "declared": encoding.declared,
+            "secret_names": encoding.secret_names,
+        }
+    )

@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchkeel.debuginfo._core import frames, stepping
 from torchkeel.debuginfo._core import values as encoding
+from torchkeel.debuginfo._core.fields import speedups
 from torchkeel.debuginfo._core.values import (
     check_and_encode,
     encode_word,
@@ -63,6 +64,9 @@ class Scope(frames.Entry):
         return cast(F, functools.update_wrapper(wrapper, function, updated=copied))
 
 
+_make = None if speedups is None else Scope._make
+
+
 @never_compiled
 def scope(**values: object) -> Scope:
     """Make values visible by name, in a `with` block or a decorated function.
@@ -74,6 +78,8 @@ def scope(**values: object) -> Scope:
     if is_dynamo_compiling():
         # A graph break inside any other context manager drops the whole function to eager.
         return contextlib.nullcontext()  # type: ignore[return-value]
+    if _make is not None and (made := _make(values)) is not None:
+        return made
     made = Scope()
     made._values = values
     made._plain = True

@@ -1,4 +1,7 @@
-"""Write each change of scope to the lane of its thread or task. This is the hot path."""
+"""Write each change of scope to the lane of its thread or task.
+
+speedups/journal.c writes the usual changes in its place, and keeps `_shown` up to date.
+"""
 
 import asyncio
 import contextlib
@@ -12,7 +15,7 @@ from typing import NamedTuple
 from zlib import crc32
 
 from torchkeel.debuginfo import _layout
-from torchkeel.debuginfo._core.frames import NOBODY, Frame, beneath
+from torchkeel.debuginfo._core.frames import NOBODY, Frame, Lanes, beneath, observe
 from torchkeel.debuginfo._core.values import encode, secret_names, shown
 from torchkeel.debuginfo._text import cut
 
@@ -30,12 +33,11 @@ _pack, _opening, _MARK = _SHORT.pack, _layout.OPENING.pack, _layout.SCOPE_MARK
 
 @dataclass(slots=True)
 class _Lane:
+    index: int
     short: slice
     """Where it is, with a short block."""
     name: bytes = b""
     alive: Callable[[], bool] = lambda: True
-    frame: Frame | None = None
-    changed: float = 0.0
 
 
 class Unwinding(NamedTuple):
@@ -54,7 +56,8 @@ class Journal:
 
     def __init__(self, memory: mmap.mmap) -> None:
         self._memory = memory
-        self._all = [_Lane(slice(at, at + _SHORT.size)) for at in _layout.LANES]
+        self._all = [_Lane(i, slice(at, at + _SHORT.size)) for i, at in enumerate(_layout.LANES)]
+        self._shown: list[Frame | None] = [None] * len(self._all)
         self._main, *free, self._shared = self._all
         self._free = free[::-1]
         self._main_runner = threading.main_thread().ident
@@ -67,6 +70,11 @@ class Journal:
         other thread can run there."""
         self._shared.name = b"the latest of the other threads and tasks"
         self._show(self._main, None, time())
+
+    def lanes(self) -> Lanes | None:
+        if self._main_runner is None:
+            return None
+        return Lanes(self._memory, _layout.LANES[0], self._shown, self._main_runner)
 
     def entered(self, frame: Frame) -> None:
         if frame.runner == self._main_runner:
@@ -100,15 +108,26 @@ class Journal:
                 place = slice(lane.short.start, lane.short.start + len(data))
             if era is self._era:
                 break
-        lane.frame, lane.changed = frame, now
-        try:  # noqa: SIM105
+        try:  # noqa: SIM105 - `suppress` is slow
             self._memory[place] = data
         except ValueError:
             pass
+        self._shown[lane.index] = frame
+
+    def _changed(self, lane: _Lane) -> float:
+        try:
+            changed: float = _HEAD.unpack_from(self._memory[lane.short])[0]
+        except ValueError:
+            return 0.0
+        return changed
+
+    def last_progress(self) -> float:
+        """When the main thread's scopes last changed."""
+        return self._changed(self._main)
 
     def unwound(self, frame: Frame, note: str) -> None:
         errors = {n: where for n, where in self.errors.items() if n != note}
-        errors[note] = Unwinding(frame, time(), self._main.changed)
+        errors[note] = Unwinding(frame, time(), self.last_progress())
         self.errors = dict(list(errors.items())[-_REMEMBERED_ERRORS:])
 
     def secrets_grew(self) -> None:
@@ -122,10 +141,11 @@ class Journal:
         start = lane.short.start
         place = slice(start + _layout.LANE_HEAD.size, start + _layout.LANE_SIZE)
         while True:
-            frame, era = lane.frame, self._era
+            frame, era = self._shown[lane.index], self._era
             line = b"" if frame is None else _render(frame, era)[0]
             data = _layout.block(line).ljust(_ROOM + _layout.BLOCK.size, b"\0")
-            if lane.frame is frame and era is self._era:  # Or its runner has moved on meanwhile.
+            # Or its runner has moved on meanwhile.
+            if self._shown[lane.index] is frame and era is self._era:
                 self._memory[place] = data
                 return
 
@@ -135,6 +155,7 @@ class Journal:
     def freeze_main(self, unwinding: Unwinding | None) -> None:
         """Keep showing where the process failed, whatever its exit handlers do."""
         self._main_runner = None
+        observe(self)
         if unwinding is not None:
             self._show(self._main, unwinding.frame, unwinding.last_progress)
 
@@ -142,7 +163,7 @@ class Journal:
         """Free the lanes of threads and tasks that ended without leaving their scopes."""
         for runner, lane in list(self._lanes.items()):
             if not lane.alive() and self._lanes.get(runner) is lane:
-                self._show(lane, None, lane.changed)
+                self._show(lane, None, self._changed(lane))
                 self._release(runner)
 
     def _open(self, runner: int) -> _Lane:
@@ -172,14 +193,25 @@ def _render(frame: Frame, era: object) -> tuple[bytes, int]:
     """Fill the frame's cache. Only its own values are encoded here."""
     line = b""
     if (parent := frame.parent) is not None:
-        line = parent.line if parent.era is era else _render(parent, era)[0]
-    plain = frame.entry._plain and secret_names.isdisjoint(frame.own)
-    line += _opening(_MARK, frame.since) + (frame.link[0] if plain else encode(shown(frame.own)))
+        line = parent.line if parent.era is era else _render_from_the_root(parent, era)
+    entry = frame.entry
+    plain = entry._plain and (not secret_names or secret_names.isdisjoint(entry._values))
+    line += _opening(_MARK, frame.since) + (entry._encoded if plain else encode(shown(frame.own)))
     if len(line) > _ROOM:
         line = _condensed(frame)
     checksum = crc32(line)
     frame.line, frame.checksum, frame.era = line, checksum, era
     return line, checksum
+
+
+def _render_from_the_root(frame: Frame, era: object) -> bytes:
+    """Not by recursion: the extension fills no caches, and the stack may be nearly full."""
+    stale = [frame]
+    while (parent := stale[-1].parent) is not None and parent.era is not era:
+        stale.append(parent)
+    for each in reversed(stale):
+        line = _render(each, era)[0]
+    return line
 
 
 def _condensed(frame: Frame) -> bytes:

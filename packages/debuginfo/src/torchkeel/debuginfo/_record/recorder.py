@@ -60,7 +60,8 @@ class Recorder:
             raise
 
     def _run(self) -> None:
-        while self._pause():
+        progress, interval = self._journal.last_progress(), _layout.BEAT_INTERVAL
+        while self._pause(interval):
             with self.lock:
                 if self._stop.is_set():
                     return
@@ -68,9 +69,12 @@ class Recorder:
                 self._journal.sweep()
                 self._beat()
             self._file.send()
+            # A beat costs as much as a dozen scopes, and moving scopes already show progress.
+            before, progress = progress, self._journal.last_progress()
+            interval = _layout.BEAT_INTERVAL * (1 if progress == before else 2)
 
-    def _pause(self) -> bool:
-        due = time.monotonic() + _layout.BEAT_INTERVAL
+    def _pause(self, interval: float) -> bool:
+        due = time.monotonic() + interval
         # A process that dies soon after it learns its rank should not die nameless.
         while self._sampler.may_join_soon() and time.monotonic() < due:
             if self._stop.wait(0.02) or self._sampler.has_just_joined():

@@ -1,0 +1,156 @@
+// `__enter__` and `__exit__`, as `_enter` and `_exit` of _core/frames.py do them.
+
+#include "speedups.h"
+
+enum { NOBODY = -1, DEEP = 64 };
+
+// Drop the result of a call, and say whether it was this object.
+static bool gives(PyObject* result, PyObject* wanted) {
+  const bool same = result == wanted;
+  return done(result) && same;
+}
+
+// A loop switches contexts for each task and callback, so the answer holds until the next switch.
+static bool is_outside_loops(const PyThreadState* here) {
+  static uint64_t thread, switches;
+  if (here->id != thread || here->context_ver != switches) {
+    if (!gives(call(state.running_loop, 0, NULL, NULL), Py_None)) {
+      return false;
+    }
+    thread = here->id;
+    switches = here->context_ver;
+  }
+  return true;
+}
+
+// Whether the thread does not work for another, whose values it would have to borrow.
+// torch 2.9 cannot remove a key, and holds None under it.
+static bool borrows_nothing(void) {
+  if (!gives(call(state.has_stashed, 1, state.key, NULL), Py_False) &&
+      (PyErr_Occurred() || !gives(call(state.get_stashed, 1, state.key, NULL), Py_None))) {
+    return false;
+  }
+  PyObject* id = call(state.backward_id, 0, NULL, NULL);
+  const bool outside_backward = id != NULL && PyLong_AsLong(id) == -1 && !PyErr_Occurred();
+  Py_XDECREF(id);
+  return outside_backward;
+}
+
+// NULL with no error, if the case is not the usual one.
+static Frame* new_frame(Entry* entry, PyObject* top) {
+  const PyThreadState* here = PyThreadState_Get();
+  const long long thread = (long long)here->thread_id;
+  Frame* outer = as_frame(top);
+  if (outer ? outer->valid != Py_None || outer->link == NULL || outer->runner != thread ||
+                  outer->depth >= DEEP
+            : top != Py_None) {
+    return NULL;
+  }
+  if (!is_outside_loops(here) || (outer == NULL && !borrows_nothing())) {
+    return NULL;
+  }
+  PyObject* hidden = outer ? call(state.get_stashed, 1, state.key, NULL) : Py_NewRef(Py_None);
+  if (hidden == NULL) {
+    if (PyErr_ExceptionMatches(PyExc_RuntimeError)) {  // There is no mirror.
+      PyErr_Clear();
+    }
+    return NULL;
+  }
+  Frame* frame = (Frame*)PyType_GenericAlloc((PyTypeObject*)state.frame_type, 0);
+  if (frame == NULL) {
+    Py_DECREF(hidden);
+    return NULL;
+  }
+  frame->hidden = hidden;
+  frame->entry = Py_NewRef(entry);
+  frame->owner = Py_NewRef(entry);
+  frame->parent = Py_NewRef(top);
+  frame->outer = Py_NewRef(top);
+  frame->merged = Py_NewRef(Py_None);
+  frame->valid = Py_NewRef(Py_None);
+  frame->era = Py_NewRef(Py_None);
+  frame->thread = frame->runner = thread;
+  frame->depth = outer ? outer->depth + 1 : 0;
+  frame->since = now();
+  if (entry->_encoded == NULL ||
+      !(frame->link = PyTuple_Pack(2, entry->_encoded, outer ? outer->link : Py_None))) {
+    Py_CLEAR(frame);
+  }
+  return frame;
+}
+
+static bool open_frame(Frame* frame, Entry* entry) {
+  PyObject *link = frame->link, *self = (PyObject*)frame;
+  PyObject* mirror = PyTuple_Pack(3, PyTuple_GET_ITEM(link, 0), PyTuple_GET_ITEM(link, 1), self);
+  const bool opened = mirror != NULL && done(PyContextVar_Set(state.top, self)) &&
+                      done(call(state.stash, 2, state.key, mirror)) && tell_entered(frame, entry);
+  Py_XDECREF(mirror);
+  if (!opened) {
+    PyObject *kind, *error, *traceback;
+    PyErr_Fetch(&kind, &error, &traceback);
+    done(call(state.abandon, 1, self, NULL));
+    PyErr_Restore(kind, error, traceback);
+  }
+  return opened;
+}
+
+static bool close_frame(Frame* frame, PyObject* error) {
+  if (error != Py_None && !done(call(state.add_note, 2, error, (PyObject*)frame))) {
+    if (!PyErr_ExceptionMatches(PyExc_RecursionError)) {
+      return false;
+    }
+    PyErr_Clear();  // An outer scope has room for the note.
+  }
+  PyObject* outer = Py_NewRef(frame->outer ? frame->outer : Py_None);
+  PyObject* hidden = Py_NewRef(frame->hidden ? frame->hidden : Py_None);
+  const bool closed = done(PyContextVar_Set(state.top, outer)) &&
+                      done(hidden == Py_None ? call(state.unstash, 1, state.key, NULL)
+                                             : call(state.stash, 2, state.key, hidden)) &&
+                      tell_left(frame);
+  if (closed) {
+    frame->runner = NOBODY;
+  }
+  Py_DECREF(outer);
+  Py_DECREF(hidden);
+  return closed;
+}
+
+static PyObject* get_top(void) {
+  PyObject* top = NULL;
+  if (state.top == NULL) {
+    return PyErr_Format(PyExc_RuntimeError, "connect() has not been called");
+  }
+  return PyContextVar_Get(state.top, Py_None, &top) < 0 ? NULL : top;
+}
+
+PyObject* enter_scope(PyObject* self, PyObject* Py_UNUSED(nothing)) {
+  PyObject* top = get_top();
+  Frame* frame = top ? new_frame((Entry*)self, top) : NULL;
+  Py_XDECREF(top);
+  if (frame == NULL) {
+    return PyErr_Occurred() ? NULL : call(state.enter, 1, self, NULL);
+  }
+  const bool opened = open_frame(frame, (Entry*)self);
+  Py_DECREF(frame);
+  return opened ? Py_NewRef(Py_None) : NULL;
+}
+
+PyObject* leave_scope(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  if (count != 3) {
+    return PyErr_Format(PyExc_TypeError, "__exit__ takes 3 arguments, found %zd", count);
+  }
+  PyObject *result, *top = get_top();
+  if (top == NULL) {
+    return NULL;
+  }
+  Frame* frame = as_frame(top);
+  if (frame != NULL && frame->owner == self && frame->hidden != Py_False /* _IN_A_LOOP */ &&
+      frame->thread == (long long)PyThreadState_Get()->thread_id) {
+    result = close_frame(frame, args[1]) ? Py_NewRef(Py_None) : NULL;
+  } else {
+    PyObject* arguments[] = {self, args[0], args[1], args[2]};
+    result = PyObject_Vectorcall(state.exit, arguments, 4, NULL);
+  }
+  Py_DECREF(top);
+  return result;
+}

@@ -1,0 +1,259 @@
+"""The C extension gives what the Python code gives, and the package works without it."""
+
+import asyncio
+import contextlib
+import contextvars
+import copy
+import gc
+import itertools
+import pickle
+import re
+import shutil
+import sys
+import sysconfig
+import tempfile
+import threading
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from integration_tests.harness import run_command
+from torchkeel.debuginfo import Key, Scope, _layout, bind, current, push, record, scope
+from torchkeel.debuginfo._core import frames, scopes
+from torchkeel.debuginfo._core.fields import speedups
+
+HEADERS = Path(sysconfig.get_path("include"), "Python.h")
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("cc") and HEADERS.exists()), reason="needs a C compiler and Python's headers"
+)
+NUMBER = Key("speedups.number", int)
+runs = itertools.count()
+
+
+@contextlib.contextmanager
+def in_python():
+    with (
+        mock.patch.object(scopes, "_make", None),
+        mock.patch.object(Scope, "__enter__", Scope._enter),
+        mock.patch.object(Scope, "__exit__", frames._exit),
+    ):
+        yield
+
+
+def test_it_was_built():
+    assert speedups is not None, "install packages/debuginfo again, with pip's --verbose"
+
+
+@pytest.mark.parametrize("in_a_thread", [False, True])
+def test_the_usual_scope_runs_no_python_once_it_is_made(tmp_path, in_a_thread):
+    called = []
+
+    def work():
+        with scope(epoch=1):
+            sys.setprofile(lambda f, event, _: event == "call" and called.append(f.f_code.co_name))
+            with scope(step=2), NUMBER.scope(-3), scope(phase="forward"):
+                pass
+            sys.setprofile(None)
+
+    with record(tmp_path):
+        in_thread(work) if in_a_thread else work()
+    # torch 2.9's stash needs help.
+    assert set(called) - {"_stash_with_reference", "_add_reference"} == {
+        "scope",
+        "is_dynamo_compiling",
+    }
+
+
+EDGES = [0, -1, 2**63 - 1, 2**63, -(2**63), -(2**63) - 1, "x" * 200, "x" * 201, "\x7f", "%d", ""]
+values = st.sampled_from(EDGES) | st.integers() | st.text("ab ~\n\0é") | st.booleans() | st.none()
+names = st.sampled_from(["a", "b", "", "%s", "é", "a\0", "n" * 200, "n" * 201, NUMBER.name])
+
+
+@given(st.dictionaries(names, values))
+@example({"n" * 199 + last: "x" * 200 for last in "abcdef"})
+def test_both_check_and_encode_alike(given_values):
+    def outcome():
+        try:
+            return scope(**given_values).__getstate__()
+        except TypeError as error:
+            return str(error)
+
+    with in_python():
+        expected = outcome()
+    assert outcome() == expected
+
+
+def in_thread(function):
+    thread = threading.Thread(target=function, name="worker")
+    thread.start()
+    thread.join()
+
+
+class Run:
+    """Runs a tree of steps, and notes all that Python, C++ and `status` could see after each."""
+
+    def __init__(self, tree):
+        self.late = f"late{next(runs):07}"
+        self.seen, self.contexts = [], [contextvars.Context()]
+        with tempfile.TemporaryDirectory() as folder, record(folder):
+            (self.file,) = Path(folder).iterdir()
+            self.walk(tree)
+
+    def look(self):
+        links, link = [], frames.saved_mirror()
+        while link is not None:
+            links.append(link[0])
+            link = link[1]
+        data, lanes = self.file.read_bytes(), []
+        for at in _layout.LANES:
+            text = _layout.read_block(data, at + _layout.LANE_HEAD.size, at + _layout.LANE_SIZE)
+            lanes.append(re.sub(rb"\xff.{8}", b"|", text, flags=re.S))
+        top = frames.top()
+        facts = (dict(current()), links, lanes, top and top.depth)
+        self.seen.append(repr(facts).replace(self.late, "late"))
+
+    def walk(self, tree):
+        for step, value, inner in tree:
+            getattr(self, step)(value, lambda inner=inner: (self.look(), self.walk(inner)))
+            self.look()
+
+    def nest(self, value, rest):
+        with scope(a=value, **{self.late: "private"}):
+            self.contexts.append(contextvars.copy_context())
+            rest()
+
+    def fill(self, value, rest):
+        with contextlib.ExitStack() as stack:
+            for level in range(70):
+                stack.enter_context(scope(level=level, word="x" * 7))
+            rest()
+
+    def fail(self, value, rest):
+        try:
+            with scope(b=value):
+                rest()
+                raise KeyError
+        except KeyError as error:
+            self.seen.append(repr(error.__notes__).replace(self.late, "late"))
+
+    def leak(self, value, rest):
+        with scope(c=1):
+            push(NUMBER, 1)
+            rest()
+
+    def suspend(self, value, rest):
+        def generator():
+            with scope(d=value):
+                yield
+
+        suspended = generator()
+        next(suspended)
+        with scope(e=2):
+            suspended.close()
+            rest()
+
+    def hide(self, value, rest):
+        Key(self.late, str, secret=True)
+        rest()
+
+    def inherit(self, value, rest):
+        self.contexts[-1].copy().run(self.nest, value, rest)
+
+    def bound(self, value, rest):
+        bind(rest)()
+
+    def thread(self, value, rest):
+        in_thread(lambda: self.nest(value, rest))
+
+    def task(self, value, rest):
+        async def main():
+            self.nest(value, rest)
+
+        self.nest(value, rest) if asyncio._get_running_loop() else asyncio.run(main())
+
+
+STEPS = "nest nest nest fill fail leak suspend hide inherit bound thread task"
+steps = st.sampled_from(STEPS.split())
+trees = st.recursive(
+    st.just([]), lambda inner: st.lists(st.tuples(steps, values, inner), max_size=3), max_leaves=8
+)
+
+
+def chain(*names):
+    return [(names[0], 1, chain(*names[1:])), ("nest", 2, [])] if names else []
+
+
+@given(trees)
+@example(chain("nest", "nest", "hide"))
+@example(chain("nest", "task", "nest"))
+@example(chain("thread", "nest", "inherit", "fail"))
+@example(chain("fill", "fill", "nest"))
+def test_both_show_the_same_values_mirror_and_record(tree):
+    with in_python():
+        expected = Run(tree).seen
+    assert Run(tree).seen == expected
+
+
+def test_no_path_leaks_memory_or_references(tmp_path):
+    def work():
+        for step in range(300):
+            with contextlib.suppress(KeyError), scope(step=1000 + step), scope(phase=f"p{step}"):
+                with scope(loss=0.5), contextlib.suppress(TypeError):
+                    NUMBER.scope("wrong")
+                contextvars.Context().run(scope(a=1)(current))
+                if step % 2:
+                    raise KeyError
+
+    def counts():
+        gc.collect()
+        return sys.getallocatedblocks(), sys.getrefcount(None), sys.getrefcount(frames.Frame)
+
+    with record(tmp_path):
+        work()
+        before = counts()
+        for _ in range(5):
+            work()
+        after = counts()
+    assert after == pytest.approx(before, abs=300)  # The heartbeat allocates too.
+
+
+def test_a_cycle_through_a_frame_is_collected():
+    freed = []
+
+    class Holder:
+        def __del__(self):
+            freed.append(True)
+
+    holder = Holder()
+    with scope(holder=holder), scope(step=1):
+        holder.function = bind(print)
+    del holder
+    gc.collect()
+    assert freed
+
+
+def test_a_scope_is_copied_and_pickled_as_it_is_without_the_extension():
+    stored = (
+        b"\x80\x02ctorchkeel.debuginfo._core.scopes\nScope\n)\x81N}(X\x08\x00\x00\x00_encodedC\x05"
+        b"a\x00i1\x00X\x06\x00\x00\x00_plain\x88X\x07\x00\x00\x00_values}X\x01\x00\x00\x00aK\x01su"
+        b"\x86b."
+    )
+    made = scope(a=1)
+    for same in (pickle.loads(stored), pickle.loads(pickle.dumps(made)), copy.deepcopy(made)):
+        with same:
+            assert (current(), frames.saved_mirror()[0]) == ({"a": 1}, b"a\0i1\0")
+
+
+def test_the_tests_of_scopes_and_the_record_pass_without_it(tmp_path):
+    script = (
+        "import sys, pytest; sys.modules['torchkeel.debuginfo._speedups'] = None;"
+        "from torchkeel.debuginfo._core.fields import speedups; assert speedups is None;"
+        "sys.exit(pytest.main(sys.argv[1:]))"
+    )
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("scopes", "carry", "record")]
+    options = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/inner"]
+    done = run_command([sys.executable, "-c", script, *options, *files], timeout=280)
+    assert " passed" in done.stdout
