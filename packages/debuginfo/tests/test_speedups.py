@@ -208,7 +208,8 @@ def test_no_path_leaks_memory_or_references(tmp_path):
                     raise KeyError
 
     def counts():
-        gc.collect()
+        while gc.collect():  # What other tests left takes several passes.
+            pass
         return sys.getallocatedblocks(), sys.getrefcount(None), sys.getrefcount(frames.Frame)
 
     with record(tmp_path):
