@@ -99,16 +99,16 @@ def child(index, rendezvous, ending):
     dist.init_process_group("gloo", init_method=rendezvous, rank=index, world_size=2)
     dist.barrier()
     with scope(step=3):
-        if index == 1 and ending == "exception":
-            raise ValueError("bad batch")
-        if index == 1 and ending == "kill":
-            wait_until(lambda: len(status(ending_folder())["missing_ranks"]) == 0, "the ranks")
+        if index == 1 and ending != "return":
+            wait_until(both_are_known, "the ranks")  # A heartbeat has to see each one join.
+            if ending == "exception":
+                raise ValueError("bad batch")
             signal.raise_signal(signal.SIGKILL)
         dist.barrier()
 
 
-def ending_folder():
-    return os.environ["FOLDER"]
+def both_are_known():
+    return {0, 1} <= {process["rank"] for process in status(os.environ["FOLDER"])["processes"]}
 
 
 @pytest.mark.parametrize(
@@ -231,14 +231,14 @@ def test_doctor_finds_every_path_working(tmp_path):
 
 
 def test_doctor_notices_a_path_that_is_broken():
-    def body(rank):
-        from torchkeel.debuginfo._core import frames
+    script = """if True:
+        import torch
+        torch._C._stash_obj_in_tls = lambda key, value: None
         from torchkeel.debuginfo._doctor import paths, report
 
-        frames.stash = lambda key, value: None
         paths.PATHS = {
             n: t for n, t in paths.PATHS.items() if "operator" in n and "compile" not in n
         }
-        return [result.result for result in report.examine()]
-
-    assert run_ranks(body, 1, process_group=False) == [["ok", "failed"]]
+        print(*(result.result for result in report.examine()))
+    """
+    assert run_command([sys.executable, "-c", script]).stdout.split() == ["ok", "failed"]

@@ -10,17 +10,26 @@ static bool gives(PyObject* result, PyObject* wanted) {
   return done(result) && same;
 }
 
-// A loop switches contexts for each task and callback, so the answer holds until the next switch.
-static bool is_outside_loops(const PyThreadState* here) {
-  static uint64_t thread, switches;
-  if (here->id != thread || here->context_ver != switches) {
-    if (!gives(call(state.running_loop, 0, NULL, NULL), Py_None)) {
-      return false;
-    }
-    thread = here->id;
-    switches = here->context_ver;
+static bool is_connected(void) {
+  if (state.top == NULL) {
+    PyErr_SetString(PyExc_RuntimeError, "connect() has not been called");
   }
-  return true;
+  return state.top != NULL;
+}
+
+static PyObject* get_top(void) {
+  PyObject* top = NULL;
+  return is_connected() && PyContextVar_Get(state.top, Py_None, &top) == 0 ? top : NULL;
+}
+
+// Python 3.11 collects garbage inside `set`, and crashes if a finalizer then sets a variable too.
+PyObject* set_top(PyObject* Py_UNUSED(module), PyObject* frame) {
+  const bool paused = PY_VERSION_HEX < 0x030c0000 && PyGC_Disable();
+  PyObject* token = is_connected() ? PyContextVar_Set(state.top, frame) : NULL;
+  if (paused) {
+    PyGC_Enable();
+  }
+  return token;
 }
 
 // Whether the thread does not work for another, whose values it would have to borrow.
@@ -38,15 +47,15 @@ static bool borrows_nothing(void) {
 
 // NULL with no error, if the case is not the usual one.
 static Frame* new_frame(Entry* entry, PyObject* top) {
-  const PyThreadState* here = PyThreadState_Get();
-  const long long thread = (long long)here->thread_id;
+  const long long thread = (long long)PyThreadState_Get()->thread_id;
   Frame* outer = as_frame(top);
   if (outer ? outer->valid != Py_None || outer->link == NULL || outer->runner != thread ||
                   outer->depth >= DEEP
             : top != Py_None) {
     return NULL;
   }
-  if (!is_outside_loops(here) || (outer == NULL && !borrows_nothing())) {
+  if (!gives(call(state.running_loop, 0, NULL, NULL), Py_None) ||
+      (outer == NULL && !borrows_nothing())) {
     return NULL;
   }
   PyObject* hidden = outer ? call(state.get_stashed, 1, state.key, NULL) : Py_NewRef(Py_None);
@@ -82,7 +91,7 @@ static Frame* new_frame(Entry* entry, PyObject* top) {
 static bool open_frame(Frame* frame, Entry* entry) {
   PyObject *link = frame->link, *self = (PyObject*)frame;
   PyObject* mirror = PyTuple_Pack(3, PyTuple_GET_ITEM(link, 0), PyTuple_GET_ITEM(link, 1), self);
-  const bool opened = mirror != NULL && done(PyContextVar_Set(state.top, self)) &&
+  const bool opened = mirror != NULL && done(set_top(NULL, self)) &&
                       done(call(state.stash, 2, state.key, mirror)) && tell_entered(frame, entry);
   Py_XDECREF(mirror);
   if (!opened) {
@@ -103,7 +112,7 @@ static bool close_frame(Frame* frame, PyObject* error) {
   }
   PyObject* outer = Py_NewRef(frame->outer ? frame->outer : Py_None);
   PyObject* hidden = Py_NewRef(frame->hidden ? frame->hidden : Py_None);
-  const bool closed = done(PyContextVar_Set(state.top, outer)) &&
+  const bool closed = done(set_top(NULL, outer)) &&
                       done(hidden == Py_None ? call(state.unstash, 1, state.key, NULL)
                                              : call(state.stash, 2, state.key, hidden)) &&
                       tell_left(frame);
@@ -113,14 +122,6 @@ static bool close_frame(Frame* frame, PyObject* error) {
   Py_DECREF(outer);
   Py_DECREF(hidden);
   return closed;
-}
-
-static PyObject* get_top(void) {
-  PyObject* top = NULL;
-  if (state.top == NULL) {
-    return PyErr_Format(PyExc_RuntimeError, "connect() has not been called");
-  }
-  return PyContextVar_Get(state.top, Py_None, &top) < 0 ? NULL : top;
 }
 
 PyObject* enter_scope(PyObject* self, PyObject* Py_UNUSED(nothing)) {

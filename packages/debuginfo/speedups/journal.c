@@ -65,6 +65,20 @@ static int lane_for(const Frame* frame) {
   return -1;
 }
 
+static bool same(Block one, Block other) {
+  return one.size == other.size && one.checksum == other.checksum;
+}
+
+// Whether the block is this frame's. A child shares the memory until it has a record of its own.
+static bool is_of(Block block, const Frame* frame) {
+  if (frame == NULL || block.size == 0) {
+    return frame == NULL && same(block, (Block){0});
+  }
+  return same(block, frame->after) ||
+         (frame->line != NULL && PyBytes_CheckExact(frame->line) &&
+          same(block, (Block){frame->checksum, (uint32_t)PyBytes_GET_SIZE(frame->line)}));
+}
+
 static void show(int index, PyObject* frame, Block block, double changed) {
   atomic_thread_fence(memory_order_release);  // A reader that sees the size finds the scope.
   lane_at(index)->block = block;
@@ -85,7 +99,8 @@ static bool append(Frame* frame, const Entry* entry) {
   const Block before = lane->block;
   const size_t opening = 1 + sizeof frame->since;
   const size_t size = opening + (size_t)PyBytes_GET_SIZE(entry->_encoded);
-  if ((uint64_t)before.size + size > sizeof lane->scopes) {
+  if (!is_of(before, as_frame(frame->outer)) ||
+      (uint64_t)before.size + size > sizeof lane->scopes) {
     return false;
   }
   unsigned char* at = lane->scopes + before.size;
@@ -105,7 +120,7 @@ static bool take_back(const Frame* frame) {
   if (!is_recording() || frame->after.size == 0 ||
       (outer ? outer->runner != frame->runner : frame->outer != Py_None) ||
       PyList_GET_ITEM(state.shown, frame->lane) != (PyObject*)frame ||
-      memcmp(&lane_at(frame->lane)->block, &frame->after, sizeof(Block)) != 0) {
+      !same(lane_at(frame->lane)->block, frame->after)) {
     return false;
   }
   show(frame->lane, frame->outer, frame->before, now());

@@ -57,6 +57,14 @@ static PyMethodDef entry_methods[] = {
 DEFINE_TYPE(Entry, ENTRY_OBJECTS, entry_members, entry_methods)
 DEFINE_TYPE(Frame, FRAME_OBJECTS, frame_members, NULL)
 
+// True only once: `state` is the process's, and a second import of the package would take it over.
+static PyObject* claim(PyObject* Py_UNUSED(module), PyObject* Py_UNUSED(nothing)) {
+  static bool claimed;
+  const bool first = !claimed;
+  claimed = true;
+  return PyBool_FromLong(first);
+}
+
 static PyObject* connect_python(PyObject* Py_UNUSED(module), PyObject* names) {
   State given = state;
 #define FIND(name)                                                                   \
@@ -76,8 +84,11 @@ static PyObject* connect_python(PyObject* Py_UNUSED(module), PyObject* names) {
 }
 
 PyMODINIT_FUNC PyInit__speedups(void) {
-  static PyMethodDef functions[] = {
-      {"connect", connect_python, METH_O, NULL}, {"observe", observe, METH_VARARGS, NULL}, {0}};
+  static PyMethodDef functions[] = {{"claim", claim, METH_NOARGS, NULL},
+                                    {"connect", connect_python, METH_O, NULL},
+                                    {"set_top", set_top, METH_O, NULL},
+                                    {"observe", observe, METH_VARARGS, NULL},
+                                    {0}};
   static PyModuleDef definition = {
       .m_base = PyModuleDef_HEAD_INIT, .m_name = "_speedups", .m_size = -1, .m_methods = functions};
   PyObject* module = PyModule_Create(&definition);

@@ -43,10 +43,11 @@ typedef struct {
 } Frame;
 
 // What `connect` takes from Python, by name.
-#define CONNECTED(DO)                                                                   \
-  DO(frame_type)                                                                        \
-  DO(top) DO(key) DO(has_stashed) DO(get_stashed) DO(stash) DO(unstash) DO(backward_id) \
-      DO(running_loop) DO(enter) DO(exit) DO(abandon) DO(add_note) DO(declared) DO(secret_names)
+#define CONNECTED(DO)                                                                            \
+  DO(frame_type)                                                                                 \
+  DO(top)                                                                                        \
+  DO(key) DO(has_stashed) DO(get_stashed) DO(stash) DO(unstash) DO(backward_id) DO(running_loop) \
+      DO(enter) DO(exit) DO(abandon) DO(add_note) DO(declared) DO(secret_names)
 #define DECLARE(name) PyObject* name;
 
 typedef struct {
@@ -63,6 +64,7 @@ extern State state;
 PyObject* make_scope(PyObject* type, PyObject* values);
 PyObject* enter_scope(PyObject* self, PyObject* nothing);
 PyObject* leave_scope(PyObject* self, PyObject* const* args, Py_ssize_t count);
+PyObject* set_top(PyObject* module, PyObject* frame);
 PyObject* observe(PyObject* module, PyObject* args);
 bool tell_entered(Frame* frame, const Entry* entry);
 bool tell_left(Frame* frame);

@@ -159,6 +159,18 @@ def test_without_install_interleaved_tasks_mirror_nothing_rather_than_each_other
     assert asyncio.run(main()) == [({"request": n}, {}, {"request": n}) for n in "ab"]
 
 
+def test_a_task_that_hid_its_loop_for_a_while_still_mirrors_nothing():
+    async def main():
+        loop = asyncio.get_running_loop()
+        asyncio._set_running_loop(None)
+        with scope(library=1):
+            asyncio._set_running_loop(loop)
+        with scope(request="a"):
+            return frames.saved_mirror()
+
+    assert asyncio.run(main()) is None
+
+
 def test_a_task_keeps_its_values_after_the_scope_ends():
     async def later():
         await asyncio.sleep(0)

@@ -1,10 +1,23 @@
+import contextlib
+
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from packages.debuginfo.tests.test_instrument import Apply, Block, kink, nan
-from torchkeel.debuginfo import Key, NonFiniteError, bind, current, instrument, pop, push, scope
+from torchkeel.debuginfo import (
+    Key,
+    NonFiniteError,
+    annotate_profiler,
+    bind,
+    current,
+    instrument,
+    pop,
+    push,
+    record,
+    scope,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 REQUEST = Key("compile.request", int)
@@ -59,6 +72,26 @@ def test_a_graph_break_inside_a_scope_leaves_both_halves_compiled(counter):
     step(torch.ones(2))
     assert counter.frame_count == 2
     assert current() == {}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("recorded", [False, True])
+def test_scopes_in_a_function_that_fell_back_to_eager_reach_the_profiler(
+    counter, tmp_path, recorded
+):
+    @torch.compile(backend=counter)
+    def layers(x):
+        for index in range(12):
+            with scope(layer=index, value=x):
+                torch._dynamo.graph_break()
+
+    with contextlib.ExitStack() as stack:
+        if recorded:
+            stack.enter_context(record(tmp_path))
+        with annotate_profiler(), torch.profiler.profile() as profile:
+            layers(torch.ones(()))
+    assert sum(event.name.startswith("layer=") for event in profile.events()) == 12
+    assert counter.frame_count == 0
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

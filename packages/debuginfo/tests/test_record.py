@@ -11,6 +11,7 @@ import stat
 import struct
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -25,10 +26,11 @@ from torchkeel.debuginfo import (
     Key,
     _layout,
     annotate_profiler,
+    push,
     record,
     scope,
 )
-from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._core import frames, observers
 from torchkeel.debuginfo._record.recorder import Recorder
 
 TOKEN = Key("record.token", str, secret=True)
@@ -97,7 +99,8 @@ def test_closing_restores_the_process(tmp_path):
     assert (set(threading.enumerate()), dict(os.environ), set(Path("/dev/fd").iterdir())) == before
 
 
-def test_the_heart_beats_half_as_often_only_while_scopes_change(tmp_path, monkeypatch):
+@pytest.mark.parametrize("networked", [False, True])
+def test_the_heart_beats_half_as_often_only_while_scopes_change(tmp_path, monkeypatch, networked):
     pauses, resume = queue.SimpleQueue(), queue.SimpleQueue()
 
     def pause(recorder, interval):
@@ -105,6 +108,7 @@ def test_the_heart_beats_half_as_often_only_while_scopes_change(tmp_path, monkey
         return resume.get(timeout=60)
 
     monkeypatch.setattr(Recorder, "_pause", pause)
+    monkeypatch.setattr("torchkeel.debuginfo._record.file._is_networked", lambda _: networked)
     with record(tmp_path):
         seen = [pauses.get(timeout=60)]
         for moves in (True, True, False):
@@ -113,7 +117,59 @@ def test_the_heart_beats_half_as_often_only_while_scopes_change(tmp_path, monkey
             resume.put(True)
             seen.append(pauses.get(timeout=60))
         resume.put(False)
-    assert seen == [0.5, 1, 1, 0.5]
+    assert seen == ([0.5] * 4 if networked else [0.5, 1, 1, 0.5])
+
+
+def test_a_write_by_a_child_that_has_no_record_yet_is_gone_at_the_next_scope(tmp_path):
+    with record(tmp_path), scope(epoch=1):
+        (file,) = tmp_path.iterdir()
+        with scope(child=2):
+            foreign = file.read_bytes()[_layout.LANES[0] : _layout.LANES[1]]
+        with file.open("r+b") as shared:
+            os.pwrite(shared.fileno(), foreign, _layout.LANES[0])
+        with scope(step=3):
+            assert only(tmp_path)["scopes"] == {"epoch": 1, "step": 3}
+
+
+def test_the_record_and_the_profiler_come_and_go_on_two_threads(tmp_path, monkeypatch):
+    def late(calls, original=observers._as_one):
+        time.sleep(0.001)
+        return original(calls)
+
+    def annotate():
+        for _ in range(50):
+            annotate_profiler().close()
+
+    monkeypatch.setattr(observers, "_as_one", late)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(annotate)
+        while not other.done():
+            record(tmp_path).close()
+        other.result()
+    assert (observers.present, observers.entered) == ((), None)
+
+
+def test_a_scope_that_interrupts_a_threads_first_leaves_it_one_lane(tmp_path):
+    class Interrupted(threading.Thread):
+        pending = True
+
+        @property
+        def name(self):
+            if self is threading.current_thread() and self.pending:
+                self.pending = False
+                push(TOKEN, "from a finalizer")
+            return "worker"
+
+        def run(self):
+            with scope(step=1):
+                pass
+            self.threads = only(tmp_path)["threads"]
+
+    with record(tmp_path):
+        thread = Interrupted()
+        thread.start()
+        thread.join()
+    assert (thread.pending, thread.threads) == (False, [])
 
 
 def test_a_sigterm_handler_set_later_survives_closing(tmp_path):

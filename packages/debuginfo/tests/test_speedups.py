@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import copy
+import functools
 import gc
 import itertools
 import pickle
@@ -12,11 +13,13 @@ import shutil
 import sys
 import sysconfig
 import tempfile
+import textwrap
 import threading
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -49,11 +52,15 @@ def test_it_was_built():
 
 @pytest.mark.parametrize("in_a_thread", [False, True])
 def test_the_usual_scope_runs_no_python_once_it_is_made(tmp_path, in_a_thread):
-    called = []
+    called = set()
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_globals.get("__name__", "").startswith("torchkeel."):
+            called.add(frame.f_code.co_name)
 
     def work():
         with scope(epoch=1):
-            sys.setprofile(lambda f, event, _: event == "call" and called.append(f.f_code.co_name))
+            sys.setprofile(note)
             with scope(step=2), NUMBER.scope(-3), scope(phase="forward"):
                 pass
             sys.setprofile(None)
@@ -61,19 +68,21 @@ def test_the_usual_scope_runs_no_python_once_it_is_made(tmp_path, in_a_thread):
     with record(tmp_path):
         in_thread(work) if in_a_thread else work()
     # torch 2.9's stash needs help.
-    assert set(called) - {"_stash_with_reference", "_add_reference"} == {
-        "scope",
-        "is_dynamo_compiling",
-    }
+    assert called - {"_stash_with_reference", "_add_reference"} == {"scope"}
 
 
 EDGES = [0, -1, 2**63 - 1, 2**63, -(2**63), -(2**63) - 1, "x" * 200, "x" * 201, "\x7f", "%d", ""]
 values = st.sampled_from(EDGES) | st.integers() | st.text("ab ~\n\0é") | st.booleans() | st.none()
-names = st.sampled_from(["a", "b", "", "%s", "é", "a\0", "n" * 200, "n" * 201, NUMBER.name])
+NAMES = ["a", "b", "", "%s", "é", "a\0", "n" * 200, "n" * 201, NUMBER.name]
 
 
-@given(st.dictionaries(names, values))
+def examples(cases):
+    return lambda test: functools.reduce(lambda test, case: example(case)(test), cases, test)
+
+
+@given(st.dictionaries(st.sampled_from(NAMES), values))
 @example({"n" * 199 + last: "x" * 200 for last in "abcdef"})
+@examples({name: value} for name in NAMES for value in [*EDGES, "\x1f", " ~"])
 def test_both_check_and_encode_alike(given_values):
     def outcome():
         try:
@@ -97,7 +106,7 @@ class Run:
 
     def __init__(self, tree):
         self.late = f"late{next(runs):07}"
-        self.seen, self.contexts = [], [contextvars.Context()]
+        self.seen, self.contexts, self.times = [], [contextvars.Context()], {}
         with tempfile.TemporaryDirectory() as folder, record(folder):
             (self.file,) = Path(folder).iterdir()
             self.walk(tree)
@@ -110,14 +119,17 @@ class Run:
         data, lanes = self.file.read_bytes(), []
         for at in _layout.LANES:
             text = _layout.read_block(data, at + _layout.LANE_HEAD.size, at + _layout.LANE_SIZE)
-            lanes.append(re.sub(rb"\xff.{8}", b"|", text, flags=re.S))
+            changed = _layout.LANE_HEAD.unpack_from(data, at)[0]
+            moved = at in self.times and changed > self.times[at]
+            self.times[at] = changed
+            lanes.append((moved, re.sub(rb"\xff.{8}", b"|", text, flags=re.S)))
         top = frames.top()
         facts = (dict(current()), links, lanes, top and top.depth)
         self.seen.append(repr(facts).replace(self.late, "late"))
 
     def walk(self, tree):
         for step, value, inner in tree:
-            getattr(self, step)(value, lambda inner=inner: (self.look(), self.walk(inner)))
+            getattr(self, step)(value, lambda inner=inner: self.look() or self.walk(inner))
             self.look()
 
     def nest(self, value, rest):
@@ -168,6 +180,39 @@ class Run:
     def thread(self, value, rest):
         in_thread(lambda: self.nest(value, rest))
 
+    def lend(self, value, rest):
+        context = contextvars.copy_context()
+        in_thread(lambda: context.run(rest))
+
+    def afresh(self, value, rest):
+        contextvars.Context().run(self.nest, value, rest)
+
+    def move(self, value, rest):
+        context, moving = contextvars.copy_context(), scope(f=value)
+        in_thread(lambda: context.run(moving.__enter__))
+        with scope(g=1):
+            context.run(moving.__exit__, None, None, None)
+            rest()
+
+    def reenter(self, value, rest):
+        context, inner = contextvars.Context(), scope(h=value)
+        context.run(inner.__enter__)
+        with scope(i=1):
+            rest()
+        context.run(self.nest, value, self.look)
+        context.run(inner.__exit__, None, None, None)
+
+    def expire(self, value, rest):
+        with scope(j=1):
+            push(NUMBER, 2)
+            frames.keep_top_while(lambda frame: False)
+            self.nest(value, rest)
+
+    def backward(self, value, rest):
+        x = torch.ones((), requires_grad=True)
+        x.register_hook(lambda _: rest())
+        x.backward()
+
     def task(self, value, rest):
         async def main():
             self.nest(value, rest)
@@ -175,8 +220,11 @@ class Run:
         self.nest(value, rest) if asyncio._get_running_loop() else asyncio.run(main())
 
 
-STEPS = "nest nest nest fill fail leak suspend hide inherit bound thread task"
-steps = st.sampled_from(STEPS.split())
+STEPS = [
+    *("nest", "fill", "fail", "leak", "suspend", "hide", "inherit", "bound", "thread", "task"),
+    *("lend", "afresh", "move", "reenter", "expire", "backward"),
+]
+steps = st.sampled_from(["nest", "nest", *STEPS])
 trees = st.recursive(
     st.just([]), lambda inner: st.lists(st.tuples(steps, values, inner), max_size=3), max_leaves=8
 )
@@ -187,6 +235,11 @@ def chain(*names):
 
 
 @given(trees)
+@examples(chain(*pair) for pair in itertools.product(STEPS, repeat=2))
+@example(chain(*["thread"] * 17))
+@example(chain("nest", "lend", "backward", "afresh"))
+@example(chain("nest", "lend", "nest"))
+@example(chain("nest", "afresh", "inherit"))
 @example(chain("nest", "nest", "hide"))
 @example(chain("nest", "task", "nest"))
 @example(chain("thread", "nest", "inherit", "fail"))
@@ -195,6 +248,79 @@ def test_both_show_the_same_values_mirror_and_record(tree):
     with in_python():
         expected = Run(tree).seen
     assert Run(tree).seen == expected
+
+
+def test_both_fill_a_lane_to_its_last_byte_and_no_further():
+    def brim(last):
+        tree = [("nest", "x" * last, [])]
+        for _ in range(8):
+            tree = [("nest", "x" * 200, tree)]
+        return tree
+
+    cut = set()
+    for last in range(60, 100):
+        with in_python():
+            expected = Run(brim(last)).seen
+        assert Run(brim(last)).seen == expected
+        cut.add("x...(" in "".join(expected))
+    assert cut == {False, True}
+
+
+def in_a_process(script, *args):
+    return run_command([sys.executable, "-c", textwrap.dedent(script), *args]).stdout.strip()
+
+
+def test_a_finalizer_may_open_a_scope_whenever_garbage_is_collected():
+    script = """
+        import gc
+        from torchkeel.debuginfo import current, scope
+
+        class Garbage:
+            def __init__(self):
+                self.cycle = self
+
+            def __del__(self):
+                with scope(closing=1):
+                    pass
+
+        gc.freeze()
+        for threshold in range(1, 30):
+            gc.set_threshold(threshold)
+            for step in range(500):
+                Garbage(), [[] for _ in range(step % 7)]
+                with scope(step=step):
+                    scope(other=1)._enter()
+                    assert current() == {"step": step, "other": 1}
+        print(gc.isenabled())
+    """
+    assert in_a_process(script) == "True"
+
+
+def test_a_second_import_leaves_the_first_its_values_and_secrets(tmp_path):
+    script = """
+        import importlib, pathlib, sys
+        import torchkeel.debuginfo as first
+
+        token = first.Key("token", str, secret=True)
+        with first.record(sys.argv[1]):
+            for name in [name for name in sys.modules if name.startswith("torchkeel")]:
+                del sys.modules[name]
+            second = importlib.import_module("torchkeel.debuginfo")
+            with token.scope("hunter2"), second.scope(a=1):
+                (file,) = pathlib.Path(sys.argv[1]).iterdir()
+                print(token.get(), second.current(), b"hunter2" in file.read_bytes())
+    """
+    assert in_a_process(script, tmp_path) == "hunter2 {'a': 1} False"
+
+
+def test_it_stands_back_where_threads_are_told_apart_otherwise_as_by_gevent():
+    script = """
+        import _thread, threading
+        threading.get_ident = lambda: _thread.get_ident()
+        from torchkeel.debuginfo._core.fields import speedups
+        print(speedups)
+    """
+    assert in_a_process(script) == "None"
 
 
 def test_no_path_leaks_memory_or_references(tmp_path):

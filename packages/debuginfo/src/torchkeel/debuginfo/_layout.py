@@ -30,7 +30,7 @@ SIGNAL = LANES[-1] + LANE_SIZE
 SIZE = 64 * 1024
 
 BEAT_INTERVAL = 0.5
-"""In seconds. While the main thread's scopes keep changing, every other beat is left out."""
+"""Seconds. In a local folder every other beat is left out while the main thread's scopes move."""
 
 SCOPE_MARK = b"\xff"
 OPENING = struct.Struct("<cd")

@@ -12,7 +12,7 @@ from typing import Any
 from torch.autograd import profiler
 
 from torchkeel.debuginfo import _torch
-from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._core import frames, observers
 from torchkeel.debuginfo._core.values import shown
 from torchkeel.debuginfo._handle import Handle, Patches, SharedPatches
 from torchkeel.debuginfo._text import pairs
@@ -64,8 +64,8 @@ def _apply(patches: Patches) -> None:
     patches.wrap(profiler.profile, "__exit__", ranges.stop)
     if _torch.PROFILER_START is not None:
         patches.wrap(*_torch.PROFILER_START, ranges.start)
-    frames.observe(ranges)
-    patches.callback(frames.ignore, ranges)
+    observers.add(ranges)
+    patches.callback(observers.remove, ranges)
 
 
 _annotating = SharedPatches(_apply)

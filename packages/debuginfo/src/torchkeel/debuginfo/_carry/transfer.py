@@ -8,7 +8,7 @@ import contextlib
 import pickle
 from collections.abc import Mapping
 
-from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._core import frames, observers
 from torchkeel.debuginfo._core.values import secret_names
 from torchkeel.debuginfo._errors import warn_once
 
@@ -35,7 +35,7 @@ def unpack(data: bytes) -> frames.Frame:
         return frames.NOTHING
     packed, secrets = message
     for name in secrets:
-        frames.make_secret(name)
+        observers.make_secret(name)
     values = {}
     for name, value in packed.items():
         try:

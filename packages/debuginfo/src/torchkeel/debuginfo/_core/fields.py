@@ -4,17 +4,26 @@ The extension's entries bring their own `__enter__`, `__exit__` and `_make`.
 """
 
 import importlib
+import inspect
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
     from torchkeel.debuginfo._core.frames import Entry, Frame
 
-speedups: Any
-try:
-    speedups = importlib.import_module("torchkeel.debuginfo._speedups")
-except ImportError:
-    speedups = None
+
+def _extension() -> Any:
+    if not inspect.isbuiltin(threading.get_ident):  # gevent's tells greenlets apart, and C cannot.
+        return None
+    try:
+        module = importlib.import_module("torchkeel.debuginfo._speedups")
+    except ImportError:
+        return None
+    return module if module.claim() else None
+
+
+speedups = _extension()
 
 
 class EntryFields:

@@ -17,16 +17,16 @@ it was built, takes the usual `with` off this code: a change here needs its like
 import asyncio
 import contextlib
 import inspect
-import mmap
 import sys
 from collections.abc import Callable
 from contextvars import Context, ContextVar
 from threading import get_ident
 from time import time
 from types import FrameType, TracebackType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any
 
 from torchkeel.debuginfo import _torch
+from torchkeel.debuginfo._core import observers
 from torchkeel.debuginfo._core import values as encoding
 from torchkeel.debuginfo._core.fields import EntryFields, FrameFields, speedups
 from torchkeel.debuginfo._core.notes import add_note
@@ -77,65 +77,12 @@ class Frame(FrameFields):
         return values
 
 
-class Lanes(NamedTuple):
-    """What the extension needs to write the record by itself."""
-
-    memory: mmap.mmap
-    start: int
-    shown: list[Frame | None]
-    main_runner: int
-
-
-class Observer(Protocol):
-    def lanes(self) -> Lanes | None: ...
-    def entered(self, frame: Frame) -> None: ...
-    def left(self, frame: Frame) -> None: ...
-    def unwound(self, frame: Frame, note: str) -> None: ...
-    def secrets_grew(self) -> None: ...
-
-
 _top: ContextVar[Frame | None] = ContextVar("torchkeel.debuginfo", default=None)
-_get, _set = _top.get, _top.set
+_get = _top.get
+_set: Callable[[Frame | None], object] = _top.set if speedups is None else speedups.set_top
 entered_last: Callable[[], Frame | None] = _get
 """The top of this context's own stack, never a borrowed frame."""
-observers: tuple[Observer, ...] = ()
-_entered: Callable[[Frame], None] | None = None
-_left: Callable[[Frame], None] | None = None
 loops_refresh = False
-
-
-def observe(observer: Observer) -> None:
-    """Call it again when the observer's `lanes` change."""
-    _set_observers(*(o for o in observers if o is not observer), observer)
-
-
-def ignore(observer: Observer) -> None:
-    _set_observers(*(o for o in observers if o is not observer))
-
-
-def _set_observers(*new: Observer) -> None:
-    global observers, _entered, _left
-    observers = new
-    _entered, _left = _as_one([o.entered for o in new]), _as_one([o.left for o in new])
-    if speedups is not None:
-        speedups.observe(_entered, _left, *((len(new) == 1 and new[0].lanes()) or ()))
-
-
-def _as_one(calls: list[Callable[[Frame], None]]) -> Callable[[Frame], None] | None:
-    """Usually the record is the only observer, and a loop would cost more than its call."""
-
-    def call_each(frame: Frame) -> None:
-        for call in calls:
-            call(frame)
-
-    return call_each if len(calls) > 1 else next(iter(calls), None)
-
-
-def make_secret(name: str) -> None:
-    if name not in encoding.secret_names:
-        encoding.secret_names.add(name)
-        for observer in observers:
-            observer.secrets_grew()
 
 
 @never_compiled
@@ -192,7 +139,7 @@ def _exit(
         unstash(STASH_KEY)
     else:
         stash(STASH_KEY, hidden)
-    if (left := _left) is not None:
+    if (left := observers.left) is not None:
         left(frame)
     frame.runner = NOBODY
 
@@ -255,7 +202,7 @@ class Entry(EntryFields):
                 stash(STASH_KEY, (self._encoded, below, frame))
             else:
                 restore_mirror(None)
-            if (entered := _entered) is not None:
+            if (entered := observers.entered) is not None:
                 entered(frame)
         except BaseException:  # Ctrl-C, or the end of the stack. No `with` will leave the frame.
             _abandon(frame)
@@ -278,7 +225,7 @@ def _withdraw(frame: Frame) -> None:
         mirror(frame.outer if _refreshes(_running_loop()) else None)
     else:
         restore_mirror(frame.hidden)
-    if (left := _left) is not None:
+    if (left := observers.left) is not None:
         left(frame)
     frame.runner = NOBODY
 
@@ -385,7 +332,7 @@ def enter_again(inner: list[Frame]) -> None:
 @never_compiled
 def _add_note(error: BaseException, frame: Frame) -> None:
     if (note := add_note(error, frame.values)) is not None:
-        for observer in observers:
+        for observer in observers.present:
             observer.unwound(frame, note)
 
 
@@ -427,11 +374,12 @@ if speedups is not None:
             "frame_type": Frame,
             "top": _top,
             "key": STASH_KEY,
-            "has_stashed": has_stashed,
-            "get_stashed": get_stashed,
-            "stash": stash,
-            "unstash": unstash,
-            "backward_id": backward_id,
+            # Some are Python's on some versions of torch, and dynamo sees a call from C afresh.
+            "has_stashed": never_compiled(has_stashed),
+            "get_stashed": never_compiled(get_stashed),
+            "stash": never_compiled(stash),
+            "unstash": never_compiled(unstash),
+            "backward_id": never_compiled(backward_id),
             "running_loop": _running_loop,
             "enter": Entry._enter,
             "exit": _exit,

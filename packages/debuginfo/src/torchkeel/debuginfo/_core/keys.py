@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar, overload
 
 from torch.compiler import is_dynamo_compiling
 
-from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._core import frames, observers
 from torchkeel.debuginfo._core import values as encoding
 from torchkeel.debuginfo._core.inference import InferenceContext
 from torchkeel.debuginfo._core.scopes import Scope, scope
@@ -44,7 +44,7 @@ class Key(Generic[T]):
             )
         encoding.declare(name, classes)
         if secret:
-            frames.make_secret(name)
+            observers.make_secret(name)
         self._name, self._type = name, type
 
     @property

@@ -15,7 +15,8 @@ from typing import NamedTuple
 from zlib import crc32
 
 from torchkeel.debuginfo import _layout
-from torchkeel.debuginfo._core.frames import NOBODY, Frame, Lanes, beneath, observe
+from torchkeel.debuginfo._core import observers
+from torchkeel.debuginfo._core.frames import NOBODY, Frame, beneath
 from torchkeel.debuginfo._core.values import encode, secret_names, shown
 from torchkeel.debuginfo._text import cut
 
@@ -71,10 +72,10 @@ class Journal:
         self._shared.name = b"the latest of the other threads and tasks"
         self._show(self._main, None, time())
 
-    def lanes(self) -> Lanes | None:
+    def lanes(self) -> observers.Lanes | None:
         if self._main_runner is None:
             return None
-        return Lanes(self._memory, _layout.LANES[0], self._shown, self._main_runner)
+        return observers.Lanes(self._memory, _layout.LANES[0], self._shown, self._main_runner)
 
     def entered(self, frame: Frame) -> None:
         if frame.runner == self._main_runner:
@@ -155,7 +156,7 @@ class Journal:
     def freeze_main(self, unwinding: Unwinding | None) -> None:
         """Keep showing where the process failed, whatever its exit handlers do."""
         self._main_runner = None
-        observe(self)
+        observers.add(self)
         if unwinding is not None:
             self._show(self._main, unwinding.frame, unwinding.last_progress)
 
@@ -171,7 +172,7 @@ class Journal:
             lane = self._free.pop()
         except IndexError:
             return self._shared
-        task = asyncio.current_task() if runner != threading.get_ident() else None
+        task = asyncio.current_task() if asyncio._get_running_loop() else None
         if task is not None:
             name = task.get_name()
             lane.alive = lambda: not task.done()
@@ -180,13 +181,18 @@ class Journal:
             name = thread.name
             lane.alive = lambda: thread in threading.enumerate()
         lane.name = name.encode("utf-8", "replace")
-        self._lanes[runner] = lane
-        return lane
+        # A finalizer or a signal's handler may have opened one meanwhile.
+        if (own := self._lanes.setdefault(runner, lane)) is not lane:
+            self._give_back(lane)
+        return own
 
     def _release(self, runner: int) -> None:
         if (lane := self._lanes.pop(runner, None)) is not None:
-            lane.alive = lambda: True  # Or it would keep the task.
-            self._free.append(lane)
+            self._give_back(lane)
+
+    def _give_back(self, lane: _Lane) -> None:
+        lane.alive = lambda: True  # Or it would keep the task.
+        self._free.append(lane)
 
 
 def _render(frame: Frame, era: object) -> tuple[bytes, int]:

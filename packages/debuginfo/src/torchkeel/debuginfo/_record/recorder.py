@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from torchkeel.debuginfo import _layout, _torch
-from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._core import frames, observers
 from torchkeel.debuginfo._core.notes import note_of
 from torchkeel.debuginfo._errors import WrongTypeError, warn_once
 from torchkeel.debuginfo._handle import Handle
@@ -45,7 +45,7 @@ class Recorder:
         self._outer_marker = os.environ.get(PARENT_VARIABLE)
         os.environ[PARENT_VARIABLE] = self._sampler.marker
         self._termination = TerminationWatch(self._file.descriptor)
-        frames.observe(self._journal)
+        observers.add(self._journal)
         if threading.current_thread() is threading.main_thread():
             self._journal.show_on_main(frames.top())
         self._thread = threading.Thread(target=self._run, name="debuginfo heartbeat", daemon=True)
@@ -69,9 +69,11 @@ class Recorder:
                 self._journal.sweep()
                 self._beat()
             self._file.send()
-            # A beat costs as much as a dozen scopes, and moving scopes already show progress.
+            # A beat costs as much as a dozen scopes, and moving scopes already show progress,
+            # though to other hosts only once they are sent.
             before, progress = progress, self._journal.last_progress()
-            interval = _layout.BEAT_INTERVAL * (1 if progress == before else 2)
+            moving = progress != before and not self._file.networked
+            interval = _layout.BEAT_INTERVAL * (2 if moving else 1)
 
     def _pause(self, interval: float) -> bool:
         due = time.monotonic() + interval
@@ -148,7 +150,7 @@ class Recorder:
 
     def abandon(self) -> None:
         """Let go of the file and write nothing more, as a forked child must."""
-        frames.ignore(self._journal)
+        observers.remove(self._journal)
         self._termination.close()
         self._file.close()
 

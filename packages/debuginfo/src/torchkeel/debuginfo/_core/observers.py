@@ -1,0 +1,83 @@
+"""Who is told when scopes change: the record and the profiler."""
+
+import mmap
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from torchkeel.debuginfo._core.fields import speedups
+from torchkeel.debuginfo._core.values import secret_names
+from torchkeel.debuginfo._torch import never_compiled
+
+if TYPE_CHECKING:
+    from torchkeel.debuginfo._core.frames import Frame
+
+_Call = Callable[["Frame"], None]
+
+
+class Lanes(NamedTuple):
+    """What the extension needs to write the record by itself."""
+
+    memory: mmap.mmap
+    start: int
+    shown: "list[Frame | None]"
+    main_runner: int
+
+
+class Observer(Protocol):
+    def lanes(self) -> Lanes | None: ...
+    def entered(self, frame: "Frame") -> None: ...
+    def left(self, frame: "Frame") -> None: ...
+    def unwound(self, frame: "Frame", note: str) -> None: ...
+    def secrets_grew(self) -> None: ...
+
+
+present: tuple[Observer, ...] = ()
+entered: _Call | None = None
+left: _Call | None = None
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def add(observer: Observer) -> None:
+    """Call it again when the observer's `lanes` change."""
+    with _lock:
+        _set(*(o for o in present if o is not observer), observer)
+
+
+def remove(observer: Observer) -> None:
+    with _lock:
+        _set(*(o for o in present if o is not observer))
+
+
+def _set(*new: Observer) -> None:
+    global present, entered, left
+    present = new
+    entered, left = _as_one([o.entered for o in new]), _as_one([o.left for o in new])
+    if speedups is not None:
+        speedups.observe(entered, left, *((len(new) == 1 and new[0].lanes()) or ()))
+
+
+def _as_one(calls: list[_Call]) -> _Call | None:
+    """Usually the record is the only observer, and a loop would cost more than its call."""
+
+    def call_each(frame: "Frame") -> None:
+        for call in calls:
+            call(frame)
+
+    return never_compiled(call_each if len(calls) > 1 else calls[0]) if calls else None
+
+
+def make_secret(name: str) -> None:
+    if name not in secret_names:
+        secret_names.add(name)
+        for observer in present:
+            observer.secrets_grew()
