@@ -6,24 +6,24 @@ vary by more than scopes cost, so the time between the phases is compared, with 
 the work leaves them, and the heartbeat thread's processor time is added. On one rank, DDP takes the
 whole batch of 24, or the 6 that each of four ranks gets. The row on four ranks adds the loader and
 gloo's all-reduce, but no log or checkpoint. Its ranks share the cores, so it counts each one's
-processor time, without its loader's worker, and takes the dearest. The row for scale has no record
-or heartbeat: its bare scope only sets a ContextVar and torch's stash and writes a checksummed block
-to memory, with no checks, nesting, threads or tasks.
+processor time, without its loader's worker, and takes the dearest.
+
+The C extension takes only the usual scope, so the rows with no target show the others: a scope in
+an asyncio task, and an install with no compiler, where steps as short as the demo's cost over 1%.
 
 `status` is the whole command in a new interpreter, on 4,096 records of ranks on a 64 by 64 mesh,
 with stacks 30 frames deep.
 """
 
+import asyncio
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 import itertools
 import json
-import mmap
-import operator
 import os
 import statistics
-import struct
 import subprocess
 import sys
 import tempfile
@@ -31,11 +31,9 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 from unittest import mock
-from zlib import crc32
 
 import structlog
 import torch
@@ -45,13 +43,12 @@ from torch.utils.data import DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from benchmarks.measure import Figure, in_turns
-from integration_tests.harness import Rank, run_ranks
+from integration_tests.harness import Rank, run_command, run_ranks
 from torchkeel import debuginfo
 from torchkeel.debuginfo import _layout
-from torchkeel.debuginfo._torch import stash, unstash
 
 ENTRIES, SIDE, STUCK = 5_000, 64, 1234
-BARE, MEMORY, pack = ContextVar("bare"), mmap.mmap(-1, 4096), struct.Struct("<dII48s").pack
+ROOT = Path(__file__).parents[1]
 Clock = Callable[[], float]
 
 
@@ -61,7 +58,8 @@ def figures() -> Iterator[Figure]:
         yield step_figure(Path(name, "steps"), batch=24, pairs=30)
         yield step_figure(Path(name, "steps"), batch=6, pairs=80)
         yield demo_figure(Path(name, "demo"))
-        yield floor_figure(batch=6, pairs=40)
+        yield asyncio.run(task_figure())
+        yield from figures_without_the_extension(Path(name, "python"))
         yield status_figure(Path(name, "ranks"))
 
 
@@ -106,8 +104,17 @@ def scope_figures(folder: Path) -> Iterator[Figure]:
         yield Figure(f"Enter and leave a scope{work}", "ns", samples, "structlog", target)
 
 
+async def task_figure() -> Figure:
+    bound = structlog.contextvars.bound_contextvars
+    contenders = {
+        "torchkeel": lambda: per_entry(debuginfo.scope, debuginfo.current),
+        "structlog": lambda: per_entry(bound, structlog.contextvars.get_contextvars),
+    }
+    return Figure("Enter and leave a scope in a task", "ns", in_turns(contenders, 21), "structlog")
+
+
 def demo() -> ModuleType:
-    path = Path(__file__).parents[1] / "docs" / "examples" / "train.py"
+    path = ROOT / "docs" / "examples" / "train.py"
     spec = importlib.util.spec_from_file_location("train", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -222,51 +229,19 @@ def demo_figure(folder: Path) -> Figure:
     return Figure(title, "%", {"torchkeel": list(map(max, rounds))}, target=1)
 
 
-class Empty:
-    __slots__ = ()
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        pass
+def print_in_python(folder: str) -> None:
+    figures = [*scope_figures(Path(folder)), step_figure(Path(folder), batch=6, pairs=40)]
+    print(json.dumps([dataclasses.asdict(figure) for figure in figures]))
 
 
-class Bare:
-    """The least that reaches asyncio, C++ and a record."""
-
-    __slots__ = ("text", "token")
-
-    def __init__(self, text: bytes) -> None:
-        self.text = text
-
-    def __enter__(self) -> None:
-        self.token = BARE.set(self)
-        stash("bare", self.text)
-        MEMORY[:64] = pack(time.time(), crc32(self.text), len(self.text), self.text)
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        BARE.reset(self.token)
-        unstash("bare")
-        MEMORY[:64] = pack(time.time(), 0, 0, b"")
-
-
-def floor_figure(batch: int, pairs: int) -> Figure:
-    def share(measure: Callable) -> float:
-        return 100 * operator.truediv(*measure(pairs))
-
-    managers = {
-        "bare": lambda **values: Bare(b"phase\0sforward\0"),
-        "empty": lambda **values: Empty(),
-        "structlog": structlog.contextvars.bound_contextvars,
-    }
-    with one_rank(batch) as batches:
-        contenders = {
-            name: functools.partial(share, extra_time(batches, manager, time.perf_counter))
-            for name, manager in managers.items()
-        }
-        samples = in_turns(contenders)
-    return Figure(f"For scale: a bare scope in their place, on {batch} samples", "%", samples)
+def figures_without_the_extension(folder: Path) -> Iterator[Figure]:
+    script = (
+        "import sys; sys.modules['torchkeel.debuginfo._speedups'] = None;"
+        "from benchmarks.debuginfo import print_in_python; print_in_python(sys.argv[1])"
+    )
+    done = run_command([sys.executable, "-c", script, folder], cwd=ROOT, timeout=300)
+    for each in json.loads(done.stdout.splitlines()[-1]):
+        yield Figure(**each | {"work": f"{each['work']}, without the extension", "target": None})
 
 
 def write_mesh(folder: Path) -> None:

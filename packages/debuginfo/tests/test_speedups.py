@@ -189,7 +189,7 @@ class Run:
 
     def move(self, value, rest):
         context, moving = contextvars.copy_context(), scope(f=value)
-        in_thread(lambda: context.run(moving.__enter__))
+        in_thread(lambda: [context.run(each.__enter__) for each in (scope(below=1), moving)])
         with scope(g=1):
             context.run(moving.__exit__, None, None, None)
             rest()
@@ -236,6 +236,7 @@ def chain(*names):
 
 @given(trees)
 @examples(chain(*pair) for pair in itertools.product(STEPS, repeat=2))
+@examples([("nest", value, [])] for value in [*EDGES, 0.5, "é\n"])
 @example(chain(*["thread"] * 17))
 @example(chain("nest", "lend", "backward", "afresh"))
 @example(chain("nest", "lend", "nest"))
