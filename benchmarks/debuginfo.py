@@ -1,5 +1,5 @@
 """A scope with one int is entered and left 5,000 times a round, inside another scope, in turns with
-structlog's `bound_contextvars` and OpenTelemetry's baggage.
+structlog's `bound_contextvars` and OpenTelemetry's baggage. An asyncio task runs under `install()`.
 
 Steps of the demo's model with a step scope and three phase scopes alternate with plain ones. Steps
 vary by more than scopes cost, so the time between the phases is compared, with caches as cold as
@@ -8,8 +8,8 @@ whole batch of 24, or the 6 that each of four ranks gets. The row on four ranks 
 gloo's all-reduce, but no log or checkpoint. Its ranks share the cores, so it counts each one's
 processor time, without its loader's worker, and takes the dearest.
 
-The C extension takes only the usual scope, so the rows with no target show the others: a scope in
-an asyncio task, and an install with no compiler, where steps as short as the demo's cost over 1%.
+The rows without the extension are those of an install with no C compiler. They have no target;
+steps as short as the demo's cost over 1% there.
 
 `status` is the whole command in a new interpreter, on 4,096 records of ranks on a 64 by 64 mesh,
 with stacks 30 frames deep.
@@ -55,10 +55,10 @@ Clock = Callable[[], float]
 def figures() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as name:
         yield from scope_figures(Path(name, "scopes"))
+        yield from asyncio.run(task_figures(Path(name, "tasks")))
         yield step_figure(Path(name, "steps"), batch=24, pairs=30)
         yield step_figure(Path(name, "steps"), batch=6, pairs=80)
         yield demo_figure(Path(name, "demo"))
-        yield asyncio.run(task_figure())
         yield from figures_without_the_extension(Path(name, "python"))
         yield status_figure(Path(name, "ranks"))
 
@@ -85,7 +85,7 @@ def per_baggage_entry() -> float:
     return elapsed / ENTRIES * 1e9
 
 
-def scope_figures(folder: Path) -> Iterator[Figure]:
+def scope_figures(folder: Path, where: str = "") -> Iterator[Figure]:
     def ours() -> float:
         return per_entry(debuginfo.scope, debuginfo.current)
 
@@ -101,16 +101,12 @@ def scope_figures(folder: Path) -> Iterator[Figure]:
     }
     for work, contender, target in [("", ours, 1.5), (", with the record", recorded, 1.0)]:
         samples = in_turns({"torchkeel": contender, **peers}, rounds=41)
-        yield Figure(f"Enter and leave a scope{work}", "ns", samples, "structlog", target)
+        yield Figure(f"Enter and leave a scope{where}{work}", "ns", samples, "structlog", target)
 
 
-async def task_figure() -> Figure:
-    bound = structlog.contextvars.bound_contextvars
-    contenders = {
-        "torchkeel": lambda: per_entry(debuginfo.scope, debuginfo.current),
-        "structlog": lambda: per_entry(bound, structlog.contextvars.get_contextvars),
-    }
-    return Figure("Enter and leave a scope in a task", "ns", in_turns(contenders, 21), "structlog")
+async def task_figures(folder: Path) -> list[Figure]:
+    with debuginfo.install():
+        return list(scope_figures(folder, " in a task"))
 
 
 def demo() -> ModuleType:

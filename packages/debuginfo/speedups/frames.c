@@ -3,6 +3,7 @@
 #include "speedups.h"
 
 enum { NOBODY = -1, DEEP = 64 };
+#define IN_A_LOOP Py_False
 
 // Drop the result of a call, and say whether it was this object.
 static bool gives(PyObject* result, PyObject* wanted) {
@@ -45,24 +46,47 @@ static bool borrows_nothing(void) {
   return outside_backward;
 }
 
+// The id of the task, or else of the thread. On an error it is NOBODY.
+static long long runner_in(PyObject* loop, long long thread) {
+  PyObject* task = call(state.current_task, 1, loop, NULL);
+  const long long runner = task == Py_None ? thread : (long long)(uintptr_t)task;
+  return done(task) ? runner : NOBODY;
+}
+
+// The mirror that a new frame would cover. NULL with no error, if it is not its outer frame's.
+static PyObject* get_hidden(const Frame* outer, long long thread) {
+  if (outer == NULL) {
+    return Py_NewRef(Py_None);
+  }
+  PyObject* hidden = outer->runner == thread ? call(state.get_stashed, 1, state.key, NULL) : NULL;
+  if (hidden == NULL && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_RuntimeError)) {
+    PyErr_Clear();  // There is no mirror.
+  }
+  return hidden;
+}
+
 // NULL with no error, if the case is not the usual one.
 static Frame* new_frame(Entry* entry, PyObject* top) {
-  const long long thread = (long long)PyThreadState_Get()->thread_id;
+  const PyThreadState* here = PyThreadState_Get();
+  const long long thread = (long long)here->thread_id;
+  const uint64_t switches = here->context_ver + 1;
   Frame* outer = as_frame(top);
-  if (outer ? outer->valid != Py_None || outer->link == NULL || outer->runner != thread ||
-                  outer->depth >= DEEP
-            : top != Py_None) {
+  if (outer ? outer->valid != Py_None || outer->link == NULL || outer->depth >= DEEP
+            : top != Py_None || !borrows_nothing()) {
     return NULL;
   }
-  if (!gives(call(state.running_loop, 0, NULL, NULL), Py_None) ||
-      (outer == NULL && !borrows_nothing())) {
+  // No task can have begun inside the outer scope without a switch of context.
+  PyObject* loop = outer && outer->runner == thread && outer->switches == switches
+                       ? Py_NewRef(Py_None)
+                       : call(state.running_loop, 0, NULL, NULL);
+  const bool in_a_loop = loop != Py_None;
+  const long long runner = !loop ? NOBODY : in_a_loop ? runner_in(loop, thread) : thread;
+  Py_XDECREF(loop);
+  if (runner == NOBODY) {
     return NULL;
   }
-  PyObject* hidden = outer ? call(state.get_stashed, 1, state.key, NULL) : Py_NewRef(Py_None);
+  PyObject* hidden = in_a_loop ? Py_NewRef(IN_A_LOOP) : get_hidden(outer, thread);
   if (hidden == NULL) {
-    if (PyErr_ExceptionMatches(PyExc_RuntimeError)) {  // There is no mirror.
-      PyErr_Clear();
-    }
     return NULL;
   }
   Frame* frame = (Frame*)PyType_GenericAlloc((PyTypeObject*)state.frame_type, 0);
@@ -78,7 +102,9 @@ static Frame* new_frame(Entry* entry, PyObject* top) {
   frame->merged = Py_NewRef(Py_None);
   frame->valid = Py_NewRef(Py_None);
   frame->era = Py_NewRef(Py_None);
-  frame->thread = frame->runner = thread;
+  frame->thread = thread;
+  frame->runner = runner;
+  frame->switches = in_a_loop ? 0 : switches;
   frame->depth = outer ? outer->depth + 1 : 0;
   frame->since = now();
   if (entry->_encoded == NULL ||
@@ -88,12 +114,29 @@ static Frame* new_frame(Entry* entry, PyObject* top) {
   return frame;
 }
 
-static bool open_frame(Frame* frame, Entry* entry) {
+static bool cover_mirror(Frame* frame) {
   PyObject *link = frame->link, *self = (PyObject*)frame;
+  if (frame->hidden == IN_A_LOOP) {
+    return done(call(state.mirror_in_loop, 1, self, NULL));
+  }
   PyObject* mirror = PyTuple_Pack(3, PyTuple_GET_ITEM(link, 0), PyTuple_GET_ITEM(link, 1), self);
-  const bool opened = mirror != NULL && done(set_top(NULL, self)) &&
-                      done(call(state.stash, 2, state.key, mirror)) && tell_entered(frame, entry);
+  const bool covered = mirror != NULL && done(call(state.stash, 2, state.key, mirror));
   Py_XDECREF(mirror);
+  return covered;
+}
+
+static bool restore_mirror(PyObject* hidden, PyObject* outer) {
+  if (hidden == IN_A_LOOP) {
+    return done(call(state.mirror_in_loop, 1, outer, NULL));
+  }
+  return done(hidden == Py_None ? call(state.unstash, 1, state.key, NULL)
+                                : call(state.stash, 2, state.key, hidden));
+}
+
+static bool open_frame(Frame* frame, Entry* entry) {
+  PyObject* self = (PyObject*)frame;
+  const bool opened =
+      done(set_top(NULL, self)) && cover_mirror(frame) && tell_entered(frame, entry);
   if (!opened) {
     PyObject *kind, *error, *traceback;
     PyErr_Fetch(&kind, &error, &traceback);
@@ -112,10 +155,8 @@ static bool close_frame(Frame* frame, PyObject* error) {
   }
   PyObject* outer = Py_NewRef(frame->outer ? frame->outer : Py_None);
   PyObject* hidden = Py_NewRef(frame->hidden ? frame->hidden : Py_None);
-  const bool closed = done(set_top(NULL, outer)) &&
-                      done(hidden == Py_None ? call(state.unstash, 1, state.key, NULL)
-                                             : call(state.stash, 2, state.key, hidden)) &&
-                      tell_left(frame);
+  const bool closed =
+      done(set_top(NULL, outer)) && restore_mirror(hidden, outer) && tell_left(frame);
   if (closed) {
     frame->runner = NOBODY;
   }
@@ -145,7 +186,7 @@ PyObject* leave_scope(PyObject* self, PyObject* const* args, Py_ssize_t count) {
     return NULL;
   }
   Frame* frame = as_frame(top);
-  if (frame != NULL && frame->owner == self && frame->hidden != Py_False /* _IN_A_LOOP */ &&
+  if (frame != NULL && frame->owner == self &&
       frame->thread == (long long)PyThreadState_Get()->thread_id) {
     result = close_frame(frame, args[1]) ? Py_NewRef(Py_None) : NULL;
   } else {

@@ -57,7 +57,8 @@ static int lane_for(const Frame* frame) {
   if (frame->runner == state.main_runner) {
     return PyList_GET_ITEM(state.shown, 0) == frame->outer ? 0 : -1;
   }
-  for (int index = 1; frame->outer != Py_None && index < LANES - 1; index++) {
+  const Frame* outer = as_frame(frame->outer);
+  for (int index = 1; outer && outer->runner == frame->runner && index < LANES - 1; index++) {
     if (PyList_GET_ITEM(state.shown, index) == frame->outer) {
       return index;
     }

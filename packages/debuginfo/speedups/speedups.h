@@ -2,8 +2,8 @@
 //
 // Between the phases of a training step the processor's caches are cold, and a scope costs what it
 // touches: each function of Python's that it calls, and each new object. The Python code is the
-// definition. This does the same for ints and ASCII text outside event loops, and hands any other
-// case over before it has changed anything. tests/test_speedups.py holds the two to one result.
+// definition. This does the same for ints and ASCII text, and hands any other case over before it
+// has changed anything. tests/test_speedups.py holds the two to one result.
 //
 // Python may run, and so may another thread, in any call that makes a container or drops an object.
 
@@ -38,16 +38,19 @@ typedef struct {
   double since;
   int depth;
   unsigned int checksum;
-  int lane;  // Where `append` wrote it, and what that lane held before and after.
+  uint64_t switches;  // One more than the thread's count of context switches, or 0 in a loop.
+  int lane;           // Where `append` wrote it, and what that lane held before and after.
   Block before, after;
 } Frame;
 
 // What `connect` takes from Python, by name.
-#define CONNECTED(DO)                                                                            \
-  DO(frame_type)                                                                                 \
-  DO(top)                                                                                        \
-  DO(key) DO(has_stashed) DO(get_stashed) DO(stash) DO(unstash) DO(backward_id) DO(running_loop) \
-      DO(enter) DO(exit) DO(abandon) DO(add_note) DO(declared) DO(secret_names)
+// clang-format off
+#define CONNECTED(DO)                                                                \
+  DO(frame_type) DO(top) DO(key) DO(declared) DO(secret_names)                       \
+  DO(has_stashed) DO(get_stashed) DO(stash) DO(unstash) DO(backward_id)              \
+  DO(running_loop) DO(current_task) DO(mirror_in_loop)                               \
+  DO(enter) DO(exit) DO(abandon) DO(add_note)
+// clang-format on
 #define DECLARE(name) PyObject* name;
 
 typedef struct {

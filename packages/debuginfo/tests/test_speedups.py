@@ -24,7 +24,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from integration_tests.harness import run_command
-from torchkeel.debuginfo import Key, Scope, _layout, bind, current, push, record, scope
+from torchkeel.debuginfo import Key, Scope, _layout, bind, current, install, push, record, scope
 from torchkeel.debuginfo._core import frames, scopes
 from torchkeel.debuginfo._core.fields import speedups
 
@@ -188,10 +188,12 @@ class Run:
         contextvars.Context().run(self.nest, value, rest)
 
     def move(self, value, rest):
-        context, moving = contextvars.copy_context(), scope(f=value)
-        in_thread(lambda: [context.run(each.__enter__) for each in (scope(below=1), moving)])
+        context, moving = contextvars.copy_context(), [scope(below=1), scope(f=value)]
+        in_thread(lambda: [context.run(each.__enter__) for each in moving])
         with scope(g=1):
-            context.run(moving.__exit__, None, None, None)
+            for each in reversed(moving):
+                context.run(each.__exit__, None, None, None)
+                self.seen.append(frames.saved_mirror() is None)
             rest()
 
     def reenter(self, value, rest):
@@ -219,10 +221,33 @@ class Run:
 
         self.nest(value, rest) if asyncio._get_running_loop() else asyncio.run(main())
 
+    def tasks(self, value, rest):
+        async def request(name):
+            with scope(request=name):
+                await asyncio.sleep(0)
+                asyncio.get_running_loop().call_soon(self.nest, value, self.look)
+                with scope(k=value):
+                    await asyncio.sleep(0)
+                    self.look()
+                self.look()
+            self.look()
+
+        async def main():
+            with scope(server=1):
+                await asyncio.gather(request("a"), request("b"))
+                rest()
+            await asyncio.gather(request("c"), request("d"))
+
+        rest() if asyncio._get_running_loop() else asyncio.run(main())
+
+    def patch(self, value, rest):
+        with install():
+            rest()
+
 
 STEPS = [
     *("nest", "fill", "fail", "leak", "suspend", "hide", "inherit", "bound", "thread", "task"),
-    *("lend", "afresh", "move", "reenter", "expire", "backward"),
+    *("lend", "afresh", "move", "reenter", "expire", "backward", "tasks", "patch"),
 ]
 steps = st.sampled_from(["nest", "nest", *STEPS])
 trees = st.recursive(

@@ -47,6 +47,7 @@ _DEEP = 64
 _IN_A_LOOP = False
 """In place of what a frame hides, where other tasks may run before it is left."""
 _running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
+_current_task = asyncio.current_task
 
 
 class Frame(FrameFields):
@@ -175,7 +176,7 @@ class Entry(EntryFields):
             frame.hidden = get_stashed(STASH_KEY) if has_stashed(STASH_KEY) else None
         else:
             frame.hidden = _IN_A_LOOP
-        if loop is not None and (task := asyncio.current_task(loop)) is not None:
+        if loop is not None and (task := _current_task(loop)) is not None:
             frame.runner = id(task)
 
         if parent is None:
@@ -198,10 +199,10 @@ class Entry(EntryFields):
 
         try:
             _set(frame)
-            if loop is None or sync or _refreshes(loop):
+            if loop is None or sync:
                 stash(STASH_KEY, (self._encoded, below, frame))
             else:
-                restore_mirror(None)
+                _mirror_in_loop(frame)
             if (entered := observers.entered) is not None:
                 entered(frame)
         except BaseException:  # Ctrl-C, or the end of the stack. No `with` will leave the frame.
@@ -222,7 +223,7 @@ def _abandon(frame: Frame) -> None:
 def _withdraw(frame: Frame) -> None:
     """The rest of leaving, for a frame in an event loop or one whose entry failed."""
     if frame.hidden is _IN_A_LOOP:
-        mirror(frame.outer if _refreshes(_running_loop()) else None)
+        _mirror_in_loop(frame.outer)
     else:
         restore_mirror(frame.hidden)
     if (left := observers.left) is not None:
@@ -336,8 +337,12 @@ def _add_note(error: BaseException, frame: Frame) -> None:
             observer.unwound(frame, note)
 
 
-def _refreshes(loop: asyncio.AbstractEventLoop | None) -> bool:
-    return loops_refresh and isinstance(loop, asyncio.BaseEventLoop)
+@never_compiled
+def _mirror_in_loop(frame: Frame | None) -> None:
+    if frame is not None and loops_refresh and isinstance(_running_loop(), asyncio.BaseEventLoop):
+        stash(STASH_KEY, (*frame.link, frame))
+    elif has_stashed(STASH_KEY):
+        unstash(STASH_KEY)
 
 
 def in_context(context: Context) -> Frame | None:
@@ -381,6 +386,8 @@ if speedups is not None:
             "unstash": never_compiled(unstash),
             "backward_id": never_compiled(backward_id),
             "running_loop": _running_loop,
+            "current_task": _current_task,
+            "mirror_in_loop": _mirror_in_loop,
             "enter": Entry._enter,
             "exit": _exit,
             "abandon": _abandon,
