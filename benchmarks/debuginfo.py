@@ -3,10 +3,11 @@ structlog's `bound_contextvars` and OpenTelemetry's baggage. An asyncio task run
 
 Steps of the demo's model with a step scope and three phase scopes alternate with plain ones. Steps
 vary by more than scopes cost, so the time between the phases is compared, with caches as cold as
-the work leaves them, and the heartbeat thread's processor time is added. On one rank, DDP takes the
-whole batch of 24, or the 6 that each of four ranks gets. The row on four ranks adds the loader and
-gloo's all-reduce, but no log or checkpoint. Its ranks share the cores, so it counts each one's
-processor time, without its loader's worker, and takes the dearest.
+the work leaves them, and the heartbeat thread's processor time is added. The row on four ranks is
+the demo's step, with its loader and gloo's all-reduce, but no log or checkpoint. Its ranks share
+the cores, so it counts each one's processor time, without its loader's worker, and takes the
+dearest. On one rank, with no loader, DDP takes the whole batch of 24, or else the 6 that each of
+four ranks gets, which is a shorter step than any in the demo.
 
 The rows without the extension are those of an install with no C compiler. They have no target;
 steps as short as the demo's cost over 1% there.

@@ -95,7 +95,7 @@ def render(results: Sequence[Result]) -> Table:
     table = Table("path", "needs", "result", title=title, box=box.SIMPLE_HEAD, show_edge=False)
     if speedups is None:
         table.caption = (
-            "Scopes run in Python, at about twice the cost. For the C extension, install a "
+            "Scopes run in Python, at two to three times the cost. For the C extension, install a "
             "compiler and Python's headers, and then this package again."
         )
     for result in results:
