@@ -205,7 +205,10 @@ def test_watch_redraws_a_table_until_it_is_interrupted(tmp_path):
 
     env = {**os.environ, "TERM": "xterm", "COLUMNS": "200"}
     with subprocess.Popen(
-        [*COMMAND, "status", tmp_path, "--watch"], stdout=terminal, env=env
+        [*COMMAND, "status", tmp_path, "--watch"],
+        stdout=terminal,
+        env=env,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # `&` ignores it.
     ) as watch:
         try:
             wait_until(lambda: shows(b"waiting"), "the empty view")

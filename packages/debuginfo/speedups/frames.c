@@ -76,7 +76,8 @@ static Frame* new_frame(Entry* entry, PyObject* top) {
     return NULL;
   }
   // No task can have begun inside the outer scope without a switch of context.
-  PyObject* loop = outer && outer->runner == thread && outer->switches == switches
+  PyObject* loop = outer && outer->runner == thread && outer->switches == switches &&
+                           outer->counted_by == here->id
                        ? Py_NewRef(Py_None)
                        : call(state.running_loop, 0, NULL, NULL);
   const bool in_a_loop = loop != Py_None;
@@ -105,6 +106,8 @@ static Frame* new_frame(Entry* entry, PyObject* top) {
   frame->thread = thread;
   frame->runner = runner;
   frame->switches = in_a_loop ? 0 : switches;
+  frame->counted_by = here->id;
+  entry->_uses++;
   frame->depth = outer ? outer->depth + 1 : 0;
   frame->since = now();
   if (entry->_encoded == NULL ||
@@ -117,7 +120,7 @@ static Frame* new_frame(Entry* entry, PyObject* top) {
 static bool cover_mirror(Frame* frame) {
   PyObject *link = frame->link, *self = (PyObject*)frame;
   if (frame->hidden == IN_A_LOOP) {
-    return done(call(state.mirror_in_loop, 1, self, NULL));
+    return done(call(state.enter_in_loop, 1, self, NULL));
   }
   PyObject* mirror = PyTuple_Pack(3, PyTuple_GET_ITEM(link, 0), PyTuple_GET_ITEM(link, 1), self);
   const bool covered = mirror != NULL && done(call(state.stash, 2, state.key, mirror));
@@ -125,25 +128,24 @@ static bool cover_mirror(Frame* frame) {
   return covered;
 }
 
-static bool restore_mirror(PyObject* hidden, PyObject* outer) {
+static bool restore_mirror(Frame* frame, PyObject* hidden) {
   if (hidden == IN_A_LOOP) {
-    return done(call(state.mirror_in_loop, 1, outer, NULL));
+    return done(call(state.leave_in_loop, 1, (PyObject*)frame, NULL));
   }
   return done(hidden == Py_None ? call(state.unstash, 1, state.key, NULL)
                                 : call(state.stash, 2, state.key, hidden));
 }
 
+// After Ctrl-C in one of the calls to Python, or the end of the stack. It keeps the error.
+static void abandon(Frame* frame) {
+  PyObject *kind, *error, *traceback;
+  PyErr_Fetch(&kind, &error, &traceback);
+  done(call(state.abandon, 1, (PyObject*)frame, NULL));
+  PyErr_Restore(kind, error, traceback);
+}
+
 static bool open_frame(Frame* frame, Entry* entry) {
-  PyObject* self = (PyObject*)frame;
-  const bool opened =
-      done(set_top(NULL, self)) && cover_mirror(frame) && tell_entered(frame, entry);
-  if (!opened) {
-    PyObject *kind, *error, *traceback;
-    PyErr_Fetch(&kind, &error, &traceback);
-    done(call(state.abandon, 1, self, NULL));
-    PyErr_Restore(kind, error, traceback);
-  }
-  return opened;
+  return done(set_top(NULL, (PyObject*)frame)) && cover_mirror(frame) && tell_entered(frame, entry);
 }
 
 static bool close_frame(Frame* frame, PyObject* error) {
@@ -156,7 +158,7 @@ static bool close_frame(Frame* frame, PyObject* error) {
   PyObject* outer = Py_NewRef(frame->outer ? frame->outer : Py_None);
   PyObject* hidden = Py_NewRef(frame->hidden ? frame->hidden : Py_None);
   const bool closed =
-      done(set_top(NULL, outer)) && restore_mirror(hidden, outer) && tell_left(frame);
+      done(set_top(NULL, outer)) && restore_mirror(frame, hidden) && tell_left(frame);
   if (closed) {
     frame->runner = NOBODY;
   }
@@ -173,6 +175,9 @@ PyObject* enter_scope(PyObject* self, PyObject* Py_UNUSED(nothing)) {
     return PyErr_Occurred() ? NULL : call(state.enter, 1, self, NULL);
   }
   const bool opened = open_frame(frame, (Entry*)self);
+  if (!opened) {
+    abandon(frame);
+  }
   Py_DECREF(frame);
   return opened ? Py_NewRef(Py_None) : NULL;
 }
@@ -186,9 +191,12 @@ PyObject* leave_scope(PyObject* self, PyObject* const* args, Py_ssize_t count) {
     return NULL;
   }
   Frame* frame = as_frame(top);
-  if (frame != NULL && frame->owner == self &&
+  if (frame != NULL && frame->owner == self && args[0] != PyExc_GeneratorExit &&
       frame->thread == (long long)PyThreadState_Get()->thread_id) {
     result = close_frame(frame, args[1]) ? Py_NewRef(Py_None) : NULL;
+    if (result == NULL) {
+      abandon(frame);
+    }
   } else {
     PyObject* arguments[] = {self, args[0], args[1], args[2]};
     result = PyObject_Vectorcall(state.exit, arguments, 4, NULL);

@@ -28,6 +28,7 @@ typedef struct {
 typedef struct {
   PyObject_HEAD
   PyObject *_values, *_encoded;
+  long long _uses;
   char _plain;
 } Entry;
 
@@ -38,8 +39,9 @@ typedef struct {
   double since;
   int depth;
   unsigned int checksum;
-  uint64_t switches;  // One more than the thread's count of context switches, or 0 in a loop.
-  int lane;           // Where `append` wrote it, and what that lane held before and after.
+  uint64_t switches;    // One more than the thread's count of context switches, or 0 in a loop.
+  uint64_t counted_by;  // The id of that thread's state, which unlike `thread` is never reused.
+  int lane;             // Where `append` wrote it, and what that lane held before and after.
   Block before, after;
 } Frame;
 
@@ -48,7 +50,7 @@ typedef struct {
 #define CONNECTED(DO)                                                                \
   DO(frame_type) DO(top) DO(key) DO(declared) DO(secret_names)                       \
   DO(has_stashed) DO(get_stashed) DO(stash) DO(unstash) DO(backward_id)              \
-  DO(running_loop) DO(current_task) DO(mirror_in_loop)                               \
+  DO(running_loop) DO(current_task) DO(enter_in_loop) DO(leave_in_loop)              \
   DO(enter) DO(exit) DO(abandon) DO(add_note)
 // clang-format on
 #define DECLARE(name) PyObject* name;

@@ -1,4 +1,6 @@
 import asyncio
+import contextlib
+import contextvars
 import multiprocessing.pool
 import pickle
 import random
@@ -12,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torchkeel.debuginfo import Key, bind, current, install, scope
 from torchkeel.debuginfo._carry import transfer
-from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._core import mirror
 
 WAIT = 60
 
@@ -23,8 +25,8 @@ def seen(*_):
 
 def mirrored():
     """What a C++ operator would see."""
-    mirror = frames.saved_mirror()
-    return dict(mirror[2].values) if mirror else {}
+    shown = mirror.saved()
+    return dict(shown[2].values) if shown else {}
 
 
 def test_a_bound_function_sees_its_values_and_only_those():
@@ -166,9 +168,55 @@ def test_a_task_that_hid_its_loop_for_a_while_still_mirrors_nothing():
         with scope(library=1):
             asyncio._set_running_loop(loop)
         with scope(request="a"):
-            return frames.saved_mirror()
+            return mirror.saved()
 
     assert asyncio.run(main()) is None
+
+
+def test_scopes_in_another_requests_context_leave_the_mirror_to_the_running_task():
+    def reply():
+        with scope(phase="reply"):
+            with scope(part=1):
+                pass
+            return mirrored()
+
+    async def main():
+        with scope(request="a"):
+            other = contextvars.copy_context()
+        with scope(request="b"):
+            found = [other.run(reply), mirrored()]
+            await asyncio.sleep(0)
+            return [*found, other.run(reply), mirrored()]
+
+    with install():
+        found = asyncio.run(main())
+    assert found == [{"request": "a", "phase": "reply"}, {"request": "b"}] * 2
+
+
+@pytest.mark.parametrize("closes_in_the_loop", [False, True])
+def test_the_step_that_installs_leaves_its_values_to_nobody(closes_in_the_loop):
+    async def main():
+        handle = stack.enter_context(install())
+        with scope(request="a"):
+            await asyncio.sleep(0)
+        if closes_in_the_loop:
+            handle.close()
+        await asyncio.sleep(0)
+        return mirrored()
+
+    with contextlib.ExitStack() as stack:
+        assert (asyncio.run(main()), mirrored()) == ({}, {})
+
+
+def test_a_task_does_not_get_the_values_around_its_loop_for_its_own_once_install_ends():
+    async def main():
+        with scope(request="a"):
+            handle.close()
+            await asyncio.sleep(0)
+            return mirrored()
+
+    with install() as handle, scope(request="none yet"):
+        assert asyncio.run(main()) == {}
 
 
 def test_a_task_keeps_its_values_after_the_scope_ends():

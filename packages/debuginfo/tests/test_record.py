@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import contextvars
 import errno
 import itertools
@@ -147,6 +148,36 @@ def test_the_record_and_the_profiler_come_and_go_on_two_threads(tmp_path, monkey
             record(tmp_path).close()
         other.result()
     assert (observers.present, observers.entered) == ((), None)
+
+
+def test_a_task_that_moves_from_the_shared_lane_to_its_own_leaves_nothing_there(tmp_path):
+    async def request(number):
+        with scope(request=number):
+            await asyncio.sleep(0)
+            with scope(phase="reply"):
+                pass
+
+    async def main():
+        await asyncio.gather(*map(request, range(len(_layout.LANES) - 1)))
+
+    with record(tmp_path):
+        asyncio.run(main())
+        assert only(tmp_path)["threads"] == []
+
+
+def test_scopes_that_a_task_opened_before_the_record_end_in_it_too(tmp_path):
+    def shown():
+        process = only(tmp_path)
+        return process["scopes"], [thread["scopes"] for thread in process["threads"]]
+
+    async def main():
+        with scope(phase="startup"):
+            stack.enter_context(record(tmp_path))
+            return shown()
+
+    with contextlib.ExitStack() as stack, scope(job=1):
+        assert asyncio.run(main()) == ({"job": 1}, [{"job": 1, "phase": "startup"}])
+        assert shown() == ({"job": 1}, [])
 
 
 def test_a_scope_that_interrupts_a_threads_first_leaves_it_one_lane(tmp_path):

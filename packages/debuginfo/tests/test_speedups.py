@@ -23,9 +23,10 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from integration_tests.harness import run_command
+from integration_tests.harness import run_command, wait_until
+from packages.debuginfo.tests.helper import status
 from torchkeel.debuginfo import Key, Scope, _layout, bind, current, install, push, record, scope
-from torchkeel.debuginfo._core import frames, scopes
+from torchkeel.debuginfo._core import frames, mirror, scopes
 from torchkeel.debuginfo._core.fields import speedups
 
 HEADERS = Path(sysconfig.get_path("include"), "Python.h")
@@ -112,7 +113,7 @@ class Run:
             self.walk(tree)
 
     def look(self):
-        links, link = [], frames.saved_mirror()
+        links, link = [], mirror.saved()
         while link is not None:
             links.append(link[0])
             link = link[1]
@@ -193,7 +194,7 @@ class Run:
         with scope(g=1):
             for each in reversed(moving):
                 context.run(each.__exit__, None, None, None)
-                self.seen.append(frames.saved_mirror() is None)
+                self.seen.append(mirror.saved() is None)
             rest()
 
     def reenter(self, value, rest):
@@ -296,14 +297,23 @@ def in_a_process(script, *args):
     return run_command([sys.executable, "-c", textwrap.dedent(script), *args]).stdout.strip()
 
 
-def test_a_finalizer_may_open_a_scope_whenever_garbage_is_collected():
+@pytest.mark.parametrize("built", ["with", "without"])
+def test_a_finalizer_may_open_a_scope_whenever_garbage_is_collected(built, monkeypatch):
+    monkeypatch.setenv("PYTHONMALLOC", "debug")
     script = """
-        import gc
+        import gc, sys
+        if sys.argv[1] == "without":
+            sys.modules["torchkeel.debuginfo._speedups"] = None
         from torchkeel.debuginfo import current, scope
+
+        @scope(phase="data")
+        def batches():
+            yield
 
         class Garbage:
             def __init__(self):
-                self.cycle = self
+                self.cycle, self.batches = self, batches()
+                next(self.batches)
 
             def __del__(self):
                 with scope(closing=1):
@@ -319,7 +329,48 @@ def test_a_finalizer_may_open_a_scope_whenever_garbage_is_collected():
                     assert current() == {"step": step, "other": 1}
         print(gc.isenabled())
     """
-    assert in_a_process(script) == "True"
+    assert in_a_process(script, built) == "True"
+
+
+def test_a_thread_that_gets_an_ended_threads_id_still_looks_for_a_loop():
+    async def request():
+        with scope(request="a"):
+            return mirror.saved()
+
+    def first(switches):
+        for _ in range(switches):
+            contextvars.Context().run(int)
+        push(NUMBER, 1)
+        contexts.append(contextvars.copy_context())
+        mirror.restore(None)
+
+    def second():
+        with scope(worker=1):
+            found.append(contexts[-1].run(asyncio.run, request()))
+
+    contexts, found = [], []
+    for switches in range(8):
+        for work in (functools.partial(first, switches), second):
+            thread = threading.Thread(target=work)
+            thread.start()
+            task = Path(f"/proc/self/task/{thread.native_id}")
+            thread.join()
+            wait_until(lambda task=task: not task.exists(), "the thread's id to be free")
+    assert found == [None] * 8
+
+
+def test_an_interrupt_while_a_task_leaves_a_scope_does_not_stop_it_halfway(tmp_path):
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_code is mirror.leave_in_loop.__code__:
+            raise KeyboardInterrupt  # This also removes the hook.
+
+    async def main():
+        with pytest.raises(KeyboardInterrupt), scope(request="a"):
+            sys.setprofile(interrupt)
+        return current(), mirror.saved(), status(tmp_path)["processes"][0]["threads"]
+
+    with record(tmp_path), install():
+        assert asyncio.run(main()) == ({}, None, [])
 
 
 def test_a_second_import_leaves_the_first_its_values_and_secrets(tmp_path):
@@ -397,7 +448,7 @@ def test_a_scope_is_copied_and_pickled_as_it_is_without_the_extension():
     made = scope(a=1)
     for same in (pickle.loads(stored), pickle.loads(pickle.dumps(made)), copy.deepcopy(made)):
         with same:
-            assert (current(), frames.saved_mirror()[0]) == ({"a": 1}, b"a\0i1\0")
+            assert (current(), mirror.saved()[0]) == ({"a": 1}, b"a\0i1\0")
 
 
 def test_the_tests_of_scopes_and_the_record_pass_without_it(tmp_path):
@@ -406,7 +457,8 @@ def test_the_tests_of_scopes_and_the_record_pass_without_it(tmp_path):
         "from torchkeel.debuginfo._core.fields import speedups; assert speedups is None;"
         "sys.exit(pytest.main(sys.argv[1:]))"
     )
-    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("scopes", "carry", "record")]
+    names = ("scopes", "carry", "record", "abandoned")
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     options = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/inner"]
     done = run_command([sys.executable, "-c", script, *options, *files], timeout=280)
     assert " passed" in done.stdout

@@ -13,7 +13,7 @@ from torchkeel.debuginfo import _torch
 from torchkeel.debuginfo._carry import loader
 from torchkeel.debuginfo._carry.bind import Bound
 from torchkeel.debuginfo._carry.transfer import Adopted
-from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._core import frames, mirror
 from torchkeel.debuginfo._errors import warn_once
 from torchkeel.debuginfo._handle import Handle, Patches, SharedPatches
 
@@ -64,27 +64,27 @@ def _start_thread(original: Original, thread: threading.Thread) -> None:
 
 def _run_handle(original: Original, handle: Any) -> None:
     """Every step of every task runs through here, so here the mirror follows the task."""
-    saved = frames.saved_mirror()
-    frames.mirror(frames.in_context(handle._context))
+    before = mirror.saved()
+    mirror.show(frames.in_context(handle._context))
     try:
         original(handle)
     finally:
-        frames.restore_mirror(saved)
+        mirror.end_step(before)
 
 
 def _create_task(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     """An eager task takes its first step inside this call."""
-    saved = frames.saved_mirror()
+    saved = mirror.saved()
     try:
         return original(*args, **kwargs)
     finally:
-        frames.restore_mirror(saved)
+        mirror.restore(saved)
 
 
 def _set_loops_refresh(on: bool) -> None:
-    frames.loops_refresh = on
+    mirror.loops_refresh = on
     if asyncio._get_running_loop() is not None:
-        frames.mirror(None)  # This step began under the other rule.
+        mirror.restore(None)  # This step began under the other rule.
 
 
 def _apply(patches: Patches) -> None:

@@ -5,9 +5,6 @@ and C++ cannot read it without the GIL. torch's thread-local stash reaches both,
 all the tasks of a thread. So frames in a ContextVar are the truth, and the stash mirrors the top
 one. Python reads the stash only where the ContextVar is empty and another thread wrote it.
 
-Another request's value is worse than none: in an event loop that does not refresh the mirror for
-each task (see `install`), the mirror is left empty.
-
 Between the phases of a training step the processor's caches are cold, and entering and leaving cost
 what they touch: each call, and each new object. So they do only what a crash or C++ could not wait
 for, and the values of nested scopes are merged when somebody reads them. The extension, where
@@ -15,20 +12,19 @@ it was built, takes the usual `with` off this code: a change here needs its like
 """
 
 import asyncio
-import contextlib
-import inspect
 import sys
 from collections.abc import Callable
-from contextvars import Context, ContextVar
+from contextvars import Context, ContextVar, copy_context
 from threading import get_ident
 from time import time
 from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from torchkeel.debuginfo import _torch
-from torchkeel.debuginfo._core import observers
+from torchkeel.debuginfo._core import closing, mirror, observers
 from torchkeel.debuginfo._core import values as encoding
 from torchkeel.debuginfo._core.fields import EntryFields, FrameFields, speedups
+from torchkeel.debuginfo._core.mirror import STASH_KEY
 from torchkeel.debuginfo._core.notes import add_note
 from torchkeel.debuginfo._torch import (
     backward_id,
@@ -39,8 +35,6 @@ from torchkeel.debuginfo._torch import (
     unstash,
 )
 
-STASH_KEY = "tk.debuginfo.1"
-"""Operators compiled against the header read `(bytes, (bytes, ...) | None, ...)` under it."""
 NOBODY = -1
 """The runner of a frame that is not open, so that who inherits it does not take it for its own."""
 _DEEP = 64
@@ -80,10 +74,21 @@ class Frame(FrameFields):
 
 _top: ContextVar[Frame | None] = ContextVar("torchkeel.debuginfo", default=None)
 _get = _top.get
-_set: Callable[[Frame | None], object] = _top.set if speedups is None else speedups.set_top
 entered_last: Callable[[], Frame | None] = _get
 """The top of this context's own stack, never a borrowed frame."""
-loops_refresh = False
+
+
+@never_compiled
+def _set_in_3_11(frame: Frame | None) -> None:
+    """It collects garbage inside `set`, where a finalizer's scope would free the map in use."""
+    Context()  # Freed at once, for the next line to reuse without collecting.
+    _keeps_the_map = copy_context()
+    _top.set(frame)
+
+
+_set: Callable[[Frame | None], object] = _top.set
+if sys.version_info < (3, 12):
+    _set = _set_in_3_11 if speedups is None else speedups.set_top
 
 
 @never_compiled
@@ -106,8 +111,8 @@ def borrowed() -> Frame | None:
     frame: Frame | None = None
     if backward_id() != -1 and (context := _torch.context_of_backward()) is not None:
         frame = context.get(_top)  # Right even where a loop keeps the mirror empty.
-    if frame is None and has_stashed(STASH_KEY) and (mirror := get_stashed(STASH_KEY)):
-        frame = mirror[2]
+    if frame is None and has_stashed(STASH_KEY) and (shown := get_stashed(STASH_KEY)):
+        frame = shown[2]
     return frame if frame is not None and frame.thread != get_ident() else None
 
 
@@ -119,6 +124,8 @@ def _exit(
     traceback: TracebackType | None,
 ) -> None:
     """End a `with` block. Leaving the top frame needs no more stack than entering it did."""
+    if kind is GeneratorExit and _is_closed_elsewhere(owner, error):
+        return
     frame = _get()
     if frame is None or frame.owner is not owner:
         _leave_block(owner, error, sys._getframe(1))
@@ -134,7 +141,7 @@ def _exit(
         _withdraw(frame)
         return
     if frame.thread != get_ident():  # A generator that moved, with its context, between threads.
-        restore_mirror(None)
+        mirror.restore(None)
     elif hidden is None:
         # Freeing a stashed object when its thread ends needs the GIL, and can deadlock.
         unstash(STASH_KEY)
@@ -153,6 +160,10 @@ class Entry(EntryFields):
     def __getstate__(self) -> tuple[None, dict[str, object]]:
         """As for slots, so that a pickle opens with the extension and without."""
         return None, {"_values": self._values, "_encoded": self._encoded, "_plain": self._plain}
+
+    def __setstate__(self, state: tuple[None, dict[str, object]]) -> None:
+        for name, value in {**state[1], "_uses": 0}.items():
+            setattr(self, name, value)
 
     @never_compiled
     def _enter(self, owner: object = None, parent: Frame | None = None, sync: bool = False) -> None:
@@ -189,6 +200,7 @@ class Entry(EntryFields):
             if parent.depth >= _DEEP:
                 parent, outer = _shortened(parent, outer, frame.runner)
             frame.depth, below = parent.depth + 1, parent.link
+        self._uses += 1
         frame.entry = self
         frame.link = (self._encoded, below)
         frame.parent = parent
@@ -202,7 +214,7 @@ class Entry(EntryFields):
             if loop is None or sync:
                 stash(STASH_KEY, (self._encoded, below, frame))
             else:
-                _mirror_in_loop(frame)
+                mirror.enter_in_loop(frame)
             if (entered := observers.entered) is not None:
                 entered(frame)
         except BaseException:  # Ctrl-C, or the end of the stack. No `with` will leave the frame.
@@ -223,9 +235,9 @@ def _abandon(frame: Frame) -> None:
 def _withdraw(frame: Frame) -> None:
     """The rest of leaving, for a frame in an event loop or one whose entry failed."""
     if frame.hidden is _IN_A_LOOP:
-        _mirror_in_loop(frame.outer)
+        mirror.leave_in_loop(frame)
     else:
-        restore_mirror(frame.hidden)
+        mirror.restore(frame.hidden)
     if (left := observers.left) is not None:
         left(frame)
     frame.runner = NOBODY
@@ -236,7 +248,7 @@ def detached(own: dict[str, object]) -> Frame:
     frame, entry = Frame(), Entry()
     entry._values, entry._encoded, entry._plain = own, encoding.encode(own), not own
     frame.entry, frame.merged, frame.link = entry, own, (entry._encoded, None)
-    frame.depth, frame.since = 0, time()
+    entry._uses, frame.depth, frame.since = 0, 0, time()
     frame.parent = frame.owner = frame.outer = frame.hidden = frame.valid = frame.era = None
     frame.thread = frame.runner = NOBODY
     return frame
@@ -248,16 +260,25 @@ _NO_VALUES = detached({}).entry
 
 def _leave_block(owner: object, error: BaseException | None, caller: FrameType) -> None:
     # Any scopes above a generator's are those of its caller, which is still in them.
-    callers = above(owner) if _is_generator(caller) else None
+    callers = above(owner) if closing.is_generator(caller) else None
     leave(owner, error)
     enter_again(callers or [])
 
 
-def _is_generator(caller: FrameType) -> bool:
-    """Whether it is a generator that others resume, and not one under `@contextmanager`."""
-    if not caller.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
+def _is_closed_elsewhere(owner: object, error: BaseException | None) -> bool:
+    if not isinstance(error, GeneratorExit):
         return False
-    return caller.f_back is None or caller.f_back.f_globals is not vars(contextlib)
+    frame = _get()
+    while frame is not None and frame.owner is not owner:
+        frame = frame.outer
+    reused = isinstance(owner, Entry) and owner._uses > 1
+    return frame is not None and closing.is_from_elsewhere(error, frame.runner != runner(), reused)
+
+
+def runner() -> int:
+    """The id of the running task, or else of the thread."""
+    task = None if (loop := _running_loop()) is None else _current_task(loop)
+    return get_ident() if task is None else id(task)
 
 
 def _shortened(parent: Frame, outer: Frame | None, runner: int) -> tuple[Frame, Frame | None]:
@@ -285,6 +306,8 @@ def keep_top_while(valid: Callable[[Frame], bool]) -> None:
 @never_compiled
 def leave(owner: object, error: BaseException | None = None) -> None:
     """Leave the owner's innermost frame, and any that were left open above it."""
+    if type(error) is GeneratorExit and _is_closed_elsewhere(owner, error):
+        return
     frame = _get()
     if error is not None and frame is not None:
         _add_note(error, frame)
@@ -337,40 +360,8 @@ def _add_note(error: BaseException, frame: Frame) -> None:
             observer.unwound(frame, note)
 
 
-@never_compiled
-def _mirror_in_loop(frame: Frame | None) -> None:
-    if frame is not None and loops_refresh and isinstance(_running_loop(), asyncio.BaseEventLoop):
-        stash(STASH_KEY, (*frame.link, frame))
-    elif has_stashed(STASH_KEY):
-        unstash(STASH_KEY)
-
-
 def in_context(context: Context) -> Frame | None:
     return context.get(_top)
-
-
-def saved_mirror() -> object:
-    return get_stashed(STASH_KEY) if has_stashed(STASH_KEY) else None
-
-
-def is_mirrored(frame: Frame | None) -> bool:
-    """Whether the mirror shows this frame, or one entered inside it."""
-    saved: Any = saved_mirror()
-    shown = saved and saved[2]
-    while shown is not None and shown is not frame:
-        shown = shown.outer
-    return shown is frame
-
-
-def restore_mirror(saved: object) -> None:
-    if saved is not None:
-        stash(STASH_KEY, saved)
-    elif has_stashed(STASH_KEY):
-        unstash(STASH_KEY)
-
-
-def mirror(frame: Frame | None) -> None:
-    restore_mirror(frame and (*frame.link, frame))
 
 
 if speedups is not None:
@@ -387,7 +378,8 @@ if speedups is not None:
             "backward_id": never_compiled(backward_id),
             "running_loop": _running_loop,
             "current_task": _current_task,
-            "mirror_in_loop": _mirror_in_loop,
+            "enter_in_loop": mirror.enter_in_loop,
+            "leave_in_loop": mirror.leave_in_loop,
             "enter": Entry._enter,
             "exit": _exit,
             "abandon": _abandon,

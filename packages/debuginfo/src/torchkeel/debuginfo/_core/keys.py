@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar, overload
 
 from torch.compiler import is_dynamo_compiling
 
-from torchkeel.debuginfo._core import frames, observers
+from torchkeel.debuginfo._core import frames, mirror, observers
 from torchkeel.debuginfo._core import values as encoding
 from torchkeel.debuginfo._core.inference import InferenceContext
 from torchkeel.debuginfo._core.scopes import Scope, scope
@@ -135,7 +135,7 @@ def push(key: Key[T], value: T) -> None:
     outer = typing.cast(frames.Frame, frames.entered_last()).outer
     if backward_id() != -1 and (outer is None or outer.valid is not None):
         # A device thread lives on. If this backward fails before the pop, the next must not see it.
-        frames.keep_top_while(lambda top: frames.borrowed() is lender or frames.is_mirrored(top))
+        frames.keep_top_while(lambda top: frames.borrowed() is lender or mirror.leads_to(top))
 
 
 @never_compiled

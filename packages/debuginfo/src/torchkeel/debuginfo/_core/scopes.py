@@ -49,7 +49,7 @@ class Scope(frames.Entry):
         elif inspect.iscoroutinefunction(function):
 
             async def wrapper(*args: Any, **kwargs: Any) -> Any:
-                with self:
+                with self._anew():
                     return await function(*args, **kwargs)
 
         else:
@@ -62,6 +62,13 @@ class Scope(frames.Entry):
 
         copied = ("__dict__",) if inspect.isfunction(function) else ()
         return cast(F, functools.update_wrapper(wrapper, function, updated=copied))
+
+    def _anew(self) -> "Scope":
+        """A call that the collector closes must not take another call's frame for its own."""
+        made = Scope()
+        made._values, made._encoded, made._plain = self._values, self._encoded, self._plain
+        made._uses = 0
+        return made
 
 
 _make = None if speedups is None else Scope._make
@@ -83,6 +90,7 @@ def scope(**values: object) -> Scope:
     made = Scope()
     made._values = values
     made._plain = True
+    made._uses = 0
     encoded = b""
     for name in values:  # Ints and short text are usual, and a call would cost as much as this.
         value = values[name]

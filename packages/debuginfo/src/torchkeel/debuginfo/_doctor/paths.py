@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from torchkeel.debuginfo import _torch
 from torchkeel.debuginfo._carry import transfer
-from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._core import mirror
 from torchkeel.debuginfo._core.keys import Key
 
 KEY = Key("torchkeel.doctor", str)
@@ -60,11 +60,11 @@ def python_operator() -> object:
 
 def _in_mirror() -> object:
     """Read what the C++ header reads."""
-    mirror: Any = frames.saved_mirror()
-    while mirror is not None:
-        if (found := mirror[0].partition(f"{KEY.name}\0s".encode()))[1]:
+    link = mirror.saved()
+    while link is not None:
+        if (found := link[0].partition(f"{KEY.name}\0s".encode()))[1]:
             return found[2].partition(b"\0")[0].decode()
-        mirror = mirror[1]
+        link = link[1]
     return None
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torchkeel.debuginfo import _torch
-from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._core import frames, mirror
 from torchkeel.debuginfo._core.scopes import Scope
 from torchkeel.debuginfo._instrument import compiled
 from torchkeel.debuginfo._instrument.findings import Reporter, first_flaw
@@ -59,7 +59,7 @@ class _NodeHooks:
             self._scope._enter(self)
             # If the node raises, `after` never runs. torch restores its own state around each
             # node, so the frame counts only while the mirror still leads to it.
-            frames.keep_top_while(lambda f: _torch.backward_id() != -1 and frames.is_mirrored(f))
+            frames.keep_top_while(lambda f: _torch.backward_id() != -1 and mirror.leads_to(f))
 
     def after(self, produced: object, arriving: object) -> None:
         frames.leave(self)

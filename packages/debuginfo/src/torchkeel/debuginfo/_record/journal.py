@@ -8,6 +8,7 @@ import contextlib
 import mmap
 import struct
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import time
@@ -15,7 +16,7 @@ from typing import NamedTuple
 from zlib import crc32
 
 from torchkeel.debuginfo import _layout
-from torchkeel.debuginfo._core import observers
+from torchkeel.debuginfo._core import frames, observers
 from torchkeel.debuginfo._core.frames import NOBODY, Frame, beneath
 from torchkeel.debuginfo._core.values import encode, secret_names, shown
 from torchkeel.debuginfo._text import cut
@@ -150,8 +151,15 @@ class Journal:
                 self._memory[place] = data
                 return
 
-    def show_on_main(self, frame: Frame | None) -> None:
-        self._show(self._main, frame, time())
+    def begin_in(self, frame: Frame | None) -> None:
+        """Show the scopes that were open before the record, on the lanes that will end them."""
+        if frame is not None and frame.runner == frames.runner() != self._main_runner:
+            self.entered(frame)
+        if threading.current_thread() is threading.main_thread():
+            if asyncio._get_running_loop() is not None:
+                while frame is not None and frame.runner != self._main_runner:
+                    frame = frame.outer
+            self._show(self._main, frame, time())
 
     def freeze_main(self, unwinding: Unwinding | None) -> None:
         """Keep showing where the process failed, whatever its exit handlers do."""
@@ -163,19 +171,27 @@ class Journal:
     def sweep(self) -> None:
         """Free the lanes of threads and tasks that ended without leaving their scopes."""
         for runner, lane in list(self._lanes.items()):
-            if not lane.alive() and self._lanes.get(runner) is lane:
-                self._show(lane, None, self._changed(lane))
-                self._release(runner)
+            if not lane.alive():
+                self._end(runner, lane)
+
+    def _end(self, runner: int, lane: _Lane) -> None:
+        if self._lanes.get(runner) is lane:
+            self._show(lane, None, self._changed(lane))
+            self._release(runner)
 
     def _open(self, runner: int) -> _Lane:
         try:
             lane = self._free.pop()
         except IndexError:
             return self._shared
+        if (shared := self._shown[self._shared.index]) is not None and shared.runner == runner:
+            self._show(self._shared, None, time())  # It will leave that scope on its own lane.
         task = asyncio.current_task() if asyncio._get_running_loop() else None
         if task is not None:
             name = task.get_name()
-            lane.alive = lambda: not task.done()
+            # At once when an abandoned task is collected, before another task can get its id.
+            weak = weakref.ref(task, lambda _: self._end(runner, lane))
+            lane.alive = lambda: (task := weak()) is not None and not task.done()
         else:
             thread = threading.current_thread()
             name = thread.name
@@ -191,7 +207,7 @@ class Journal:
             self._give_back(lane)
 
     def _give_back(self, lane: _Lane) -> None:
-        lane.alive = lambda: True  # Or it would keep the task.
+        lane.alive = lambda: True  # Or it would keep the thread, or watch the task.
         self._free.append(lane)
 
 

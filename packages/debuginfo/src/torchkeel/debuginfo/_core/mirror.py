@@ -1,0 +1,74 @@
+"""The top frame, as torch's threads and C++ see it: in torch's thread-local stash.
+
+All the tasks of a thread share the stash, and another request's value is worse than none. So in an
+event loop that does not refresh the mirror for each task (see `install`), it is left empty.
+"""
+
+import asyncio
+from typing import TYPE_CHECKING, Any
+
+from torchkeel.debuginfo._torch import get_stashed, has_stashed, never_compiled, stash, unstash
+
+if TYPE_CHECKING:
+    from torchkeel.debuginfo._core.frames import Frame
+
+STASH_KEY = "tk.debuginfo.1"
+"""Operators compiled against the header read `(bytes, (bytes, ...) | None, ...)` under it.
+
+The third item is the frame. In the step of a loop that entered it, a fourth is what it covers.
+"""
+loops_refresh = False
+_running_loop = asyncio._get_running_loop
+
+
+def saved() -> Any:
+    return get_stashed(STASH_KEY) if has_stashed(STASH_KEY) else None
+
+
+def restore(mirror: object) -> None:
+    if mirror is not None:
+        stash(STASH_KEY, mirror)
+    elif has_stashed(STASH_KEY):
+        unstash(STASH_KEY)
+
+
+def show(frame: "Frame | None") -> None:
+    restore(frame and (*frame.link, frame))
+
+
+def leads_to(frame: "Frame | None") -> bool:
+    """Whether the mirror shows this frame, or one entered inside it."""
+    mirror = saved()
+    shown = mirror and mirror[2]
+    while shown is not None and shown is not frame:
+        shown = shown.outer
+    return shown is frame
+
+
+@never_compiled
+def enter_in_loop(frame: "Frame") -> None:
+    if loops_refresh and isinstance(_running_loop(), asyncio.BaseEventLoop):
+        encoded, below = frame.link
+        covered = get_stashed(STASH_KEY) if has_stashed(STASH_KEY) else None
+        stash(STASH_KEY, (encoded, below, frame, covered))
+    elif has_stashed(STASH_KEY):
+        unstash(STASH_KEY)
+
+
+@never_compiled
+def leave_in_loop(frame: "Frame") -> None:
+    if not has_stashed(STASH_KEY) or (mirror := get_stashed(STASH_KEY)) is None:
+        return
+    if mirror[2] is not frame:
+        unstash(STASH_KEY)
+    elif len(mirror) == 3:
+        show(frame.outer)
+    elif (covered := mirror[3]) is None:
+        unstash(STASH_KEY)
+    else:  # Not `outer`: under `Context.run`, that is the frame of another request.
+        stash(STASH_KEY, covered)
+
+
+def end_step(before: Any) -> None:
+    """Put back what a step found, unless a task left it there in the step that called `install`."""
+    restore(before if loops_refresh and before is not None and len(before) == 3 else None)

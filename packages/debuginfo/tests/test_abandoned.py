@@ -1,0 +1,152 @@
+"""The collector closes an abandoned task in the context of whatever happens to run."""
+
+import asyncio
+import contextlib
+import gc
+import weakref
+
+import pytest
+
+from packages.debuginfo.tests.helper import status
+from torchkeel.debuginfo import bind, current, record, scope
+
+SERVE = scope(phase="serve")
+
+
+@pytest.fixture(autouse=True)
+def only_the_test_collects():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@SERVE
+async def decorated(work):
+    return await work()
+
+
+async def shared(work):
+    with SERVE:
+        return await work()
+
+
+async def stacked(work):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(SERVE)
+        return await work()
+
+
+async def managed(work):
+    @contextlib.contextmanager
+    def serving():
+        with SERVE:
+            yield
+
+    with serving():
+        return await work()
+
+
+async def fresh(work):
+    with scope(phase="serve"):
+        return await work()
+
+
+async def bound(work):
+    with SERVE:
+        call = bind(work)
+    return await call()
+
+
+async def streamed(work):
+    async def stream():
+        with scope(phase="serve"):
+            yield await work()
+
+    async with contextlib.aclosing(stream()) as items:
+        return await anext(items)
+
+
+WAYS = [decorated, shared, stacked, managed, fresh, bound, streamed]
+
+
+async def forever():
+    await asyncio.Future()
+
+
+def survivor(abandoned):
+    with scope(request="b"):
+        assert abandoned() is not None
+        gc.collect()
+        assert abandoned() is None
+        return dict(current())
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("relation", ["sibling", "child"])
+def test_another_task_keeps_its_values(way, relation):
+    async def main():
+        async def collect():
+            return survivor(abandoned)
+
+        async def hand_on():
+            others.append(asyncio.create_task(collect()))
+            await forever()
+
+        others = []
+        abandoned = weakref.ref(
+            asyncio.create_task(way(hand_on if relation == "child" else forever))
+        )
+        await asyncio.sleep(0)
+        return await (others[0] if others else way(collect))
+
+    assert asyncio.run(main()) == {"phase": "serve", "request": "b"}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_code_after_the_loop_keeps_its_values(way):
+    loop = asyncio.new_event_loop()
+    abandoned = weakref.ref(loop.create_task(way(forever)))
+    loop.run_until_complete(asyncio.sleep(0))
+    loop.close()
+    with SERVE:
+        assert survivor(abandoned) == {"phase": "serve", "request": "b"}
+    assert current() == {}
+
+
+@pytest.mark.parametrize("way", [decorated, fresh, bound])
+def test_a_coroutine_that_its_caller_closes_ends_its_scopes(way):
+    for _ in range(2):
+        coroutine = way(lambda: asyncio.sleep(0))
+        coroutine.send(None)
+        assert current() == {"phase": "serve"}
+        coroutine.close()
+        assert current() == {}
+
+
+def test_an_asynchronous_generator_that_its_caller_closes_ends_a_shared_scope():
+    async def stream():
+        with SERVE:
+            yield
+
+    async def main():
+        for _ in range(2):
+            async with contextlib.aclosing(stream()) as items:
+                await anext(items)
+        return current()
+
+    assert asyncio.run(main()) == {}
+
+
+def test_the_record_neither_keeps_it_nor_shows_it_once_it_is_gone(tmp_path):
+    def shown():
+        return [thread["scopes"] for thread in status(tmp_path)["processes"][0]["threads"]]
+
+    async def main():
+        abandoned = weakref.ref(asyncio.create_task(fresh(forever)))
+        await asyncio.sleep(0)
+        before = shown()
+        gc.collect()
+        return before, abandoned(), shown()
+
+    with record(tmp_path):
+        assert asyncio.run(main()) == ([{"phase": "serve"}], None, [])
