@@ -340,7 +340,7 @@ def test_a_thread_that_gets_an_ended_threads_id_still_looks_for_a_loop():
     def first(switches):
         for _ in range(switches):
             contextvars.Context().run(int)
-        push(NUMBER, 1)
+        scope(left_open=1).__enter__()
         contexts.append(contextvars.copy_context())
         mirror.restore(None)
 
