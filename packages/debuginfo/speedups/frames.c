@@ -33,11 +33,22 @@ PyObject* set_top(PyObject* Py_UNUSED(module), PyObject* frame) {
   return token;
 }
 
+// None if there is none: torch 2.9 cannot remove a key, and holds None under it.
+static PyObject* saved_mirror(void) {
+  if (gives(call(state.has_stashed, 1, state.key, NULL), Py_False)) {
+    Py_RETURN_NONE;
+  }
+  return PyErr_Occurred() ? NULL : call(state.get_stashed, 1, state.key, NULL);
+}
+
+static bool put_back_mirror(PyObject* mirror) {
+  return done(mirror == Py_None ? call(state.unstash, 1, state.key, NULL)
+                                : call(state.stash, 2, state.key, mirror));
+}
+
 // Whether the thread does not work for another, whose values it would have to borrow.
-// torch 2.9 cannot remove a key, and holds None under it.
 static bool borrows_nothing(void) {
-  if (!gives(call(state.has_stashed, 1, state.key, NULL), Py_False) &&
-      (PyErr_Occurred() || !gives(call(state.get_stashed, 1, state.key, NULL), Py_None))) {
+  if (!gives(saved_mirror(), Py_None)) {
     return false;
   }
   PyObject* id = call(state.backward_id, 0, NULL, NULL);
@@ -65,8 +76,14 @@ static PyObject* get_hidden(const Frame* outer, long long thread) {
   return hidden;
 }
 
+static bool is_refreshed(PyObject* loop) {
+  PyObject* kinds = state.refreshed_loops;
+  return PyList_GET_SIZE(kinds) == 1 && PyType_Check(PyList_GET_ITEM(kinds, 0)) &&
+         PyObject_TypeCheck(loop, (PyTypeObject*)PyList_GET_ITEM(kinds, 0));
+}
+
 // NULL with no error, if the case is not the usual one.
-static Frame* new_frame(Entry* entry, PyObject* top) {
+static Frame* new_frame(Entry* entry, PyObject* top, bool* refreshed) {
   const PyThreadState* here = PyThreadState_Get();
   const long long thread = (long long)here->thread_id;
   const uint64_t switches = here->context_ver + 1;
@@ -82,6 +99,7 @@ static Frame* new_frame(Entry* entry, PyObject* top) {
                        : call(state.running_loop, 0, NULL, NULL);
   const bool in_a_loop = loop != Py_None;
   const long long runner = !loop ? NOBODY : in_a_loop ? runner_in(loop, thread) : thread;
+  *refreshed = loop && in_a_loop && is_refreshed(loop);
   Py_XDECREF(loop);
   if (runner == NOBODY) {
     return NULL;
@@ -117,23 +135,37 @@ static Frame* new_frame(Entry* entry, PyObject* top) {
   return frame;
 }
 
-static bool cover_mirror(Frame* frame) {
-  PyObject *link = frame->link, *self = (PyObject*)frame;
-  if (frame->hidden == IN_A_LOOP) {
+static bool cover_mirror(Frame* frame, bool refreshed) {
+  PyObject *encoded = PyTuple_GET_ITEM(frame->link, 0), *below = PyTuple_GET_ITEM(frame->link, 1);
+  PyObject *mirror, *self = (PyObject*)frame;
+  if (refreshed) {
+    PyObject* found = saved_mirror();
+    mirror = found ? PyTuple_Pack(4, encoded, below, self, found) : NULL;
+    Py_XDECREF(found);
+  } else if (frame->hidden == IN_A_LOOP) {
     return done(call(state.enter_in_loop, 1, self, NULL));
+  } else {
+    mirror = PyTuple_Pack(3, encoded, below, self);
   }
-  PyObject* mirror = PyTuple_Pack(3, PyTuple_GET_ITEM(link, 0), PyTuple_GET_ITEM(link, 1), self);
   const bool covered = mirror != NULL && done(call(state.stash, 2, state.key, mirror));
   Py_XDECREF(mirror);
   return covered;
 }
 
 static bool restore_mirror(Frame* frame, PyObject* hidden) {
-  if (hidden == IN_A_LOOP) {
-    return done(call(state.leave_in_loop, 1, (PyObject*)frame, NULL));
+  if (hidden != IN_A_LOOP) {
+    return put_back_mirror(hidden);
   }
-  return done(hidden == Py_None ? call(state.unstash, 1, state.key, NULL)
-                                : call(state.stash, 2, state.key, hidden));
+  PyObject *self = (PyObject*)frame, *mirror = saved_mirror();
+  if (mirror == NULL) {
+    return false;
+  }
+  const bool entered_in_this_step = PyTuple_CheckExact(mirror) && PyTuple_GET_SIZE(mirror) == 4 &&
+                                    PyTuple_GET_ITEM(mirror, 2) == self;
+  const bool restored = entered_in_this_step ? put_back_mirror(PyTuple_GET_ITEM(mirror, 3))
+                                             : done(call(state.leave_in_loop, 1, self, NULL));
+  Py_DECREF(mirror);
+  return restored;
 }
 
 // After Ctrl-C in one of the calls to Python, or the end of the stack. It keeps the error.
@@ -144,8 +176,9 @@ static void abandon(Frame* frame) {
   PyErr_Restore(kind, error, traceback);
 }
 
-static bool open_frame(Frame* frame, Entry* entry) {
-  return done(set_top(NULL, (PyObject*)frame)) && cover_mirror(frame) && tell_entered(frame, entry);
+static bool open_frame(Frame* frame, Entry* entry, bool refreshed) {
+  return done(set_top(NULL, (PyObject*)frame)) && cover_mirror(frame, refreshed) &&
+         tell_entered(frame, entry);
 }
 
 static bool close_frame(Frame* frame, PyObject* error) {
@@ -169,12 +202,13 @@ static bool close_frame(Frame* frame, PyObject* error) {
 
 PyObject* enter_scope(PyObject* self, PyObject* Py_UNUSED(nothing)) {
   PyObject* top = get_top();
-  Frame* frame = top ? new_frame((Entry*)self, top) : NULL;
+  bool refreshed = false;
+  Frame* frame = top ? new_frame((Entry*)self, top, &refreshed) : NULL;
   Py_XDECREF(top);
   if (frame == NULL) {
     return PyErr_Occurred() ? NULL : call(state.enter, 1, self, NULL);
   }
-  const bool opened = open_frame(frame, (Entry*)self);
+  const bool opened = open_frame(frame, (Entry*)self, refreshed);
   if (!opened) {
     abandon(frame);
   }

@@ -75,7 +75,8 @@ static PyObject* connect_python(PyObject* Py_UNUSED(module), PyObject* names) {
   CONNECTED(FIND)
   if (!PyType_Check(given.frame_type) ||
       !PyType_IsSubtype((PyTypeObject*)given.frame_type, &FrameType) ||
-      !PyDict_CheckExact(given.declared) || !PySet_Check(given.secret_names)) {
+      !PyDict_CheckExact(given.declared) || !PySet_Check(given.secret_names) ||
+      !PyList_CheckExact(given.refreshed_loops)) {
     return PyErr_Format(PyExc_TypeError, "connect: found a value of another type");
   }
 #define KEEP(name) \

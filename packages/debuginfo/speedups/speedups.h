@@ -50,7 +50,8 @@ typedef struct {
 #define CONNECTED(DO)                                                                \
   DO(frame_type) DO(top) DO(key) DO(declared) DO(secret_names)                       \
   DO(has_stashed) DO(get_stashed) DO(stash) DO(unstash) DO(backward_id)              \
-  DO(running_loop) DO(current_task) DO(enter_in_loop) DO(leave_in_loop)              \
+  DO(running_loop) DO(current_task)                                                  \
+  DO(refreshed_loops) DO(enter_in_loop) DO(leave_in_loop)                            \
   DO(enter) DO(exit) DO(abandon) DO(add_note)
 // clang-format on
 #define DECLARE(name) PyObject* name;

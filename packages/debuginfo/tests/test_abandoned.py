@@ -62,8 +62,8 @@ async def streamed(work):
         with scope(phase="serve"):
             yield await work()
 
-    async with contextlib.aclosing(stream()) as items:
-        return await anext(items)
+    (item,) = [item async for item in stream()]
+    return item
 
 
 WAYS = [decorated, shared, stacked, managed, fresh, bound, streamed]

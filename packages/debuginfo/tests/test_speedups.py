@@ -51,8 +51,8 @@ def test_it_was_built():
     assert speedups is not None, "install packages/debuginfo again, with pip's --verbose"
 
 
-@pytest.mark.parametrize("in_a_thread", [False, True])
-def test_the_usual_scope_runs_no_python_once_it_is_made(tmp_path, in_a_thread):
+@pytest.mark.parametrize("where", ["main", "thread", "task"])
+def test_the_usual_scope_runs_no_python_once_it_is_made(tmp_path, where):
     called = set()
 
     def note(frame, event, _):
@@ -66,8 +66,13 @@ def test_the_usual_scope_runs_no_python_once_it_is_made(tmp_path, in_a_thread):
                 pass
             sys.setprofile(None)
 
+    async def task():
+        with install():
+            work()
+
+    ways = {"main": work, "thread": lambda: in_thread(work), "task": lambda: asyncio.run(task())}
     with record(tmp_path):
-        in_thread(work) if in_a_thread else work()
+        ways[where]()
     # torch 2.9's stash needs help.
     assert called - {"_stash_with_reference", "_add_reference"} == {"scope"}
 
@@ -364,9 +369,14 @@ def test_an_interrupt_while_a_task_leaves_a_scope_does_not_stop_it_halfway(tmp_p
         if event == "call" and frame.f_code is mirror.leave_in_loop.__code__:
             raise KeyboardInterrupt  # This also removes the hook.
 
-    async def main():
-        with pytest.raises(KeyboardInterrupt), scope(request="a"):
+    async def request():
+        with scope(request="a"):
+            await asyncio.sleep(0)  # The extension hands an earlier step's scope to Python.
             sys.setprofile(interrupt)
+
+    async def main():
+        with pytest.raises(KeyboardInterrupt):
+            await request()
         return current(), mirror.saved(), status(tmp_path)["processes"][0]["threads"]
 
     with record(tmp_path), install():

@@ -82,7 +82,7 @@ def _create_task(original: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _set_loops_refresh(on: bool) -> None:
-    mirror.loops_refresh = on
+    mirror.refreshed_loops[:] = [asyncio.BaseEventLoop] if on else []
     if asyncio._get_running_loop() is not None:
         mirror.restore(None)  # This step began under the other rule.
 

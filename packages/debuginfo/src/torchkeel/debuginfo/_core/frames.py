@@ -378,6 +378,7 @@ if speedups is not None:
             "backward_id": never_compiled(backward_id),
             "running_loop": _running_loop,
             "current_task": _current_task,
+            "refreshed_loops": mirror.refreshed_loops,
             "enter_in_loop": mirror.enter_in_loop,
             "leave_in_loop": mirror.leave_in_loop,
             "enter": Entry._enter,

@@ -17,7 +17,8 @@ STASH_KEY = "tk.debuginfo.1"
 
 The third item is the frame. In the step of a loop that entered it, a fourth is what it covers.
 """
-loops_refresh = False
+refreshed_loops: list[type] = []
+"""The kind of event loop that `install` has patched, or nothing. The extension shares the list."""
 _running_loop = asyncio._get_running_loop
 
 
@@ -47,7 +48,7 @@ def leads_to(frame: "Frame | None") -> bool:
 
 @never_compiled
 def enter_in_loop(frame: "Frame") -> None:
-    if loops_refresh and isinstance(_running_loop(), asyncio.BaseEventLoop):
+    if isinstance(_running_loop(), tuple(refreshed_loops)):
         encoded, below = frame.link
         covered = get_stashed(STASH_KEY) if has_stashed(STASH_KEY) else None
         stash(STASH_KEY, (encoded, below, frame, covered))
@@ -71,4 +72,4 @@ def leave_in_loop(frame: "Frame") -> None:
 
 def end_step(before: Any) -> None:
     """Put back what a step found, unless a task left it there in the step that called `install`."""
-    restore(before if loops_refresh and before is not None and len(before) == 3 else None)
+    restore(before if refreshed_loops and before is not None and len(before) == 3 else None)
