@@ -13,7 +13,8 @@ The rows without the extension are those of an install with no C compiler. They 
 steps as short as the demo's cost over 1% there.
 
 `status` is the whole command in a new interpreter, on 4,096 records of ranks on a 64 by 64 mesh,
-with stacks 30 frames deep.
+with stacks 30 frames deep. It is one core's work, a third of it imports, and meets its second only
+on a core where structlog's entry takes about 6,000 ns or less.
 """
 
 import asyncio
