@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import multiprocessing
+import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from integration_tests.debuginfo.devices import needs_device_thread
-from integration_tests.harness import run_ranks
+from integration_tests.harness import run_command, run_ranks
 from torchkeel.debuginfo import (
     DebugInfoError,
     Key,
@@ -248,3 +249,13 @@ def test_a_process_pool_carries_values_and_their_secrecy():
                 return pool.submit(export).result()
 
     assert run_ranks(body, 1, process_group=False) == [{"paths.later": "<secret>"}]
+
+
+def test_doctor_says_that_it_needs_torch():
+    script = (
+        "import sys; sys.modules['torch'] = None; sys.argv = ['torchkeel-debuginfo', 'doctor'];"
+        "from torchkeel.debuginfo._cli import main; main()"
+    )
+    done = run_command([sys.executable, "-c", script], check=False)
+    assert done.returncode == 2
+    assert done.stderr.startswith("error: doctor: cannot import torch")

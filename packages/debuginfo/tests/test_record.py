@@ -20,6 +20,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from integration_tests.harness import run_command
 from packages.debuginfo.tests.helper import command, status
 from torchkeel.debuginfo import (
     INFERENCE_CONTEXT,
@@ -261,6 +262,65 @@ def test_after_a_scope_in_another_context_the_thread_shows_its_own(tmp_path, in_
 
     with record(tmp_path), ThreadPoolExecutor(1) as pool:
         pool.submit(work).result() if in_a_thread else work()
+
+
+def test_after_a_scope_in_another_context_the_task_shows_its_own(tmp_path):
+    def shown():
+        return [thread["scopes"] for thread in only(tmp_path)["threads"]]
+
+    def nested():
+        with scope(job=1):
+            contextvars.Context().run(brief_scope)
+            return shown()
+
+    async def main():
+        with scope(request="a"):
+            earlier = contextvars.copy_context()
+            with scope(phase="serve"):
+                seen = [contextvars.Context().run(nested), shown()]
+                earlier.run(brief_scope)
+                seen.append(shown())
+        return [*seen, shown()]
+
+    own = [{"request": "a", "phase": "serve"}]
+    with record(tmp_path):
+        assert asyncio.run(main()) == [[{"job": 1}], own, own, []]
+
+
+def test_a_child_that_a_task_forked_shows_the_tasks_scopes_until_it_leaves_them(tmp_path):
+    script = """if True:
+        import asyncio, os, sys
+        from packages.debuginfo.tests.helper import status
+        from torchkeel.debuginfo import record, scope
+
+        def look():
+            (own,) = (p for p in status(sys.argv[1])["processes"] if p["pid"] == os.getpid())
+            print(sorted(own["scopes"]), own["threads"], flush=True)
+
+        async def main():
+            with scope(request="a"):
+                with scope(phase="serve"):
+                    if child := os.fork():
+                        return os.waitpid(child, 0)
+                    with scope(job=1):
+                        look()
+                    look()
+                with scope(job=2):
+                    pass
+                look()
+            look()
+            os._exit(0)
+
+        with record(sys.argv[1]), scope(host="h"):
+            asyncio.run(main())
+    """
+    done = run_command([sys.executable, "-c", script, tmp_path], cwd=Path(__file__).parents[3])
+    assert done.stdout.splitlines() == [
+        "['host', 'job', 'phase', 'request'] []",
+        "['host', 'phase', 'request'] []",
+        "['host', 'request'] []",
+        "['host'] []",
+    ]
 
 
 def test_after_a_callback_the_loop_does_not_show_the_request_that_scheduled_it(tmp_path):

@@ -168,7 +168,10 @@ def doctor(as_json: Json = False) -> None:
 
     Exits with 1 if a path fails or could not be checked.
     """
-    from torchkeel.debuginfo._doctor import report
+    try:
+        from torchkeel.debuginfo._doctor import report
+    except ImportError as error:
+        _refuse(f"doctor: cannot import torch ({error}); run it in the job's environment")
 
     with Console(stderr=True).status("Trying each path"):
         results = report.examine()

@@ -9,8 +9,9 @@ import mmap
 import struct
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import time
 from typing import NamedTuple
 from zlib import crc32
@@ -40,6 +41,11 @@ class _Lane:
     """Where it is, with a short block."""
     name: bytes = b""
     alive: Callable[[], bool] = lambda: True
+    covered: deque[tuple[Frame, Frame]] = field(default_factory=lambda: deque(maxlen=16))
+    """A task's frames under `Context.run`, each with the one that it replaced here.
+
+    A thread's frame finds that through the mirror that it hides.
+    """
 
 
 class Unwinding(NamedTuple):
@@ -67,6 +73,8 @@ class Journal:
         """Those of the other runners."""
         self.errors: dict[str, Unwinding] = {}
         """The most recent, by their notes."""
+        self._forked_in: Frame | None = None
+        """In a child, the frame of the task that forked it, which the main thread carries on."""
         self._era = object()
         """Replaced when a name becomes secret. With no call between comparing it and a write, no
         other thread can run there."""
@@ -83,16 +91,33 @@ class Journal:
             lane = self._main
         else:
             lane = self._lanes.get(frame.runner) or self._open(frame.runner)
+            last = self._shown[lane.index]
+            in_a_task = frame.runner != frame.thread and lane is not self._shared
+            if in_a_task and last is not None and last is not frame.outer and last.valid is None:
+                lane.covered.append((frame, last))
         self._show(lane, frame, frame.since)
 
     def left(self, frame: Frame) -> None:
-        if frame.runner == self._main_runner:
-            self._show(self._main, beneath(frame), time())
+        if frame is self._forked_in and self._main_runner is not None:
+            self._forked_in = frame.outer
+            self._show(self._main, frame.outer, time())
+        elif frame.runner == self._main_runner:
+            self._show(self._main, self._beneath(self._main, frame), time())
         elif frame.runner != NOBODY:
-            rest = beneath(frame)
-            self._show(self._lanes.get(frame.runner, self._shared), rest, time())
+            lane = self._lanes.get(frame.runner, self._shared)
+            rest = self._beneath(lane, frame)
+            self._show(lane, rest, time())
             if rest is None:
                 self._release(frame.runner)
+
+    def _beneath(self, lane: _Lane, frame: Frame) -> Frame | None:
+        if lane.covered and lane.covered[-1][0] is frame:
+            _, last = lane.covered.pop()
+            if last.runner == frame.runner:  # Or it has been left meanwhile.
+                return last
+        if self._forked_in is not None and frame.outer is self._forked_in and lane is self._main:
+            return frame.outer
+        return beneath(frame)
 
     def _show(self, lane: _Lane, frame: Frame | None, now: float) -> None:
         while True:
@@ -151,8 +176,10 @@ class Journal:
                 self._memory[place] = data
                 return
 
-    def begin_in(self, frame: Frame | None) -> None:
+    def begin_in(self, frame: Frame | None, forked: bool) -> None:
         """Show the scopes that were open before the record, on the lanes that will end them."""
+        if forked and frame is not None and frame.runner not in (self._main_runner, NOBODY):
+            self._forked_in = frame
         if frame is not None and frame.runner == frames.runner() != self._main_runner:
             self.entered(frame)
         if threading.current_thread() is threading.main_thread():
@@ -208,6 +235,7 @@ class Journal:
 
     def _give_back(self, lane: _Lane) -> None:
         lane.alive = lambda: True  # Or it would keep the thread, or watch the task.
+        lane.covered.clear()
         self._free.append(lane)
 
 

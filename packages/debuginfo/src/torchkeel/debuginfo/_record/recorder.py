@@ -46,7 +46,7 @@ class Recorder:
         os.environ[PARENT_VARIABLE] = self._sampler.marker
         self._termination = TerminationWatch(self._file.descriptor)
         observers.add(self._journal)
-        self._journal.begin_in(frames.top())
+        self._journal.begin_in(frames.top(), forked)
         self._thread = threading.Thread(target=self._run, name="debuginfo heartbeat", daemon=True)
         # Under `install`, the thread would otherwise keep the present scopes open for ever.
         contextvars.Context().run(self._thread.start)
