@@ -125,7 +125,6 @@ static Frame* new_frame(Entry* entry, PyObject* top, bool* refreshed) {
   frame->runner = runner;
   frame->switches = in_a_loop ? 0 : switches;
   frame->counted_by = here->id;
-  entry->_uses++;
   frame->depth = outer ? outer->depth + 1 : 0;
   frame->since = now();
   if (entry->_encoded == NULL ||

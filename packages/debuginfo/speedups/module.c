@@ -43,8 +43,7 @@ State state;
       .tp_members = members,                                                     \
       .tp_methods = methods};
 
-static PyMemberDef entry_members[] = {ENTRY_OBJECTS(ENTRY_MEMBER) MEMBER(Entry, T_BOOL, _plain)
-                                          MEMBER(Entry, T_LONGLONG, _uses){0}};
+static PyMemberDef entry_members[] = {ENTRY_OBJECTS(ENTRY_MEMBER) MEMBER(Entry, T_BOOL, _plain){0}};
 static PyMemberDef frame_members[] = {
     FRAME_OBJECTS(FRAME_MEMBER) MEMBER(Frame, T_LONGLONG, thread) MEMBER(Frame, T_LONGLONG, runner)
         MEMBER(Frame, T_DOUBLE, since) MEMBER(Frame, T_INT, depth)

@@ -28,7 +28,6 @@ typedef struct {
 typedef struct {
   PyObject_HEAD
   PyObject *_values, *_encoded;
-  long long _uses;
   char _plain;
 } Entry;
 

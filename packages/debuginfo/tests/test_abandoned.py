@@ -9,6 +9,7 @@ import pytest
 
 from packages.debuginfo.tests.helper import status
 from torchkeel.debuginfo import bind, current, record, scope
+from torchkeel.debuginfo._core import frames
 
 SERVE = scope(phase="serve")
 
@@ -32,14 +33,14 @@ async def shared(work):
 
 async def stacked(work):
     with contextlib.ExitStack() as stack:
-        stack.enter_context(SERVE)
+        stack.enter_context(scope(phase="serve"))
         return await work()
 
 
 async def managed(work):
     @contextlib.contextmanager
     def serving():
-        with SERVE:
+        with scope(phase="serve"):
             yield
 
     with serving():
@@ -52,7 +53,7 @@ async def fresh(work):
 
 
 async def bound(work):
-    with SERVE:
+    with scope(phase="serve"):
         call = bind(work)
     return await call()
 
@@ -66,7 +67,7 @@ async def streamed(work):
     return item
 
 
-WAYS = [decorated, shared, stacked, managed, fresh, bound, streamed]
+WAYS = [decorated, stacked, managed, fresh, bound, streamed]
 
 
 async def forever():
@@ -113,7 +114,39 @@ def test_code_after_the_loop_keeps_its_values(way):
     assert current() == {}
 
 
-@pytest.mark.parametrize("way", [decorated, fresh, bound])
+def test_a_task_in_the_same_scope_object_keeps_the_scopes_inside_it():
+    async def main():
+        async def collect():
+            return survivor(abandoned)
+
+        abandoned = weakref.ref(asyncio.create_task(shared(forever)))
+        await asyncio.sleep(0)
+        return await shared(collect), current()
+
+    inside, after = asyncio.run(main())
+    assert (inside["request"], after) == ("b", {})
+
+
+def test_a_scope_that_its_cleanup_enters_does_not_reach_the_running_request():
+    async def cleans_up():
+        mine = scope(request="a")
+        with mine:
+            pass
+        try:
+            await forever()
+        except BaseException:
+            with mine:
+                raise
+
+    async def main():
+        abandoned = weakref.ref(asyncio.create_task(cleans_up()))
+        await asyncio.sleep(0)
+        return survivor(abandoned)
+
+    assert asyncio.run(main()) == {"request": "b"}
+
+
+@pytest.mark.parametrize("way", [*WAYS[:-1], shared])
 def test_a_coroutine_that_its_caller_closes_ends_its_scopes(way):
     for _ in range(2):
         coroutine = way(lambda: asyncio.sleep(0))
@@ -135,6 +168,40 @@ def test_an_asynchronous_generator_that_its_caller_closes_ends_a_shared_scope():
         return current()
 
     assert asyncio.run(main()) == {}
+
+
+async def items(request):
+    with scope(request=request):
+        yield
+        yield
+
+
+def test_a_generator_that_another_task_of_its_context_closes_ends_its_scope():
+    async def then_look(awaitable):
+        await awaitable
+        return current()
+
+    with asyncio.Runner() as runner:
+        stream = items("a")
+        assert runner.run(then_look(anext(stream))) == {"request": "a"}
+        assert runner.run(then_look(stream.aclose())) == {}
+
+
+def test_generators_that_a_task_breaks_out_of_do_not_pile_up():
+    async def main():
+        for request in range(400):
+            async for _ in items(request):
+                break
+            for _ in range(3):
+                await asyncio.sleep(0)
+        return sum(1 for _ in chain(frames.entered_last()))
+
+    def chain(frame):
+        while frame is not None:
+            yield frame
+            frame = frame.outer
+
+    assert asyncio.run(main()) < 130
 
 
 def test_the_record_neither_keeps_it_nor_shows_it_once_it_is_gone(tmp_path):

@@ -268,18 +268,23 @@ def test_after_a_scope_in_another_context_the_task_shows_its_own(tmp_path):
     def shown():
         return [thread["scopes"] for thread in only(tmp_path)["threads"]]
 
+    def suspended():
+        with scope(request="other"):
+            yield
+
     def nested():
         with scope(job=1):
             contextvars.Context().run(brief_scope)
             return shown()
 
     async def main():
-        with scope(request="a"):
-            earlier = contextvars.copy_context()
-            with scope(phase="serve"):
-                seen = [contextvars.Context().run(nested), shown()]
-                earlier.run(brief_scope)
-                seen.append(shown())
+        with scope(request="a"), scope(phase="serve"):
+            seen = [contextvars.Context().run(nested), shown()]
+            other, items = contextvars.Context(), suspended()
+            other.run(next, items)
+            brief_scope()
+            seen.append(shown())
+            other.run(items.close)
         return [*seen, shown()]
 
     own = [{"request": "a", "phase": "serve"}]

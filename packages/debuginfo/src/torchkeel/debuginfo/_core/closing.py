@@ -13,15 +13,9 @@ def is_generator(caller: FrameType) -> bool:
     return caller.f_back is None or caller.f_back.f_globals is not vars(contextlib)
 
 
-def is_from_elsewhere(error: GeneratorExit, inherited: bool, reused: bool) -> bool:
-    """Whether the frame that a closing block finds may be that of other work, which goes on.
-
-    The collector closes an abandoned task in the context of whatever is running. That may have
-    `inherited` the task's frame, or have a frame of its own from the same, `reused` scope.
-    """
+def began_in_a_coroutine(error: GeneratorExit) -> bool:
+    """Unlike a generator, a coroutine is not handed from task to task."""
     flags = 0
     for origin, _ in traceback.walk_tb(error.__traceback__):
         flags = origin.f_code.co_flags
-    if flags & inspect.CO_COROUTINE:
-        return inherited or reused
-    return inherited and bool(flags & inspect.CO_ASYNC_GENERATOR)
+    return bool(flags & inspect.CO_COROUTINE)

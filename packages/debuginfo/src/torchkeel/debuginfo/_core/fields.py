@@ -27,12 +27,11 @@ speedups = _extension()
 
 
 class EntryFields:
-    __slots__ = ("_encoded", "_plain", "_uses", "_values")
+    __slots__ = ("_encoded", "_plain", "_values")
 
     _values: dict[str, object]
     _encoded: bytes
     _plain: bool  # Whether the encoding is fit for the record as it is.
-    _uses: int  # How often it has been entered.
 
     if TYPE_CHECKING:
 

@@ -161,10 +161,6 @@ class Entry(EntryFields):
         """As for slots, so that a pickle opens with the extension and without."""
         return None, {"_values": self._values, "_encoded": self._encoded, "_plain": self._plain}
 
-    def __setstate__(self, state: tuple[None, dict[str, object]]) -> None:
-        for name, value in {**state[1], "_uses": 0}.items():
-            setattr(self, name, value)
-
     @never_compiled
     def _enter(self, owner: object = None, parent: Frame | None = None, sync: bool = False) -> None:
         """Put the values on top of the present ones, or on top of `parent` in their place.
@@ -200,7 +196,6 @@ class Entry(EntryFields):
             if parent.depth >= _DEEP:
                 parent, outer = _shortened(parent, outer, frame.runner)
             frame.depth, below = parent.depth + 1, parent.link
-        self._uses += 1
         frame.entry = self
         frame.link = (self._encoded, below)
         frame.parent = parent
@@ -218,7 +213,8 @@ class Entry(EntryFields):
             if (entered := observers.entered) is not None:
                 entered(frame)
         except BaseException:  # Ctrl-C, or the end of the stack. No `with` will leave the frame.
-            _abandon(frame)
+            _set(outer)  # Not through `_abandon`, which needs more stack than entering did.
+            _withdraw(frame)
             raise
 
     if speedups is None or TYPE_CHECKING:
@@ -248,7 +244,7 @@ def detached(own: dict[str, object]) -> Frame:
     frame, entry = Frame(), Entry()
     entry._values, entry._encoded, entry._plain = own, encoding.encode(own), not own
     frame.entry, frame.merged, frame.link = entry, own, (entry._encoded, None)
-    entry._uses, frame.depth, frame.since = 0, 0, time()
+    frame.depth, frame.since = 0, time()
     frame.parent = frame.owner = frame.outer = frame.hidden = frame.valid = frame.era = None
     frame.thread = frame.runner = NOBODY
     return frame
@@ -259,20 +255,21 @@ _NO_VALUES = detached({}).entry
 
 
 def _leave_block(owner: object, error: BaseException | None, caller: FrameType) -> None:
-    # Any scopes above a generator's are those of its caller, which is still in them.
-    callers = above(owner) if closing.is_generator(caller) else None
+    # Any scopes above those of a block that was suspended are its caller's, who is still in them.
+    suspended = isinstance(error, GeneratorExit) or closing.is_generator(caller)
+    callers = above(owner) if suspended else None
     leave(owner, error)
     enter_again(callers or [])
 
 
 def _is_closed_elsewhere(owner: object, error: BaseException | None) -> bool:
+    """The collector closes an abandoned task in any other, which may have inherited its frame."""
     if not isinstance(error, GeneratorExit):
         return False
     frame = _get()
     while frame is not None and frame.owner is not owner:
         frame = frame.outer
-    reused = isinstance(owner, Entry) and owner._uses > 1
-    return frame is not None and closing.is_from_elsewhere(error, frame.runner != runner(), reused)
+    return frame is not None and frame.runner != runner() and closing.began_in_a_coroutine(error)
 
 
 def runner() -> int:

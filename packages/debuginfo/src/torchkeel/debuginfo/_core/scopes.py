@@ -67,7 +67,6 @@ class Scope(frames.Entry):
         """A call that the collector closes must not take another call's frame for its own."""
         made = Scope()
         made._values, made._encoded, made._plain = self._values, self._encoded, self._plain
-        made._uses = 0
         return made
 
 
@@ -90,7 +89,6 @@ def scope(**values: object) -> Scope:
     made = Scope()
     made._values = values
     made._plain = True
-    made._uses = 0
     encoded = b""
     for name in values:  # Ints and short text are usual, and a call would cost as much as this.
         value = values[name]

@@ -5,6 +5,7 @@ speedups/journal.c writes the usual changes in its place, and keeps `_shown` up 
 
 import asyncio
 import contextlib
+import functools
 import mmap
 import struct
 import threading
@@ -21,6 +22,7 @@ from torchkeel.debuginfo._core import frames, observers
 from torchkeel.debuginfo._core.frames import NOBODY, Frame, beneath
 from torchkeel.debuginfo._core.values import encode, secret_names, shown
 from torchkeel.debuginfo._text import cut
+from torchkeel.debuginfo._torch import never_compiled
 
 _ROOM = _layout.LANE_SIZE - _layout.LANE_HEAD.size - _layout.BLOCK.size
 _HEAD = struct.Struct(_layout.LANE_HEAD.format + _layout.BLOCK.format.lstrip("<"))
@@ -93,7 +95,7 @@ class Journal:
             lane = self._lanes.get(frame.runner) or self._open(frame.runner)
             last = self._shown[lane.index]
             in_a_task = frame.runner != frame.thread and lane is not self._shared
-            if in_a_task and last is not None and last is not frame.outer and last.valid is None:
+            if in_a_task and last and last.valid is None and beneath(frame) is None:
                 lane.covered.append((frame, last))
         self._show(lane, frame, frame.since)
 
@@ -178,7 +180,7 @@ class Journal:
 
     def begin_in(self, frame: Frame | None, forked: bool) -> None:
         """Show the scopes that were open before the record, on the lanes that will end them."""
-        if forked and frame is not None and frame.runner not in (self._main_runner, NOBODY):
+        if forked and frame is not None and frame.runner != self._main_runner:
             self._forked_in = frame
         if frame is not None and frame.runner == frames.runner() != self._main_runner:
             self.entered(frame)
@@ -201,7 +203,8 @@ class Journal:
             if not lane.alive():
                 self._end(runner, lane)
 
-    def _end(self, runner: int, lane: _Lane) -> None:
+    @never_compiled
+    def _end(self, runner: int, lane: _Lane, _collected: object = None) -> None:
         if self._lanes.get(runner) is lane:
             self._show(lane, None, self._changed(lane))
             self._release(runner)
@@ -217,7 +220,7 @@ class Journal:
         if task is not None:
             name = task.get_name()
             # At once when an abandoned task is collected, before another task can get its id.
-            weak = weakref.ref(task, lambda _: self._end(runner, lane))
+            weak = weakref.ref(task, functools.partial(self._end, runner, lane))
             lane.alive = lambda: (task := weak()) is not None and not task.done()
         else:
             thread = threading.current_thread()
