@@ -172,7 +172,7 @@ def test_an_asynchronous_generator_that_its_caller_closes_ends_a_shared_scope():
 
 async def items(request):
     with scope(request=request):
-        yield
+        yield await asyncio.sleep(0)
         yield
 
 

@@ -1,9 +1,10 @@
 """Tell who ends a `with` block: generators and coroutines may be closed from anywhere."""
 
 import contextlib
+import dis
+import functools
 import inspect
-import traceback
-from types import FrameType
+from types import CodeType, FrameType
 
 
 def is_generator(caller: FrameType) -> bool:
@@ -13,9 +14,20 @@ def is_generator(caller: FrameType) -> bool:
     return caller.f_back is None or caller.f_back.f_globals is not vars(contextlib)
 
 
-def began_in_a_coroutine(error: GeneratorExit) -> bool:
-    """Unlike a generator, a coroutine is not handed from task to task."""
-    flags = 0
-    for origin, _ in traceback.walk_tb(error.__traceback__):
-        flags = origin.f_code.co_flags
-    return bool(flags & inspect.CO_COROUTINE)
+def began_at_an_await(error: GeneratorExit) -> bool:
+    """Code that stands at an `await` belongs to one task. At a `yield` it may be handed on."""
+    if (origin := error.__traceback__) is None:
+        return False
+    while origin.tb_next is not None:
+        origin = origin.tb_next
+    code = origin.tb_frame.f_code
+    # From Python 3.13, closing a coroutine closes the asynchronous generator that it waits for.
+    if code.co_flags & inspect.CO_ASYNC_GENERATOR:
+        return _awaits(code, origin.tb_lasti)
+    return bool(code.co_flags & inspect.CO_COROUTINE)
+
+
+@functools.lru_cache(maxsize=256)
+def _awaits(code: CodeType, offset: int) -> bool:
+    """An `await` compiles to SEND, YIELD_VALUE and RESUME. A `yield` has no SEND."""
+    return "SEND" in [i.opname for i in dis.get_instructions(code) if i.offset <= offset][-3:]

@@ -269,7 +269,7 @@ def _is_closed_elsewhere(owner: object, error: BaseException | None) -> bool:
     frame = _get()
     while frame is not None and frame.owner is not owner:
         frame = frame.outer
-    return frame is not None and frame.runner != runner() and closing.began_in_a_coroutine(error)
+    return frame is not None and frame.runner != runner() and closing.began_at_an_await(error)
 
 
 def runner() -> int:
