@@ -23,7 +23,6 @@ import tomllib
 ROOT = Path(__file__).resolve().parent
 ENVS = ROOT / ".nox"
 PACKAGES = ["state", "debuginfo", "rpc", "contract", "roles"]
-C_SOURCES = sorted(ROOT.glob("packages/*/speedups/*.[ch]"))
 WORLD_SIZES = [1, 2, 4]
 RPC_BACKENDS = ["socket", "process_group"]  # inproc does not leave its process.
 NO_DRIVER = "found no NVIDIA driver (nvidia-smi), so there is no GPU to test on"
@@ -68,12 +67,9 @@ def install(session: nox.Session, group: str, torch: Sequence[str] | None = None
     wanted = requirements(group)
     torch = requirements("torch") if torch is None else torch
     projects = [tomllib.loads((f / "pyproject.toml").read_text())["project"] for f in folders]
-    compiled = [path.read_bytes() for path in (*C_SOURCES, *ROOT.glob("packages/*/hatch_build.py"))]
-    digest = hashlib.sha256(repr((ROOT, torch, wanted, projects, compiled)).encode()).hexdigest()
-    # The stamp also names the extensions, which are built in the checkout and may be cleaned away.
+    digest = hashlib.sha256(repr((ROOT, torch, wanted, projects)).encode()).hexdigest()
     stamp = Path(session.virtualenv.location) / "installed"
-    installed, *built = stamp.read_text().split("\n") if stamp.exists() else [None]
-    if installed == digest and all(Path(path).exists() for path in built):
+    if stamp.exists() and stamp.read_text() == digest:
         return
     session.log("Installing; the first time takes a few minutes")
     if torch:
@@ -84,7 +80,7 @@ def install(session: nox.Session, group: str, torch: Sequence[str] | None = None
         silent=True,
     )
     if done is not None:  # None under --no-install.
-        stamp.write_text("\n".join([digest, *map(str, ROOT.glob("packages/*/src/**/*.so"))]))
+        stamp.write_text(digest)
 
 
 def run(session: nox.Session, tool: str, *args: str) -> None:
@@ -151,7 +147,6 @@ def lint(session: nox.Session) -> None:
     """Check style, format and the direction of imports."""
     run(session, "ruff", "check")
     run(session, "ruff", "format", "--check")
-    run(session, "clang-format", "--dry-run", "--Werror", *map(str, C_SOURCES))
     for folder in (".", *(f"packages/{name}" for name in PACKAGES)):
         run(session, "lint-imports", "--no-logo", f"{folder}/pyproject.toml")
 

@@ -5,7 +5,6 @@ forgot to declare is missing there.
 """
 
 import importlib.metadata
-import json
 import re
 import sys
 import sysconfig
@@ -81,19 +80,8 @@ def test_a_wheel_works_alone_on_its_oldest_dependencies_and_so_does_a_git_url(
     assert environment.works(name)
 
 
-def test_debuginfo_has_its_extension_with_a_compiler_and_is_pure_python_without(wheels, tmp_path):
-    build = [sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path]
-    done = run_command([*build, ROOT / "packages/debuginfo"], env={"CC": "no-such-compiler"})
-    assert "install a C compiler" in done.stdout + done.stderr
-    (pure,) = tmp_path.glob("*-py3-none-any.whl")
-    assert not wheels["debuginfo"].name.endswith("any.whl")
-    environment = Environment(tmp_path, with_torch=True)
-    for wheel, compiled in ((pure, False), (wheels["debuginfo"], True)):
-        environment.pip("uninstall", "--yes", "torchkeel-debuginfo")
-        environment.install(wheel)
-        doctor = [environment.python, "-m", "torchkeel.debuginfo", "doctor", "--json"]
-        report = json.loads(run_command(doctor, cwd=tmp_path).stdout)
-        assert (report["ok"], report["speedups"]) == (True, compiled)
+def test_every_wheel_installs_on_any_platform(wheels):
+    assert all(wheel.name.endswith("-py3-none-any.whl") for wheel in wheels.values())
 
 
 def test_all_work_together_and_without_one_of_them(wheels, tmp_path):

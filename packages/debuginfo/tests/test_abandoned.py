@@ -9,7 +9,7 @@ import pytest
 
 from packages.debuginfo.tests.helper import status
 from torchkeel.debuginfo import bind, current, record, scope
-from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._core import scope_stack
 
 SERVE = scope(phase="serve")
 
@@ -194,7 +194,7 @@ def test_generators_that_a_task_breaks_out_of_do_not_pile_up():
                 break
             for _ in range(3):
                 await asyncio.sleep(0)
-        return sum(1 for _ in chain(frames.entered_last()))
+        return sum(1 for _ in chain(scope_stack.entered_last()))
 
     def chain(frame):
         while frame is not None:

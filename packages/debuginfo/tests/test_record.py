@@ -32,7 +32,7 @@ from torchkeel.debuginfo import (
     record,
     scope,
 )
-from torchkeel.debuginfo._core import frames, observers
+from torchkeel.debuginfo._core import observers, scope_stack
 from torchkeel.debuginfo._record.recorder import Recorder
 
 TOKEN = Key("record.token", str, secret=True)
@@ -380,8 +380,8 @@ def test_a_name_that_becomes_secret_in_the_middle_of_a_write_is_not_written(tmp_
             outer, inner = scope(**{name: value}), scope(step=1)
             with outer:
                 sys.setprofile(declare_in_time)
-                inner._enter()  # Not `with`: the extension makes no call that could be seen.
-                frames.leave(inner)
+                inner._enter()
+                scope_stack.leave(inner)
                 sys.setprofile(None)
                 if not Key(name, str).secret:
                     break

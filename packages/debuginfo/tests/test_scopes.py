@@ -28,7 +28,7 @@ from torchkeel.debuginfo import (
     push,
     scope,
 )
-from torchkeel.debuginfo._core import mirror
+from torchkeel.debuginfo._core import torch_tls
 
 COUNT = Key("scopes.count", int)
 LABEL = Key("scopes.label", str)
@@ -38,7 +38,7 @@ LABEL = Key("scopes.label", str)
 def nothing_is_left():
     yield
     assert current() == {}
-    assert mirror.saved() is None
+    assert torch_tls.saved() is None
 
 
 def test_the_public_names():
@@ -329,7 +329,7 @@ def test_a_decorated_function_that_runs_out_of_stack_leaves_no_scope_open(tmp_pa
         for padding in range(4):
             with pytest.raises(RecursionError, match="debuginfo: request="):
                 start(padding)
-            assert (current(), mirror.saved()) == ({}, None)
+            assert (current(), torch_tls.saved()) == ({}, None)
 
 
 def test_an_interrupted_entry_leaves_nothing_open(tmp_path):
@@ -340,7 +340,7 @@ def test_an_interrupted_entry_leaves_nothing_open(tmp_path):
     with debuginfo.record(tmp_path):
         with contextlib.suppress(KeyboardInterrupt), scope(request=Interrupting()):
             pytest.fail("the record shows each value at entry")
-        assert (current(), mirror.saved()) == ({}, None)
+        assert (current(), torch_tls.saved()) == ({}, None)
 
 
 def test_threads_that_share_a_scope_keep_their_own_values():

@@ -10,9 +10,6 @@ from torchkeel.debuginfo import _startup
 
 # The command must answer without importing torch, and must not record itself.
 if TYPE_CHECKING or not _startup.is_command():
-    from torchkeel.debuginfo._carry.bind import bind
-    from torchkeel.debuginfo._carry.install import install
-    from torchkeel.debuginfo._carry.loader import bind_loader
     from torchkeel.debuginfo._core.inference import InferenceContext
     from torchkeel.debuginfo._core.keys import INFERENCE_CONTEXT, Key, peek, pop, push
     from torchkeel.debuginfo._core.scopes import Scope, current, scope
@@ -21,6 +18,9 @@ if TYPE_CHECKING or not _startup.is_command():
     from torchkeel.debuginfo._handle import Handle
     from torchkeel.debuginfo._instrument.hooks import instrument
     from torchkeel.debuginfo._profiler import annotate_profiler
+    from torchkeel.debuginfo._propagation.bind import bind
+    from torchkeel.debuginfo._propagation.install import install
+    from torchkeel.debuginfo._propagation.loader import bind_loader
     from torchkeel.debuginfo._record.recorder import record
 
     _startup.record_if_asked(record)

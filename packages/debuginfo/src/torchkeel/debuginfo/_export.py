@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._core import scope_stack
 from torchkeel.debuginfo._core.values import shown
 from torchkeel.debuginfo._errors import DebugInfoError
 from torchkeel.debuginfo._text import pairs, printable, without_markup
@@ -23,7 +23,7 @@ def export() -> dict[str, str | int | float | bool | None]:
     """
     return {
         printable(name): printable(value) if isinstance(value, str) else value
-        for name, value in shown((frames.top() or frames.NOTHING).values).items()
+        for name, value in shown((scope_stack.top() or scope_stack.NOTHING).values).items()
     }
 
 
@@ -38,7 +38,7 @@ class LogFilter(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         """Annotate the record, unless another `LogFilter` has."""
         if not hasattr(record, "debuginfo_values"):
-            values = shown((frames.top() or frames.NOTHING).values)
+            values = shown((scope_stack.top() or scope_stack.NOTHING).values)
             record.debuginfo = without_markup(pairs(values))
             record.debuginfo_values = export()
         return True

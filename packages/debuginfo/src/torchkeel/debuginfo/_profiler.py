@@ -12,7 +12,8 @@ from typing import Any
 from torch.autograd import profiler
 
 from torchkeel.debuginfo import _torch
-from torchkeel.debuginfo._core import frames, observers
+from torchkeel.debuginfo._core import observers, scope_stack
+from torchkeel.debuginfo._core.frame import Frame
 from torchkeel.debuginfo._core.values import shown
 from torchkeel.debuginfo._handle import Handle, Patches, SharedPatches
 from torchkeel.debuginfo._text import pairs
@@ -23,21 +24,18 @@ _JSON_SAFE = str.maketrans({'"': "'", "\\": "/"})
 
 class _Ranges:
     def __init__(self) -> None:
-        self._open: dict[frames.Frame, profiler.record_function] = {}
+        self._open: dict[Frame, profiler.record_function] = {}
 
-    def lanes(self) -> None:
-        pass
-
-    def entered(self, frame: frames.Frame) -> None:
+    def entered(self, frame: Frame) -> None:
         if _torch.profiler_enabled() and frame.values and frame not in self._open:
             name = pairs(shown(frame.values)).translate(_JSON_SAFE)
             self._open[frame] = profiler.record_function(name).__enter__()
 
-    def left(self, frame: frames.Frame) -> None:
+    def left(self, frame: Frame) -> None:
         if (opened := self._open.pop(frame, None)) is not None:
             opened.__exit__(None, None, None)
 
-    def unwound(self, frame: frames.Frame, note: str) -> None:
+    def unwound(self, frame: Frame, note: str) -> None:
         pass
 
     def secrets_grew(self) -> None:
@@ -50,7 +48,7 @@ class _Ranges:
 
     def start(self, original: Callable[..., Any], /, *args: Any) -> None:
         original(*args)
-        if (frame := frames.top()) is not None:
+        if (frame := scope_stack.top()) is not None:
             self.entered(frame)
 
     def stop(self, original: Callable[..., Any], /, *args: Any) -> Any:

@@ -23,8 +23,8 @@ _C: Any = torch._C
 
 # The stash: Python objects in torch's thread-local state, which torch copies to its own threads.
 
-has_stashed: Callable[[str], bool] = getattr(_C, "_is_key_in_tls", lambda key: False)
-get_stashed: Callable[[str], Any] = getattr(_C, "_get_obj_in_tls", lambda key: None)
+tls_has: Callable[[str], bool] = getattr(_C, "_is_key_in_tls", lambda key: False)
+tls_get: Callable[[str], Any] = getattr(_C, "_get_obj_in_tls", lambda key: None)
 _stash: Callable[[str, object], None] = getattr(_C, "_stash_obj_in_tls", lambda key, value: None)
 
 
@@ -49,8 +49,10 @@ def _stash_with_reference(key: str, value: object) -> None:
 
 # torch 2.9 takes no reference to what it stashes, yet drops one later, and cannot remove a key.
 _STEALS = _stash_steals_a_reference()
-stash = _stash_with_reference if _STEALS else _stash
-unstash: Callable[[str], None] = getattr(_C, "_remove_obj_from_tls", lambda key: stash(key, None))
+tls_set = _stash_with_reference if _STEALS else _stash
+tls_remove: Callable[[str], None] = getattr(
+    _C, "_remove_obj_from_tls", lambda key: tls_set(key, None)
+)
 
 backward_id: Callable[[], int] = getattr(_C, "_current_graph_task_id", lambda: -1)
 """-1 outside a backward pass."""
@@ -58,8 +60,8 @@ backward_id: Callable[[], int] = getattr(_C, "_current_graph_task_id", lambda: -
 
 def context_of_backward() -> contextvars.Context | None:
     """In a backward pass, its caller's context variables. A nested backward loses them."""
-    if not _STEALS and has_stashed("context"):
-        context = get_stashed("context")
+    if not _STEALS and tls_has("context"):
+        context = tls_get("context")
         if isinstance(context, contextvars.Context):
             return context
     return None

@@ -7,8 +7,9 @@ from typing import Any, Generic, TypeVar, overload
 
 from torch.compiler import is_dynamo_compiling
 
-from torchkeel.debuginfo._core import frames, mirror, observers
+from torchkeel.debuginfo._core import observers, scope_stack, torch_tls
 from torchkeel.debuginfo._core import values as encoding
+from torchkeel.debuginfo._core.frame import Frame
 from torchkeel.debuginfo._core.inference import InferenceContext
 from torchkeel.debuginfo._core.scopes import Scope, scope
 from torchkeel.debuginfo._errors import BadInputError, NoValueError, WrongTypeError
@@ -64,7 +65,7 @@ class Key(Generic[T]):
     @never_compiled
     def get(self, default: Any = _NO_DEFAULT) -> Any:
         """The innermost value. With none, the default; with no default, a `LookupError`."""
-        value = (frames.top() or frames.NOTHING).values.get(self._name, _NO_DEFAULT)
+        value = (scope_stack.top() or scope_stack.NOTHING).values.get(self._name, _NO_DEFAULT)
         if value is not _NO_DEFAULT:
             # It may come from another process, or from before the key was declared.
             encoding.check(self._name, value)
@@ -130,18 +131,20 @@ def push(key: Key[T], value: T) -> None:
     if is_dynamo_compiling():
         return
     _require_key("push", key)
-    lender = frames.borrowed()
+    lender = scope_stack.borrowed()
     key.scope(value)._enter(_PUSHED)
-    outer = typing.cast(frames.Frame, frames.entered_last()).outer
+    outer = typing.cast(Frame, scope_stack.entered_last()).outer
     if backward_id() != -1 and (outer is None or outer.valid is not None):
         # A device thread lives on. If this backward fails before the pop, the next must not see it.
-        frames.keep_top_while(lambda top: frames.borrowed() is lender or mirror.leads_to(top))
+        scope_stack.keep_top_while(
+            lambda top: scope_stack.borrowed() is lender or torch_tls.leads_to(top)
+        )
 
 
 @never_compiled
 def peek(key: Key[T]) -> T:
     """The key's value if it is on top of the stack; otherwise a `LookupError`."""
-    return _value_on_top("peek", key, frames.top())
+    return _value_on_top("peek", key, scope_stack.top())
 
 
 @never_compiled
@@ -152,17 +155,17 @@ def pop(key: Key[T]) -> T:
     """
     if is_dynamo_compiling():
         return None  # type: ignore[return-value]
-    frame = frames.entered_last()
+    frame = scope_stack.entered_last()
     value = _value_on_top("pop", key, frame)
     if frame is None or frame.owner is not _PUSHED:
         raise NoValueError(
             f"pop({key.name!r}): expected a pushed value, found one from a scope; leave the scope"
         )
-    frames.leave(_PUSHED)
+    scope_stack.leave(_PUSHED)
     return value
 
 
-def _value_on_top(action: str, key: Key[T], frame: frames.Frame | None) -> T:
+def _value_on_top(action: str, key: Key[T], frame: Frame | None) -> T:
     _require_key(action, key)
     while frame is not None and not frame.own:
         frame = frame.parent

@@ -1,35 +1,21 @@
 """Who is told when scopes change: the record and the profiler."""
 
-import mmap
 import os
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import Protocol
 
-from torchkeel.debuginfo._core.fields import speedups
+from torchkeel.debuginfo._core.frame import Frame
 from torchkeel.debuginfo._core.values import secret_names
 from torchkeel.debuginfo._torch import never_compiled
 
-if TYPE_CHECKING:
-    from torchkeel.debuginfo._core.frames import Frame
-
-_Call = Callable[["Frame"], None]
-
-
-class Lanes(NamedTuple):
-    """What the extension needs to write the record by itself."""
-
-    memory: mmap.mmap
-    start: int
-    shown: "list[Frame | None]"
-    main_runner: int
+_Call = Callable[[Frame], None]
 
 
 class Observer(Protocol):
-    def lanes(self) -> Lanes | None: ...
-    def entered(self, frame: "Frame") -> None: ...
-    def left(self, frame: "Frame") -> None: ...
-    def unwound(self, frame: "Frame", note: str) -> None: ...
+    def entered(self, frame: Frame) -> None: ...
+    def left(self, frame: Frame) -> None: ...
+    def unwound(self, frame: Frame, note: str) -> None: ...
     def secrets_grew(self) -> None: ...
 
 
@@ -48,7 +34,6 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 
 def add(observer: Observer) -> None:
-    """Call it again when the observer's `lanes` change."""
     with _lock:
         _set(*(o for o in present if o is not observer), observer)
 
@@ -62,14 +47,12 @@ def _set(*new: Observer) -> None:
     global present, entered, left
     present = new
     entered, left = _as_one([o.entered for o in new]), _as_one([o.left for o in new])
-    if speedups is not None:
-        speedups.observe(entered, left, *((len(new) == 1 and new[0].lanes()) or ()))
 
 
 def _as_one(calls: list[_Call]) -> _Call | None:
     """Usually the record is the only observer, and a loop would cost more than its call."""
 
-    def call_each(frame: "Frame") -> None:
+    def call_each(frame: Frame) -> None:
         for call in calls:
             call(frame)
 

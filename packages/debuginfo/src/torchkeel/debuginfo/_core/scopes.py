@@ -8,9 +8,9 @@ from typing import Any, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
 
-from torchkeel.debuginfo._core import frames, stepping
+from torchkeel.debuginfo._core import generators, scope_stack
 from torchkeel.debuginfo._core import values as encoding
-from torchkeel.debuginfo._core.fields import speedups
+from torchkeel.debuginfo._core.frame import Entry
 from torchkeel.debuginfo._core.values import (
     check_and_encode,
     encode_word,
@@ -23,13 +23,16 @@ from torchkeel.debuginfo._torch import never_compiled
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Scope(frames.Entry):
+class Scope(Entry):
     """What `scope` and `Key.scope` return: a context manager and a decorator.
 
     One scope may be entered many times, by many threads at once.
     """
 
     __slots__ = ()
+
+    _enter = __enter__ = scope_stack.enter
+    __exit__ = scope_stack.exit_block
 
     def __call__(self, function: F) -> F:
         """Run each call of a function, coroutine or generator in this scope."""
@@ -40,11 +43,11 @@ class Scope(frames.Entry):
             )
         wrapper: Callable[..., Any]
         if inspect.isasyncgenfunction(function):
-            wrapper = stepping.async_generator(function, self._enter)
+            wrapper = generators.async_generator(function, self._enter)
         elif inspect.isgeneratorfunction(function):
 
             def wrapper(*args: Any, **kwargs: Any) -> Any:
-                return (yield from stepping.generator(function(*args, **kwargs), self._enter))
+                return (yield from generators.generator(function(*args, **kwargs), self._enter))
 
         elif inspect.iscoroutinefunction(function):
 
@@ -70,9 +73,6 @@ class Scope(frames.Entry):
         return made
 
 
-_make = None if speedups is None else Scope._make
-
-
 @never_compiled
 def scope(**values: object) -> Scope:
     """Make values visible by name, in a `with` block or a decorated function.
@@ -84,8 +84,6 @@ def scope(**values: object) -> Scope:
     if is_dynamo_compiling():
         # A graph break inside any other context manager drops the whole function to eager.
         return contextlib.nullcontext()  # type: ignore[return-value]
-    if _make is not None and (made := _make(values)) is not None:
-        return made
     made = Scope()
     made._values = values
     made._plain = True
@@ -134,4 +132,4 @@ def current() -> Mapping[str, object]:
 
     It holds secret values too, though its `repr` hides them. To write values, use `export`.
     """
-    return _Values((frames.top() or frames.NOTHING).values)
+    return _Values((scope_stack.top() or scope_stack.NOTHING).values)

@@ -15,9 +15,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset
 
 from torchkeel.debuginfo import _torch
-from torchkeel.debuginfo._carry import transfer
-from torchkeel.debuginfo._core import mirror
+from torchkeel.debuginfo._core import torch_tls
 from torchkeel.debuginfo._core.keys import Key
+from torchkeel.debuginfo._propagation import transfer
 
 KEY = Key("torchkeel.doctor", str)
 VALUE = "arrived"
@@ -60,7 +60,7 @@ def python_operator() -> object:
 
 def _in_mirror() -> object:
     """Read what the C++ header reads."""
-    link = mirror.saved()
+    link = torch_tls.saved()
     while link is not None:
         if (found := link[0].partition(f"{KEY.name}\0s".encode()))[1]:
             return found[2].partition(b"\0")[0].decode()

@@ -14,9 +14,8 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from torchkeel.debuginfo._carry.install import install
-from torchkeel.debuginfo._core.fields import speedups
 from torchkeel.debuginfo._doctor import paths
+from torchkeel.debuginfo._propagation.install import install
 from torchkeel.debuginfo._startup import DIRECTORY_VARIABLE
 from torchkeel.debuginfo._text import cut, printable
 
@@ -85,7 +84,6 @@ def to_json(results: Sequence[Result]) -> dict[str, Any]:
         "ok": not is_finding(results),
         "torch": str(torch.__version__),
         "device": _device(),
-        "speedups": speedups is not None,
         "paths": [dataclasses.asdict(result) for result in results],
     }
 
@@ -93,11 +91,6 @@ def to_json(results: Sequence[Result]) -> dict[str, Any]:
 def render(results: Sequence[Result]) -> Table:
     title = f"torch {torch.__version__}, on {_device()}"
     table = Table("path", "needs", "result", title=title, box=box.SIMPLE_HEAD, show_edge=False)
-    if speedups is None:
-        table.caption = (
-            "Scopes run in Python, at two to three times the cost. For the C extension, install a "
-            "compiler and Python's headers, and then this package again."
-        )
     for result in results:
         outcome = Text(printable(result.detail or result.result), _STYLES[result.result])
         table.add_row(result.path, "install()" if result.needs_install else "", outcome)

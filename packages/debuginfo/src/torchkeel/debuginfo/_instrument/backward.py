@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torchkeel.debuginfo import _torch
-from torchkeel.debuginfo._core import frames, mirror
+from torchkeel.debuginfo._core import scope_stack, torch_tls
 from torchkeel.debuginfo._core.scopes import Scope
 from torchkeel.debuginfo._instrument import compiled
 from torchkeel.debuginfo._instrument.findings import Reporter, first_flaw
@@ -59,10 +59,12 @@ class _NodeHooks:
             self._scope._enter(self)
             # If the node raises, `after` never runs. torch restores its own state around each
             # node, so the frame counts only while the mirror still leads to it.
-            frames.keep_top_while(lambda f: _torch.backward_id() != -1 and mirror.leads_to(f))
+            scope_stack.keep_top_while(
+                lambda f: _torch.backward_id() != -1 and torch_tls.leads_to(f)
+            )
 
     def after(self, produced: object, arriving: object) -> None:
-        frames.leave(self)
+        scope_stack.leave(self)
         reporter = self._reporter
         if not (reporter.active and reporter.checking and (found := first_flaw(produced))):
             return

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._core import scope_stack
 from torchkeel.debuginfo._core.rank import rank
 from torchkeel.debuginfo._core.values import shown
 from torchkeel.debuginfo._errors import NonFiniteError, warn_once
@@ -89,5 +89,5 @@ class Reporter:
 
 
 def _scoped_step(default: object) -> object:
-    values = (frames.top() or frames.NOTHING).values
+    values = (scope_stack.top() or scope_stack.NOTHING).values
     return shown({"step": values["step"]})["step"] if "step" in values else default

@@ -10,7 +10,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from torchkeel.debuginfo import _torch
-from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._core import scope_stack
 from torchkeel.debuginfo._core.scopes import scope
 from torchkeel.debuginfo._errors import BadInputError, WrongTypeError
 from torchkeel.debuginfo._handle import Handle
@@ -53,7 +53,7 @@ class _Hooks:
 
     def _running_call(self) -> _Call | None:
         """The innermost call of any module of this model."""
-        frame = frames.entered_last()
+        frame = scope_stack.entered_last()
         while frame is not None:
             if isinstance(frame.owner, _Call) and frame.owner.hooks._reporter is self._reporter:
                 return frame.owner
@@ -95,7 +95,7 @@ class _Hooks:
             error = raised
             raise
         finally:
-            frames.leave(call, error)
+            scope_stack.leave(call, error)
             if not self._parent and _torch.backward_id() == -1:
                 self._reporter.calls += 1
             call.inputs, call.handling = [], None  # A bound function may keep the frame for long.

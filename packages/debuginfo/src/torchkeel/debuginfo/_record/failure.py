@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._core.frame import Frame
 from torchkeel.debuginfo._core.values import SECRET, secret_names
 from torchkeel.debuginfo._record import exits, waits
 from torchkeel.debuginfo._text import cut
@@ -77,7 +77,7 @@ def _message(error: BaseException) -> str:
         return ""
 
 
-def spell(error: BaseException, *places: frames.Frame | None) -> str:
+def spell(error: BaseException, *places: Frame | None) -> str:
     """The type and message, less the secrets of those frames, which a message may quote."""
     message = _message(error)
     for frame in places:

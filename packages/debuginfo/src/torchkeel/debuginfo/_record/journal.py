@@ -1,7 +1,4 @@
-"""Write each change of scope to the lane of its thread or task.
-
-speedups/journal.c writes the usual changes in its place, and keeps `_shown` up to date.
-"""
+"""Write each change of scope to the lane of its thread or task."""
 
 import asyncio
 import contextlib
@@ -18,8 +15,9 @@ from typing import NamedTuple
 from zlib import crc32
 
 from torchkeel.debuginfo import _layout
-from torchkeel.debuginfo._core import frames, observers
-from torchkeel.debuginfo._core.frames import NOBODY, Frame, beneath
+from torchkeel.debuginfo._core import scope_stack
+from torchkeel.debuginfo._core.frame import NOBODY, Frame
+from torchkeel.debuginfo._core.scope_stack import beneath
 from torchkeel.debuginfo._core.values import encode, secret_names, shown
 from torchkeel.debuginfo._text import cut
 from torchkeel.debuginfo._torch import never_compiled
@@ -77,16 +75,11 @@ class Journal:
         """The most recent, by their notes."""
         self._forked_in: Frame | None = None
         """In a child, the frame of the task that forked it, which the main thread carries on."""
-        self._era = object()
+        self._secrets_version = object()
         """Replaced when a name becomes secret. With no call between comparing it and a write, no
         other thread can run there."""
         self._shared.name = b"the latest of the other threads and tasks"
         self._show(self._main, None, time())
-
-    def lanes(self) -> observers.Lanes | None:
-        if self._main_runner is None:
-            return None
-        return observers.Lanes(self._memory, _layout.LANES[0], self._shown, self._main_runner)
 
     def entered(self, frame: Frame) -> None:
         if frame.runner == self._main_runner:
@@ -123,19 +116,19 @@ class Journal:
 
     def _show(self, lane: _Lane, frame: Frame | None, now: float) -> None:
         while True:
-            era = self._era
+            secrets_version = self._secrets_version
             if frame is None:
                 line, checksum = b"", 0
-            elif frame.era is era:
+            elif frame.secrets_version is secrets_version:
                 line, checksum = frame.line, frame.checksum
             else:
-                line, checksum = _render(frame, era)
+                line, checksum = _render(frame, secrets_version)
             if (size := len(line)) <= _SHORT_ROOM:
                 place, data = lane.short, _pack(now, lane.name, checksum, size, line)
             else:
                 data = _HEAD.pack(now, lane.name, checksum, size) + line
                 place = slice(lane.short.start, lane.short.start + len(data))
-            if era is self._era:
+            if secrets_version is self._secrets_version:
                 break
         try:  # noqa: SIM105 - `suppress` is slow
             self._memory[place] = data
@@ -161,7 +154,7 @@ class Journal:
 
     def secrets_grew(self) -> None:
         """Wipe what was written before the name became secret, even behind a lane's end."""
-        self._era = object()
+        self._secrets_version = object()
         for lane in self._all:
             with contextlib.suppress(ValueError):
                 self._rewrite(lane)
@@ -170,11 +163,11 @@ class Journal:
         start = lane.short.start
         place = slice(start + _layout.LANE_HEAD.size, start + _layout.LANE_SIZE)
         while True:
-            frame, era = self._shown[lane.index], self._era
-            line = b"" if frame is None else _render(frame, era)[0]
+            frame, secrets_version = self._shown[lane.index], self._secrets_version
+            line = b"" if frame is None else _render(frame, secrets_version)[0]
             data = _layout.block(line).ljust(_ROOM + _layout.BLOCK.size, b"\0")
             # Or its runner has moved on meanwhile.
-            if self._shown[lane.index] is frame and era is self._era:
+            if self._shown[lane.index] is frame and secrets_version is self._secrets_version:
                 self._memory[place] = data
                 return
 
@@ -182,7 +175,7 @@ class Journal:
         """Show the scopes that were open before the record, on the lanes that will end them."""
         if forked and frame is not None and frame.runner != self._main_runner:
             self._forked_in = frame
-        if frame is not None and frame.runner == frames.runner() != self._main_runner:
+        if frame is not None and frame.runner == scope_stack.runner() != self._main_runner:
             self.entered(frame)
         if threading.current_thread() is threading.main_thread():
             if asyncio._get_running_loop() is not None:
@@ -193,7 +186,6 @@ class Journal:
     def freeze_main(self, unwinding: Unwinding | None) -> None:
         """Keep showing where the process failed, whatever its exit handlers do."""
         self._main_runner = None
-        observers.add(self)
         if unwinding is not None:
             self._show(self._main, unwinding.frame, unwinding.last_progress)
 
@@ -242,28 +234,34 @@ class Journal:
         self._free.append(lane)
 
 
-def _render(frame: Frame, era: object) -> tuple[bytes, int]:
+def _render(frame: Frame, secrets_version: object) -> tuple[bytes, int]:
     """Fill the frame's cache. Only its own values are encoded here."""
     line = b""
     if (parent := frame.parent) is not None:
-        line = parent.line if parent.era is era else _render_from_the_root(parent, era)
+        line = (
+            parent.line
+            if parent.secrets_version is secrets_version
+            else _render_from_the_root(parent, secrets_version)
+        )
     entry = frame.entry
     plain = entry._plain and (not secret_names or secret_names.isdisjoint(entry._values))
     line += _opening(_MARK, frame.since) + (entry._encoded if plain else encode(shown(frame.own)))
     if len(line) > _ROOM:
         line = _condensed(frame)
     checksum = crc32(line)
-    frame.line, frame.checksum, frame.era = line, checksum, era
+    frame.line, frame.checksum, frame.secrets_version = line, checksum, secrets_version
     return line, checksum
 
 
-def _render_from_the_root(frame: Frame, era: object) -> bytes:
-    """Not by recursion: the extension fills no caches, and the stack may be nearly full."""
+def _render_from_the_root(frame: Frame, secrets_version: object) -> bytes:
+    """Not by recursion: the stack may be nearly full."""
     stale = [frame]
-    while (parent := stale[-1].parent) is not None and parent.era is not era:
+    while (
+        parent := stale[-1].parent
+    ) is not None and parent.secrets_version is not secrets_version:
         stale.append(parent)
     for each in reversed(stale):
-        line = _render(each, era)[0]
+        line = _render(each, secrets_version)[0]
     return line
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from torchkeel.debuginfo import _layout, _torch
-from torchkeel.debuginfo._core import frames, observers
+from torchkeel.debuginfo._core import observers, scope_stack
 from torchkeel.debuginfo._core.notes import note_of
 from torchkeel.debuginfo._errors import WrongTypeError, warn_once
 from torchkeel.debuginfo._handle import Handle
@@ -46,7 +46,7 @@ class Recorder:
         os.environ[PARENT_VARIABLE] = self._sampler.marker
         self._termination = TerminationWatch(self._file.descriptor)
         observers.add(self._journal)
-        self._journal.begin_in(frames.top(), forked)
+        self._journal.begin_in(scope_stack.top(), forked)
         self._thread = threading.Thread(target=self._run, name="debuginfo heartbeat", daemon=True)
         # Under `install`, the thread would otherwise keep the present scopes open for ever.
         contextvars.Context().run(self._thread.start)
@@ -114,7 +114,7 @@ class Recorder:
                 "kind": "terminated" if found.cause == "interrupt" else "failed",
                 "time": unwinding.time if unwinding else time.time(),
                 "cause": "interrupt" if signalled and found.cause == "own" else found.cause,
-                "error": failure.spell(found.error, frames.top(), *known),
+                "error": failure.spell(found.error, scope_stack.top(), *known),
             }
             self._journal.freeze_main(unwinding)
             self._write()

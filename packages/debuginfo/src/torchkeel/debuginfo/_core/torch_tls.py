@@ -5,39 +5,37 @@ event loop that does not refresh the mirror for each task (see `install`), it is
 """
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torchkeel.debuginfo._torch import get_stashed, has_stashed, never_compiled, stash, unstash
+from torchkeel.debuginfo._core.frame import Frame
+from torchkeel.debuginfo._torch import never_compiled, tls_get, tls_has, tls_remove, tls_set
 
-if TYPE_CHECKING:
-    from torchkeel.debuginfo._core.frames import Frame
-
-STASH_KEY = "tk.debuginfo.1"
+TLS_KEY = "tk.debuginfo.1"
 """Operators compiled against the header read `(bytes, (bytes, ...) | None, ...)` under it.
 
 The third item is the frame. In the step of a loop that entered it, a fourth is what it covers.
 """
 refreshed_loops: list[type] = []
-"""The kind of event loop that `install` has patched, or nothing. The extension shares the list."""
+"""The kind of event loop that `install` has patched, or nothing."""
 _running_loop = asyncio._get_running_loop
 
 
 def saved() -> Any:
-    return get_stashed(STASH_KEY) if has_stashed(STASH_KEY) else None
+    return tls_get(TLS_KEY) if tls_has(TLS_KEY) else None
 
 
 def restore(mirror: object) -> None:
     if mirror is not None:
-        stash(STASH_KEY, mirror)
-    elif has_stashed(STASH_KEY):
-        unstash(STASH_KEY)
+        tls_set(TLS_KEY, mirror)
+    elif tls_has(TLS_KEY):
+        tls_remove(TLS_KEY)
 
 
-def show(frame: "Frame | None") -> None:
+def show(frame: Frame | None) -> None:
     restore(frame and (*frame.link, frame))
 
 
-def leads_to(frame: "Frame | None") -> bool:
+def leads_to(frame: Frame | None) -> bool:
     """Whether the mirror shows this frame, or one entered inside it."""
     mirror = saved()
     shown = mirror and mirror[2]
@@ -47,27 +45,27 @@ def leads_to(frame: "Frame | None") -> bool:
 
 
 @never_compiled
-def enter_in_loop(frame: "Frame") -> None:
+def enter_in_loop(frame: Frame) -> None:
     if isinstance(_running_loop(), tuple(refreshed_loops)):
         encoded, below = frame.link
-        covered = get_stashed(STASH_KEY) if has_stashed(STASH_KEY) else None
-        stash(STASH_KEY, (encoded, below, frame, covered))
-    elif has_stashed(STASH_KEY):
-        unstash(STASH_KEY)
+        covered = tls_get(TLS_KEY) if tls_has(TLS_KEY) else None
+        tls_set(TLS_KEY, (encoded, below, frame, covered))
+    elif tls_has(TLS_KEY):
+        tls_remove(TLS_KEY)
 
 
 @never_compiled
-def leave_in_loop(frame: "Frame") -> None:
-    if not has_stashed(STASH_KEY) or (mirror := get_stashed(STASH_KEY)) is None:
+def leave_in_loop(frame: Frame) -> None:
+    if not tls_has(TLS_KEY) or (mirror := tls_get(TLS_KEY)) is None:
         return
     if mirror[2] is not frame:
-        unstash(STASH_KEY)
+        tls_remove(TLS_KEY)
     elif len(mirror) == 3:
         show(frame.outer)
     elif (covered := mirror[3]) is None:
-        unstash(STASH_KEY)
+        tls_remove(TLS_KEY)
     else:  # Not `outer`: under `Context.run`, that is the frame of another request.
-        stash(STASH_KEY, covered)
+        tls_set(TLS_KEY, covered)
 
 
 def end_step(before: Any) -> None:

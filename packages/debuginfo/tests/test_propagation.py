@@ -13,8 +13,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from torchkeel.debuginfo import Key, bind, current, install, scope
-from torchkeel.debuginfo._carry import transfer
-from torchkeel.debuginfo._core import mirror
+from torchkeel.debuginfo._core import torch_tls
+from torchkeel.debuginfo._propagation import transfer
 
 WAIT = 60
 
@@ -25,7 +25,7 @@ def seen(*_):
 
 def mirrored():
     """What a C++ operator would see."""
-    shown = mirror.saved()
+    shown = torch_tls.saved()
     return dict(shown[2].values) if shown else {}
 
 
@@ -168,7 +168,7 @@ def test_a_task_that_hid_its_loop_for_a_while_still_mirrors_nothing():
         with scope(library=1):
             asyncio._set_running_loop(loop)
         with scope(request="a"):
-            return mirror.saved()
+            return torch_tls.saved()
 
     assert asyncio.run(main()) is None
 

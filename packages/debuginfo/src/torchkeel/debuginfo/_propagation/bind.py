@@ -8,9 +8,10 @@ from typing import Any, ParamSpec, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
-from torchkeel.debuginfo._carry import transfer
-from torchkeel.debuginfo._core import frames, stepping
+from torchkeel.debuginfo._core import generators, scope_stack
+from torchkeel.debuginfo._core.frame import Frame
 from torchkeel.debuginfo._errors import WrongTypeError
+from torchkeel.debuginfo._propagation import transfer
 from torchkeel.debuginfo._torch import never_compiled
 
 P = ParamSpec("P")
@@ -20,7 +21,7 @@ R = TypeVar("R")
 class Bound:
     """A call that sees one frame's values. Its result is passed on untouched."""
 
-    def __init__(self, function: Callable[..., Any], frame: frames.Frame | None) -> None:
+    def __init__(self, function: Callable[..., Any], frame: Frame | None) -> None:
         self._function = function
         self._frame = frame
 
@@ -31,7 +32,7 @@ class Bound:
             return self._function(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        values = (self._frame or frames.NOTHING).values
+        values = (self._frame or scope_stack.NOTHING).values
         return _rebind, (type(self), self._function, transfer.pack(values))
 
     def __repr__(self) -> str:
@@ -45,7 +46,7 @@ def _rebind(kind: type[Bound], function: Callable[..., Any], data: bytes) -> Bou
 class _BoundThroughout(Bound):
     """Also the coroutine or generator that the call returns sees those values."""
 
-    def __init__(self, function: Callable[..., Any], frame: frames.Frame | None) -> None:
+    def __init__(self, function: Callable[..., Any], frame: Frame | None) -> None:
         functools.update_wrapper(self, function, updated=())
         super().__init__(function, frame)
 
@@ -53,14 +54,14 @@ class _BoundThroughout(Bound):
         if is_dynamo_compiling():
             return self._function(*args, **kwargs)
         if inspect.isasyncgenfunction(self._function):
-            return stepping.async_generator(self._function, self._enter_task)(*args, **kwargs)
+            return generators.async_generator(self._function, self._enter_task)(*args, **kwargs)
         result = super().__call__(*args, **kwargs)
         if inspect.isgeneratorfunction(self._function):
-            return stepping.generator(result, lambda owner: frames.adopt(owner, self._frame))
+            return generators.generator(result, lambda owner: scope_stack.adopt(owner, self._frame))
         return self._await(result) if isinstance(result, CoroutineType) else result
 
     def _enter_task(self, owner: object) -> None:
-        frames.adopt(owner, self._frame, sync=False)
+        scope_stack.adopt(owner, self._frame, sync=False)
 
     async def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         owner = object()
@@ -72,7 +73,7 @@ class _BoundThroughout(Bound):
             error = caught
             raise
         finally:
-            frames.leave(owner, error)
+            scope_stack.leave(owner, error)
 
 
 @never_compiled
@@ -88,4 +89,4 @@ def bind(fn: Callable[P, R]) -> Callable[P, R]:
         raise WrongTypeError(
             f"bind: expected a function, found {type(fn).__name__}; pass it without calling it"
         )
-    return _BoundThroughout(fn, frames.top())
+    return _BoundThroughout(fn, scope_stack.top())

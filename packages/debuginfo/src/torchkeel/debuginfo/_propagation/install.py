@@ -10,19 +10,19 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from torchkeel.debuginfo import _torch
-from torchkeel.debuginfo._carry import loader
-from torchkeel.debuginfo._carry.bind import Bound
-from torchkeel.debuginfo._carry.transfer import Adopted
-from torchkeel.debuginfo._core import frames, mirror
+from torchkeel.debuginfo._core import scope_stack, torch_tls
 from torchkeel.debuginfo._errors import warn_once
 from torchkeel.debuginfo._handle import Handle, Patches, SharedPatches
+from torchkeel.debuginfo._propagation import loader
+from torchkeel.debuginfo._propagation.bind import Bound
+from torchkeel.debuginfo._propagation.transfer import Adopted
 
 Original = Callable[..., Any]
 
 
 def _bind_argument(original: Original, self: object, /, *args: Any, **kwargs: Any) -> Any:
     """Bind the function that a method takes first, by position or by name."""
-    frame = frames.top()
+    frame = scope_stack.top()
     if args:
         args = (Bound(args[0], frame), *args[1:])
     else:
@@ -42,7 +42,7 @@ def _submit(original: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _submit_to_pool(original: Original, /, *args: Any, **kwargs: Any) -> Any:
-    frame = frames.top()
+    frame = scope_stack.top()
     for name in ("callback", "error_callback"):
         if kwargs.get(name) is not None:
             kwargs[name] = Bound(kwargs[name], frame)
@@ -50,7 +50,7 @@ def _submit_to_pool(original: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _start_thread(original: Original, thread: threading.Thread) -> None:
-    frame = frames.top()
+    frame = scope_stack.top()
     if frame is not None and frame.values and thread.ident is None:
         run = Bound(thread.run, frame)
 
@@ -64,27 +64,27 @@ def _start_thread(original: Original, thread: threading.Thread) -> None:
 
 def _run_handle(original: Original, handle: Any) -> None:
     """Every step of every task runs through here, so here the mirror follows the task."""
-    before = mirror.saved()
-    mirror.show(frames.in_context(handle._context))
+    before = torch_tls.saved()
+    torch_tls.show(scope_stack.in_context(handle._context))
     try:
         original(handle)
     finally:
-        mirror.end_step(before)
+        torch_tls.end_step(before)
 
 
 def _create_task(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     """An eager task takes its first step inside this call."""
-    saved = mirror.saved()
+    saved = torch_tls.saved()
     try:
         return original(*args, **kwargs)
     finally:
-        mirror.restore(saved)
+        torch_tls.restore(saved)
 
 
 def _set_loops_refresh(on: bool) -> None:
-    mirror.refreshed_loops[:] = [asyncio.BaseEventLoop] if on else []
+    torch_tls.refreshed_loops[:] = [asyncio.BaseEventLoop] if on else []
     if asyncio._get_running_loop() is not None:
-        mirror.restore(None)  # This step began under the other rule.
+        torch_tls.restore(None)  # This step began under the other rule.
 
 
 def _apply(patches: Patches) -> None:

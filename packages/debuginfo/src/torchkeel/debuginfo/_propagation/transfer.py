@@ -8,7 +8,8 @@ import contextlib
 import pickle
 from collections.abc import Mapping
 
-from torchkeel.debuginfo._core import frames, observers
+from torchkeel.debuginfo._core import observers, scope_stack
+from torchkeel.debuginfo._core.frame import Frame
 from torchkeel.debuginfo._core.values import secret_names
 from torchkeel.debuginfo._errors import warn_once
 
@@ -28,11 +29,11 @@ def pack(values: Mapping[str, object]) -> bytes:
     return pickle.dumps((_VERSION, packed, secret_names.intersection(packed)))
 
 
-def unpack(data: bytes) -> frames.Frame:
+def unpack(data: bytes) -> Frame:
     version, *message = pickle.loads(data)
     if version != _VERSION:
         warn_once("version", "a peer runs a newer release, whose values are lost here; upgrade")
-        return frames.NOTHING
+        return scope_stack.NOTHING
     packed, secrets = message
     for name in secrets:
         observers.make_secret(name)
@@ -42,7 +43,7 @@ def unpack(data: bytes) -> frames.Frame:
             values[name] = pickle.loads(value) if type(value) is bytes else value
         except Exception as error:
             _warn_lost(name, "unpickled", error)
-    return frames.detached(values)
+    return scope_stack.detached(values)
 
 
 def _warn_lost(name: str, action: str, error: Exception) -> None:
@@ -59,20 +60,20 @@ class Adopted:
 
     __slots__ = ("_frame",)
 
-    def __init__(self, frame: frames.Frame | None) -> None:
+    def __init__(self, frame: Frame | None) -> None:
         self._frame = frame
 
     def __enter__(self) -> None:
-        frames.adopt(self, self._frame)
+        scope_stack.adopt(self, self._frame)
         self._frame = None  # The new frame refers to us, and must be able to forget its past.
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        frames.leave(self, error)
+        scope_stack.leave(self, error)
 
 
 def capture() -> bytes | None:
     """On the caller's thread: the present values, or None if there are none."""
-    frame = frames.top()
+    frame = scope_stack.top()
     return pack(frame.values) if frame is not None and frame.values else None
 
 
@@ -80,4 +81,4 @@ def restore(data: bytes | None) -> contextlib.AbstractContextManager[object]:
     """On the callee: the caller's values. With none, whatever this thread had is hidden."""
     if data is not None:
         return Adopted(unpack(data))
-    return _UNCHANGED if frames.top() is None else Adopted(None)
+    return _UNCHANGED if scope_stack.top() is None else Adopted(None)

@@ -16,11 +16,12 @@ from typing import Any, Generic, TypeVar
 from torch.utils.data import DataLoader
 
 from torchkeel.debuginfo import _torch
-from torchkeel.debuginfo._carry import transfer
-from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._core import scope_stack
+from torchkeel.debuginfo._core.frame import Frame
 from torchkeel.debuginfo._core.scopes import scope
 from torchkeel.debuginfo._errors import BadInputError, WrongTypeError, warn_once
 from torchkeel.debuginfo._handle import Patches
+from torchkeel.debuginfo._propagation import transfer
 
 T = TypeVar("T")
 _HEAD = struct.Struct("<II")
@@ -34,7 +35,7 @@ class _Mailbox:
         self._memory = multiprocessing.RawArray(ctypes.c_char, _MAILBOX_SIZE)
 
     def post(self) -> None:
-        values = dict((frames.top() or frames.NOTHING).values)
+        values = dict((scope_stack.top() or scope_stack.NOTHING).values)
         values.pop("step", None)  # Workers run ahead of it, for the whole epoch.
         data = transfer.pack(values)
         if len(data) > _MAILBOX_SIZE - _HEAD.size:
@@ -47,7 +48,7 @@ class _Mailbox:
         message = _HEAD.pack(len(data), zlib.crc32(data)) + data
         ctypes.memmove(self._memory, message, len(message))
 
-    def read(self) -> frames.Frame | None:
+    def read(self) -> Frame | None:
         size, checksum = _HEAD.unpack_from(self._memory)
         data = bytes(memoryview(self._memory)[_HEAD.size : _HEAD.size + size])
         # It is torn only if yet another epoch is beginning, which drops this one's batches.
@@ -79,14 +80,14 @@ class _StartWorker:
     def __call__(self, worker_id: int) -> None:
         assert _torch.CREATE_FETCHER is not None
         Patches().wrap(*_torch.CREATE_FETCHER, self._create_fetcher)
-        frames.adopt(self, self._mailbox.read())
+        scope_stack.adopt(self, self._mailbox.read())
         if self._then is not None:
             self._then(worker_id)
 
     def _create_fetcher(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if frames.above(self) == []:  # Otherwise a dataset is running a loader of its own.
-            frames.leave(self)
-            frames.adopt(self, self._mailbox.read())
+        if scope_stack.above(self) == []:  # Otherwise a dataset is running a loader of its own.
+            scope_stack.leave(self)
+            scope_stack.adopt(self, self._mailbox.read())
         fetcher = original(*args, **kwargs)
         _torch.wrap_indexed_dataset(fetcher, _Indexed)
         return fetcher

@@ -7,21 +7,22 @@ caller. These wrappers take its frames off the stack at each `yield` and put the
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any
 
-from torchkeel.debuginfo._core import frames
+from torchkeel.debuginfo._core import scope_stack
+from torchkeel.debuginfo._core.frame import Frame
 
 
 class _Suspended:
     def __init__(self, enter: Callable[[object], object]) -> None:
         self._enter = enter
-        self._inner: list[frames.Frame] = []
+        self._inner: list[Frame] = []
 
     def __enter__(self) -> None:
         self._enter(self)
-        frames.enter_again(self._inner)
+        scope_stack.enter_again(self._inner)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._inner = frames.above(self) or []
-        frames.leave(self, error)
+        self._inner = scope_stack.above(self) or []
+        scope_stack.leave(self, error)
 
 
 def generator(

@@ -7,8 +7,7 @@ one. Python reads the stash only where the ContextVar is empty and another threa
 
 Between the phases of a training step the processor's caches are cold, and entering and leaving cost
 what they touch: each call, and each new object. So they do only what a crash or C++ could not wait
-for, and the values of nested scopes are merged when somebody reads them. The extension, where
-it was built, takes the usual `with` off this code: a change here needs its like in speedups/.
+for, and the values of nested scopes are merged when somebody reads them.
 """
 
 import asyncio
@@ -18,58 +17,28 @@ from contextvars import Context, ContextVar, copy_context
 from threading import get_ident
 from time import time
 from types import FrameType, TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torchkeel.debuginfo import _torch
-from torchkeel.debuginfo._core import closing, mirror, observers
+from torchkeel.debuginfo._core import closing, observers, torch_tls
 from torchkeel.debuginfo._core import values as encoding
-from torchkeel.debuginfo._core.fields import EntryFields, FrameFields, speedups
-from torchkeel.debuginfo._core.mirror import STASH_KEY
+from torchkeel.debuginfo._core.frame import NOBODY, Entry, Frame
 from torchkeel.debuginfo._core.notes import add_note
+from torchkeel.debuginfo._core.torch_tls import TLS_KEY
 from torchkeel.debuginfo._torch import (
     backward_id,
-    get_stashed,
-    has_stashed,
     never_compiled,
-    stash,
-    unstash,
+    tls_get,
+    tls_has,
+    tls_remove,
+    tls_set,
 )
 
-NOBODY = -1
-"""The runner of a frame that is not open, so that who inherits it does not take it for its own."""
 _DEEP = 64
 _IN_A_LOOP = False
 """In place of what a frame hides, where other tasks may run before it is left."""
 _running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
 _current_task = asyncio.current_task
-
-
-class Frame(FrameFields):
-    """One entry of a scope. Its values never change."""
-
-    __slots__ = ()
-
-    @property
-    def own(self) -> dict[str, object]:
-        """The values that this frame added."""
-        return self.entry._values
-
-    @property
-    @never_compiled
-    def values(self) -> dict[str, object]:
-        """All that is visible here."""
-        if (values := self.merged) is not None:
-            return values
-        # Not by recursion: the note on a RecursionError is made with no room on the stack.
-        unmerged = []
-        frame: Frame | None = self
-        while frame is not None and (values := frame.merged) is None:
-            unmerged.append(frame)
-            frame = frame.parent
-        values = values or {}
-        for frame in reversed(unmerged):
-            values = frame.merged = values | frame.entry._values
-        return values
 
 
 _top: ContextVar[Frame | None] = ContextVar("torchkeel.debuginfo", default=None)
@@ -88,7 +57,7 @@ def _set_in_3_11(frame: Frame | None) -> None:
 
 _set: Callable[[Frame | None], object] = _top.set
 if sys.version_info < (3, 12):
-    _set = _set_in_3_11 if speedups is None else speedups.set_top
+    _set = _set_in_3_11
 
 
 @never_compiled
@@ -111,13 +80,13 @@ def borrowed() -> Frame | None:
     frame: Frame | None = None
     if backward_id() != -1 and (context := _torch.context_of_backward()) is not None:
         frame = context.get(_top)  # Right even where a loop keeps the mirror empty.
-    if frame is None and has_stashed(STASH_KEY) and (shown := get_stashed(STASH_KEY)):
+    if frame is None and tls_has(TLS_KEY) and (shown := tls_get(TLS_KEY)):
         frame = shown[2]
     return frame if frame is not None and frame.thread != get_ident() else None
 
 
 @never_compiled
-def _exit(
+def exit_block(
     owner: object,
     kind: type[BaseException] | None,
     error: BaseException | None,
@@ -141,99 +110,82 @@ def _exit(
         _withdraw(frame)
         return
     if frame.thread != get_ident():  # A generator that moved, with its context, between threads.
-        mirror.restore(None)
+        torch_tls.restore(None)
     elif hidden is None:
         # Freeing a stashed object when its thread ends needs the GIL, and can deadlock.
-        unstash(STASH_KEY)
+        tls_remove(TLS_KEY)
     else:
-        stash(STASH_KEY, hidden)
+        tls_set(TLS_KEY, hidden)
     if (left := observers.left) is not None:
         left(frame)
     frame.runner = NOBODY
 
 
-class Entry(EntryFields):
-    """Values, checked and encoded, that a `with` enters and leaves."""
-
-    __slots__ = ()
-
-    def __getstate__(self) -> tuple[None, dict[str, object]]:
-        """As for slots, so that a pickle opens with the extension and without."""
-        return None, {"_values": self._values, "_encoded": self._encoded, "_plain": self._plain}
-
-    @never_compiled
-    def _enter(self, owner: object = None, parent: Frame | None = None, sync: bool = False) -> None:
-        """Put the values on top of the present ones, or on top of `parent` in their place.
-
-        `sync` promises that no other task can run before the frame is left.
-        """
-        frame = Frame()
-        frame.thread = frame.runner = thread = get_ident()
-        outer = _get()
-        if outer is not None and outer.valid is not None:
-            outer = _first_valid(outer)
-
-        loop = _running_loop()
-        if loop is None and outer is not None and outer.runner == thread:
-            try:
-                frame.hidden = get_stashed(STASH_KEY)
-            except RuntimeError:  # There nearly always is a mirror here, so do not ask first.
-                frame.hidden = None
-        elif loop is None or sync:
-            frame.hidden = get_stashed(STASH_KEY) if has_stashed(STASH_KEY) else None
-        else:
-            frame.hidden = _IN_A_LOOP
-        if loop is not None and (task := _current_task(loop)) is not None:
-            frame.runner = id(task)
-
-        if parent is None:
-            parent = outer
-            if outer is None and (frame.hidden is not None or backward_id() != -1):
-                parent = borrowed()
-        if parent is None:
-            frame.depth, below = 0, None
-        else:
-            if parent.depth >= _DEEP:
-                parent, outer = _shortened(parent, outer, frame.runner)
-            frame.depth, below = parent.depth + 1, parent.link
-        frame.entry = self
-        frame.link = (self._encoded, below)
-        frame.parent = parent
-        frame.since = time()
-        frame.owner = self if owner is None else owner
-        frame.outer = outer
-        frame.merged = frame.valid = frame.era = None
-
-        try:
-            _set(frame)
-            if loop is None or sync:
-                stash(STASH_KEY, (self._encoded, below, frame))
-            else:
-                mirror.enter_in_loop(frame)
-            if (entered := observers.entered) is not None:
-                entered(frame)
-        except BaseException:  # Ctrl-C, or the end of the stack. No `with` will leave the frame.
-            _set(outer)  # Not through `_abandon`, which needs more stack than entering did.
-            _withdraw(frame)
-            raise
-
-    if speedups is None or TYPE_CHECKING:
-        __enter__ = _enter
-        __exit__ = _exit
-
-
 @never_compiled
-def _abandon(frame: Frame) -> None:
-    _set(frame.outer)
-    _withdraw(frame)
+def enter(
+    entry: Entry, owner: object = None, parent: Frame | None = None, sync: bool = False
+) -> None:
+    """Put the values on top of the present ones, or on top of `parent` in their place.
+
+    `sync` promises that no other task can run before the frame is left.
+    """
+    frame = Frame()
+    frame.thread = frame.runner = thread = get_ident()
+    outer = _get()
+    if outer is not None and outer.valid is not None:
+        outer = _first_valid(outer)
+
+    loop = _running_loop()
+    if loop is None and outer is not None and outer.runner == thread:
+        try:
+            frame.hidden = tls_get(TLS_KEY)
+        except RuntimeError:  # There nearly always is a mirror here, so do not ask first.
+            frame.hidden = None
+    elif loop is None or sync:
+        frame.hidden = tls_get(TLS_KEY) if tls_has(TLS_KEY) else None
+    else:
+        frame.hidden = _IN_A_LOOP
+    if loop is not None and (task := _current_task(loop)) is not None:
+        frame.runner = id(task)
+
+    if parent is None:
+        parent = outer
+        if outer is None and (frame.hidden is not None or backward_id() != -1):
+            parent = borrowed()
+    if parent is None:
+        frame.depth, below = 0, None
+    else:
+        if parent.depth >= _DEEP:
+            parent, outer = _shortened(parent, outer, frame.runner)
+        frame.depth, below = parent.depth + 1, parent.link
+    frame.entry = entry
+    frame.link = (entry._encoded, below)
+    frame.parent = parent
+    frame.since = time()
+    frame.owner = entry if owner is None else owner
+    frame.outer = outer
+    frame.merged = frame.valid = frame.secrets_version = None
+
+    try:
+        _set(frame)
+        if loop is None or sync:
+            tls_set(TLS_KEY, (entry._encoded, below, frame))
+        else:
+            torch_tls.enter_in_loop(frame)
+        if (entered := observers.entered) is not None:
+            entered(frame)
+    except BaseException:  # Ctrl-C, or the end of the stack. No `with` will leave the frame.
+        _set(outer)
+        _withdraw(frame)
+        raise
 
 
 def _withdraw(frame: Frame) -> None:
     """The rest of leaving, for a frame in an event loop or one whose entry failed."""
     if frame.hidden is _IN_A_LOOP:
-        mirror.leave_in_loop(frame)
+        torch_tls.leave_in_loop(frame)
     else:
-        mirror.restore(frame.hidden)
+        torch_tls.restore(frame.hidden)
     if (left := observers.left) is not None:
         left(frame)
     frame.runner = NOBODY
@@ -245,7 +197,9 @@ def detached(own: dict[str, object]) -> Frame:
     entry._values, entry._encoded, entry._plain = own, encoding.encode(own), not own
     frame.entry, frame.merged, frame.link = entry, own, (entry._encoded, None)
     frame.depth, frame.since = 0, time()
-    frame.parent = frame.owner = frame.outer = frame.hidden = frame.valid = frame.era = None
+    frame.parent = frame.owner = frame.outer = frame.hidden = frame.valid = (
+        frame.secrets_version
+    ) = None
     frame.thread = frame.runner = NOBODY
     return frame
 
@@ -291,7 +245,7 @@ def adopt(owner: object, frame: Frame | None, sync: bool = True) -> None:
     """Make `frame`'s values, and only those, visible until `leave(owner)`."""
     if frame is not None and frame.entry is _NO_VALUES:
         frame = frame.parent
-    _NO_VALUES._enter(owner, frame or NOTHING, sync)
+    enter(_NO_VALUES, owner, frame or NOTHING, sync)
 
 
 def keep_top_while(valid: Callable[[Frame], bool]) -> None:
@@ -309,12 +263,12 @@ def leave(owner: object, error: BaseException | None = None) -> None:
     if error is not None and frame is not None:
         _add_note(error, frame)
     if frame is not None and frame.owner is owner:
-        _exit(owner, None, None, None)
+        exit_block(owner, None, None, None)
         if frame.entry is _NO_VALUES:  # Work that inherited it must not keep what it covered.
             frame.outer = frame.hidden = None
     elif (inner := above(owner)) is not None:
         for frame in inner:
-            _exit(frame.owner, None, None, None)
+            exit_block(frame.owner, None, None, None)
         leave(owner)
 
 
@@ -347,7 +301,7 @@ def beneath(frame: Frame) -> Frame | None:
 def enter_again(inner: list[Frame]) -> None:
     """Put frames that `above` returned, and that have been left, on the present values."""
     for frame in reversed(inner):
-        frame.entry._enter(frame.owner)
+        enter(frame.entry, frame.owner)
 
 
 @never_compiled
@@ -359,30 +313,3 @@ def _add_note(error: BaseException, frame: Frame) -> None:
 
 def in_context(context: Context) -> Frame | None:
     return context.get(_top)
-
-
-if speedups is not None:
-    speedups.connect(
-        {
-            "frame_type": Frame,
-            "top": _top,
-            "key": STASH_KEY,
-            # Some are Python's on some versions of torch, and dynamo sees a call from C afresh.
-            "has_stashed": never_compiled(has_stashed),
-            "get_stashed": never_compiled(get_stashed),
-            "stash": never_compiled(stash),
-            "unstash": never_compiled(unstash),
-            "backward_id": never_compiled(backward_id),
-            "running_loop": _running_loop,
-            "current_task": _current_task,
-            "refreshed_loops": mirror.refreshed_loops,
-            "enter_in_loop": mirror.enter_in_loop,
-            "leave_in_loop": mirror.leave_in_loop,
-            "enter": Entry._enter,
-            "exit": _exit,
-            "abandon": _abandon,
-            "add_note": _add_note,
-            "declared": encoding.declared,
-            "secret_names": encoding.secret_names,
-        }
-    )
