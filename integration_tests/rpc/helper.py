@@ -81,5 +81,5 @@ def serving_thread():
     return threading.current_thread().name
 
 
-def open_a_lane(to):
+def open_dedicated_connection(to):
     harness.wait_until(lambda: rpc.rpc_sync(to, serving_thread).endswith("lane"), "a lane")

@@ -15,7 +15,7 @@ from integration_tests.harness import wait_until
 from integration_tests.rpc.helper import (
     echo,
     init,
-    open_a_lane,
+    open_dedicated_connection,
     pid,
     post,
     run,
@@ -43,7 +43,7 @@ def test_a_kill_fails_every_kind_of_wait_and_shutdown_returns(victim, transport,
     def body(rank):
         init(rank, url=tcp_url, backend_options={"transport": transport})
         if rank.index == 1:
-            open_a_lane(victim)
+            open_dedicated_connection(victim)
             value = rpc.remote(victim, time.sleep, (600,), timeout=0)
             future = rpc.rpc_async(victim, time.sleep, (600,), timeout=0)
             waits = [
@@ -73,7 +73,7 @@ def test_a_forked_child_does_not_hide_its_parents_death():
     def body(rank):
         init(rank, heartbeat_timeout=0)
         if rank.index == 0:
-            open_a_lane(1)
+            open_dedicated_connection(1)
             with pytest.raises(rpc.PeerLostError):
                 rpc.rpc_sync(1, fork_and_die, timeout=0)
         rpc.shutdown()
@@ -87,7 +87,7 @@ def test_a_stopped_peer_blocks_no_sender_and_gets_the_values_of_the_time(transpo
     def body(rank):
         init(rank, backend_options={"transport": transport})
         if rank.index == 0:
-            open_a_lane(1)
+            open_dedicated_connection(1)
             stop(other := rpc.rpc_sync(1, pid))
             tensor, futures = torch.zeros(1 << 18), []
             for _ in range(40):  # More than there are segments.
@@ -111,7 +111,7 @@ def test_a_frozen_leader_is_given_up_and_learns_so_when_it_thaws():
             with pytest.raises(rpc.PeerLostError):
                 rpc.rpc_sync(1, whoami)
         elif rank.index == 1:
-            open_a_lane(0)
+            open_dedicated_connection(0)
             with pytest.raises(rpc.PeerLostError, match="frozen or cut off"):
                 rpc.rpc_sync(0, signal_self, (signal.SIGSTOP,), timeout=0)
         rpc.shutdown()
@@ -149,7 +149,7 @@ def test_ctrl_c_interrupts_a_wait_and_the_next_call_gets_its_own_answer():
         init(rank)
         if rank.index == 0:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            open_a_lane(1)
+            open_dedicated_connection(1)
 
             def interrupt(process, flag):
                 os.kill(process, signal.SIGINT)

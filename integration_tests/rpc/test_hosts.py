@@ -15,7 +15,7 @@ from integration_tests.rpc.helper import (
     echo,
     init,
     meet,
-    open_a_lane,
+    open_dedicated_connection,
     post,
     run,
     tls,
@@ -73,7 +73,7 @@ def test_hosts_listen_towards_the_master_and_notice_a_cable_cut_in_mid_call(tmp_
         listening = {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}
         assert listening == {f"10.99.0.{rank.index + 1}"}
         other, tensor = 1 - rank.index, torch.rand(1 << 20)
-        open_a_lane(other)
+        open_dedicated_connection(other)
         assert torch.equal(rpc.rpc_sync(other, echo, (tensor,)), tensor)
         assert psutil.net_io_counters(pernic=True)[f"cable{rank.index}"].bytes_recv > tensor.nbytes
         links = current.agent().backend._links.copy()

@@ -14,9 +14,18 @@ import torch
 import trustme
 
 from integration_tests.harness import wait_until
-from integration_tests.rpc.helper import echo, holdings, init, meet, open_a_lane, run, tls, whoami
+from integration_tests.rpc.helper import (
+    echo,
+    holdings,
+    init,
+    meet,
+    open_dedicated_connection,
+    run,
+    tls,
+    whoami,
+)
 from torchkeel import rpc
-from torchkeel.rpc._backends.socket import doors, frames, handshake
+from torchkeel.rpc._backends.socket import connector, frames, handshake
 from torchkeel.rpc._core import current, wire
 
 
@@ -42,7 +51,7 @@ def is_dropped(sock):
 
 def shake(sock, key, me, peer):
     try:
-        next(handshake.dial(sock, key, me, peer.incarnation, handshake.LANE))
+        next(handshake.dial(sock, key, me, peer.incarnation, handshake.DEDICATED))
     except StopIteration as finished:
         return finished.value
     raise AssertionError("a blocking socket never has to wait")
@@ -57,17 +66,17 @@ def test_strangers_are_dropped_run_nothing_and_disturb_no_call():
             call = wire.HEADER.pack(wire.CALL, agent.me.key, 1, 0) + pickle.dumps(Touch(marker))
             rpc.rpc_sync(1, whoami)
             before = rpc.rpc_sync(1, holdings)
-            silent = [connect(peer) for _ in range(doors.MAX_STRANGERS + 50)]
+            silent = [connect(peer) for _ in range(connector.MAX_HANDSHAKES + 50)]
             during = rpc.rpc_sync(1, holdings)
-            assert during["descriptors"] <= before["descriptors"] + doors.MAX_STRANGERS + 2
+            assert during["descriptors"] <= before["descriptors"] + connector.MAX_HANDSHAKES + 2
             assert during["threads"] <= before["threads"] + 4
             for junk in (random.Random(0).randbytes(5000), b"\xff" * 99, *frames.encode([call])):
                 (sock := connect(peer)).sendall(junk)
                 assert is_dropped(sock)
-            with connect(peer) as sock, pytest.raises(handshake.Impostor):
+            with connect(peer) as sock, pytest.raises(handshake.AuthenticationError):
                 shake(sock, bytes(32), agent.me.key, peer)
             sock = connect(peer)
-            assert shake(sock, agent.backend.config.key, 5, peer) == handshake.WELCOME
+            assert shake(sock, agent.backend.config.key, 5, peer) == handshake.ACCEPTED
             sock.sendall(frames.PREFIX.pack(0, 0, 1 << 60))
             assert is_dropped(sock)
             assert all(map(is_dropped, silent))
@@ -94,20 +103,20 @@ def test_a_listener_without_the_key_or_a_replayed_proof_is_refused():
         return ends
 
     def listener(sock):
-        return handshake.listen(sock, b"key", 2, b"", lambda *_: handshake.WELCOME)
+        return handshake.listen(sock, b"key", 2, b"", lambda *_: handshake.ACCEPTED)
 
     with contextlib.ExitStack() as stack:
         near, far = pair()
-        far.send(handshake.MAGIC + bytes(32) + bytes([handshake.WELCOME]) + bytes(32))
-        with pytest.raises(handshake.Impostor):
-            converse(handshake.dial(near, b"key", 1, 2, handshake.LINK))
+        far.send(handshake.MAGIC + bytes(32) + bytes([handshake.ACCEPTED]) + bytes(32))
+        with pytest.raises(handshake.AuthenticationError):
+            converse(handshake.dial(near, b"key", 1, 2, handshake.SHARED))
         overheard = far.recv(4096)
         near, far = pair()
         near.send(overheard)
-        with pytest.raises(handshake.Impostor):
+        with pytest.raises(handshake.AuthenticationError):
             converse(listener(far))
         near, far = pair()
-        converse(listener(far), handshake.dial(near, b"key", 1, 2, handshake.LINK))
+        converse(listener(far), handshake.dial(near, b"key", 1, 2, handshake.SHARED))
 
 
 def modes_of_segments():
@@ -172,7 +181,7 @@ def test_tls_carries_calls_and_a_wrong_set_up_is_named(tmp_path):
                 init(rank, backend_options=options if rank.index else good[0])
         init(rank, backend_options=good[rank.index])
         other, tensor = 1 - rank.index, torch.rand(1 << 21)
-        open_a_lane(other)
+        open_dedicated_connection(other)
         futures = [rpc.rpc_async(other, echo, (value,)) for value in [tensor, *range(200)]]
         assert torch.equal(rpc.rpc_sync(other, echo, (tensor,)), futures[0].wait())
         assert torch.futures.wait_all(futures[1:]) == list(range(200))

@@ -16,15 +16,15 @@ from torchkeel import rpc
 SOCKET = "torchkeel.rpc._backends.socket"
 STEPS = [
     "torchkeel.rpc._registry.load",
-    "torchkeel.rpc._start.key.find",
-    "torchkeel.rpc._start.place.listening_host",
-    f"{SOCKET}.doors.Doors._load_tls",
+    "torchkeel.rpc._rendezvous.key.find",
+    "torchkeel.rpc._rendezvous.address.listening_host",
+    f"{SOCKET}.connector.Connector._load_tls",
     "pathlib.Path.chmod",
     f"{SOCKET}.backend.SocketBackend.address",
-    "torchkeel.rpc._start.fixed.Round.publish",
+    "torchkeel.rpc._rendezvous.static.Round.publish",
     f"{SOCKET}.backend.SocketBackend.add_peer",
     f"{SOCKET}.backend.SocketBackend.start",
-    "torchkeel.rpc._start.fixed.Round.commit",
+    "torchkeel.rpc._rendezvous.static.Round.commit",
 ]
 
 
@@ -94,7 +94,7 @@ def test_each_disagreement_is_named_on_every_rank(url):
 
 
 def test_a_wrong_backend_name_does_not_wait_out_the_timeout_for_rank_0(tcp_url, monkeypatch):
-    monkeypatch.setattr("torchkeel.rpc._start.launch.LINGER", 0.1)
+    monkeypatch.setattr("torchkeel.rpc._rendezvous.launch.LINGER", 0.1)
     options = rpc.RpcBackendOptions(init_method=tcp_url, init_timeout=3600)
     with pytest.raises(rpc.UnknownBackendError, match="did you mean 'socket'"):
         rpc.init_rpc("w1", "sockt", 1, 2, options)

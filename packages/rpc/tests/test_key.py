@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from torchkeel import rpc
-from torchkeel.rpc._start import key
+from torchkeel.rpc._rendezvous import key
 
 SECRET = "a secret that is longer than thirty-two bytes"
 

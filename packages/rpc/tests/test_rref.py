@@ -6,14 +6,14 @@ import pytest
 from packages.rpc.tests.helper import Box, echo, eventually, throw
 from torchkeel import rpc
 from torchkeel.rpc import testing
-from torchkeel.rpc._core import current, ledger
+from torchkeel.rpc._core import current, refcounts
 
 held = {}
 
 
 @pytest.fixture(autouse=True)
 def _start_clean(monkeypatch):
-    monkeypatch.setattr(ledger, "GRACE", 0.5)
+    monkeypatch.setattr(refcounts, "GRACE", 0.5)
     held.clear()
     gc.collect()
     yield
@@ -51,7 +51,7 @@ def test_a_value_lives_exactly_as_long_as_its_rrefs_under_reordering(seed):
         eventually(lambda: not Box.alive, "the values to be freed")
         for rank in range(4):
             with cluster.on(f"worker{rank}"):
-                eventually(lambda: not current.agent().ledger.values, "the ledger to empty")
+                eventually(lambda: not current.agent().refcounts.values, "the refcounts to empty")
 
 
 def test_a_dead_holder_keeps_nothing_alive(cluster):

@@ -14,7 +14,7 @@ from torchkeel.rpc._core.agent import Agent
 from torchkeel.rpc._core.peers import Contact, WorkerInfo
 from torchkeel.rpc._core.rref import RRef
 from torchkeel.rpc._errors import RpcError
-from torchkeel.rpc._start.launch import Launch
+from torchkeel.rpc._rendezvous.launch import Launch
 from torchkeel.rpc._training.contexts import Contexts
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
         )
     try:
         if graceful:
-            agent.farewell.run(seconds or math.inf)
+            agent.shutdown.run(seconds or math.inf)
     except BaseException:
         agent.close(linger=0)
         raise

@@ -16,7 +16,7 @@ import torch
 
 from torchkeel.rpc import _api, _upstream
 from torchkeel.rpc._core import barrier, current, future
-from torchkeel.rpc._core.marks import async_execution
+from torchkeel.rpc._core.async_execution import async_execution
 from torchkeel.rpc._core.peers import WorkerInfo
 from torchkeel.rpc._core.rref import RRef
 from torchkeel.rpc._errors import RpcError

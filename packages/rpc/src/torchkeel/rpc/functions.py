@@ -1,5 +1,5 @@
 """Decorators for functions that are called remotely."""
 
-from torchkeel.rpc._core.marks import async_execution
+from torchkeel.rpc._core.async_execution import async_execution
 
 __all__ = ["async_execution"]

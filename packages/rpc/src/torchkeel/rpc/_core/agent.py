@@ -13,12 +13,12 @@ from typing import Any, Protocol
 from torchkeel.rpc._backend import Backend, Message, Peer
 from torchkeel.rpc._core import current, pickling, propagation, rref, wire
 from torchkeel.rpc._core.future import Future
-from torchkeel.rpc._core.ledger import Ledger
 from torchkeel.rpc._core.membership import Membership
 from torchkeel.rpc._core.peers import Contact, Peers
 from torchkeel.rpc._core.pending import Pending, Waiting
-from torchkeel.rpc._core.serving import Served
-from torchkeel.rpc._core.shutdown import Farewell
+from torchkeel.rpc._core.refcounts import RefCounts
+from torchkeel.rpc._core.serving import IncomingCall
+from torchkeel.rpc._core.shutdown import Shutdown
 from torchkeel.rpc._core.threads import Clock, Pool, log
 from torchkeel.rpc._core.wire import CALL, ERROR, HEADER, NOTE, RESULT
 from torchkeel.rpc._errors import RpcError, RpcTimeoutError
@@ -59,7 +59,7 @@ class Agent:
         self.on_close: list[Callable[[], None]] = []
         self.propagators = propagation.installed()
         self.peers = Peers()
-        self.serving: set[Served] = set()
+        self.serving: set[IncomingCall] = set()
         self.last_call = 0
         self._numbers = itertools.count(1)
         self._started = threading.Event()
@@ -71,11 +71,11 @@ class Agent:
         self.clock = Clock(f"{label}-clock")
         self.calls = Pool(f"{label}-call", options.num_worker_threads, self.clock, self._context)
         # Replies and heartbeats must not queue behind a backlog of calls.
-        self.chores = Pool(f"{label}-chore", 4, self.clock, self._context)
+        self.control_pool = Pool(f"{label}-chore", 4, self.clock, self._context)
         self.pending = Pending(self)
-        self.ledger = Ledger(self)
+        self.refcounts = RefCounts(self)
         self.membership = Membership(self)
-        self.farewell = Farewell(self)
+        self.shutdown = Shutdown(self)
 
     def open(self) -> None:
         """Begin to serve calls."""
@@ -172,7 +172,7 @@ class Agent:
     def _notes_due(self, to: Contact) -> None:
         to.notes_are_due = False
         for note in to.take_notes():
-            self.chores.submit(self.send, to, note)
+            self.control_pool.submit(self.send, to, note)
 
     def signal(self, to: Contact, kind: int, number: int = 0, body: bytes = b"") -> None:
         self.send(to, [HEADER.pack(kind, self.me.key, number, 0) + body])
@@ -204,11 +204,11 @@ class Agent:
         sender.silence = 0
         if kind == CALL:
             sender.watched = sender is not self.me
-            self.calls.submit(Served(self, sender, number, None).run, message, extra)
+            self.calls.submit(IncomingCall(self, sender, number, None).run, message, extra)
         elif kind in (RESULT, ERROR):
             self.pending.answered(sender, number, message)
         elif kind == NOTE:
-            self.chores.submit(self.run_note, message)
+            self.control_pool.submit(self.run_note, message)
         else:
             self.membership.signalled(sender, kind, number)
 
@@ -217,7 +217,7 @@ class Agent:
         sender = self.peers.live.get(key)
         if sender is not None and not self.closed:
             sender.silence, sender.watched = 0, True
-            self._context.copy().run(Served(self, sender, number, reply).run, message, extra)
+            self._context.copy().run(IncomingCall(self, sender, number, reply).run, message, extra)
 
     def exchange(self, peer: Peer, message: Message, timeout: float) -> Message:
         callee = self.peers.live.get(peer.incarnation)
@@ -259,10 +259,10 @@ class Agent:
                 self.backend.close()
         finally:
             self.pending.fail(None)
-            self.ledger.close()
+            self.refcounts.close()
             self.training.close()
             deadline = time.monotonic() + linger
-            busy = self.calls.close(deadline) + self.chores.close(deadline + 1)
+            busy = self.calls.close(deadline) + self.control_pool.close(deadline + 1)
             if busy and linger:
                 log.warning("%s shut down while %d of its threads still ran", self.me, busy)
             self.clock.close()

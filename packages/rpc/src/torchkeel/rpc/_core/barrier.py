@@ -11,9 +11,9 @@ from typing import Any
 
 from torchkeel.rpc._core import current
 from torchkeel.rpc._core.agent import Agent
+from torchkeel.rpc._core.async_execution import async_execution
 from torchkeel.rpc._core.failure import Failure
 from torchkeel.rpc._core.future import Future
-from torchkeel.rpc._core.marks import async_execution
 from torchkeel.rpc._core.peers import Contact
 
 Names = tuple[str, ...]

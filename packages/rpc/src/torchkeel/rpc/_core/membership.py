@@ -60,7 +60,7 @@ class Membership:
         """Get in touch with a worker whose death matters to us, so that it is noticed at once."""
         if not contact.watched and contact is not self._agent.me:
             contact.watched = True
-            self._agent.chores.submit(self._agent.signal, contact, wire.PING)
+            self._agent.control_pool.submit(self._agent.signal, contact, wire.PING)
 
     def lose(self, key: int, reason: str) -> None:
         agent = self._agent
@@ -68,17 +68,17 @@ class Membership:
         if agent.closed or known is None or known is agent.me:
             return
         reason = LEFT if known.is_leaving else reason
-        agent.ledger.losing(key)
+        agent.refcounts.losing(key)
         self.former.add(key)
         if (contact := agent.peers.lose(key, reason)) is None:
             return
-        if reason != LEFT and agent.ready and not agent.farewell.is_ending:
-            agent.chores.submit(log.warning, "%s: %s", agent.me, contact.error())
+        if reason != LEFT and agent.ready and not agent.shutdown.is_ending:
+            agent.control_pool.submit(log.warning, "%s: %s", agent.me, contact.error())
         self._greeted.pop(key, None)
         agent.pending.fail(contact)
-        agent.chores.submit(agent.backend.remove_peer, contact.peer)
+        agent.control_pool.submit(agent.backend.remove_peer, contact.peer)
         for told in (agent.training.lost, *self.on_loss):
-            agent.chores.submit(told, contact)
+            agent.control_pool.submit(told, contact)
 
     def start_heartbeats(self, timeout: float) -> None:
         agent = self._agent
@@ -89,7 +89,7 @@ class Membership:
 
         def tick() -> None:
             agent.peers.tick(
-                lambda contact: agent.chores.submit(agent.signal, contact, wire.PING),
+                lambda contact: agent.control_pool.submit(agent.signal, contact, wire.PING),
                 lambda contact: self.lose(contact.key, reason),
             )
             agent.clock.after(timeout / TICKS, tick)
@@ -100,7 +100,7 @@ class Membership:
     def signalled(self, sender: Contact, kind: int, number: int) -> None:
         agent = self._agent
         if kind == wire.PING:
-            agent.chores.submit(agent.signal, sender, wire.PONG)
+            agent.control_pool.submit(agent.signal, sender, wire.PONG)
         elif kind == wire.GOODBYE:
             # Its last answers may be behind this. The backend usually reports the end sooner.
             sender.is_leaving = True
@@ -114,7 +114,7 @@ class Membership:
         peer = Peer(**json.loads(card))
         if peer.incarnation not in self.former:
             contact = self.add(peer, named=step == ANNOUNCE)
-            self._agent.chores.submit(self._agent.signal, contact, wire.PONG, step)
+            self._agent.control_pool.submit(self._agent.signal, contact, wire.PONG, step)
 
     def greet(self, contacts: Collection[Contact], step: int) -> None:
         card = json.dumps(dataclasses.asdict(self._agent.me.peer)).encode()

@@ -89,7 +89,7 @@ class Pending:
             entry.reply = message
             entry.lock.release()
         else:
-            self._agent.chores.submit(self._complete, sender, number, entry, message)
+            self._agent.control_pool.submit(self._complete, sender, number, entry, message)
 
     def fail(self, callee: Contact | None) -> None:
         """End the calls to this worker, or to all."""
@@ -99,7 +99,7 @@ class Pending:
                     entry.lock.release()
                 else:
                     error = self._agent.gone(entry.callee)
-                    self._agent.chores.submit(self._fail, number, entry, error)
+                    self._agent.control_pool.submit(self._fail, number, entry, error)
 
     def _complete(
         self, sender: Contact, number: int, entry: Waiting | None, message: Message
@@ -149,5 +149,5 @@ class Pending:
                 earliest = min(earliest, entry.deadline)
             elif isinstance(entry, Waiting) and self._table.pop(number, None) is entry:
                 error = self._agent.timeout_error(entry.callee, entry.what, entry.timeout)
-                self._agent.chores.submit(self._fail, number, entry, error)
+                self._agent.control_pool.submit(self._fail, number, entry, error)
         self._set_alarm(earliest)

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from torchkeel.rpc import _upstream
-from torchkeel.rpc._core import shortcut, tensors
-from torchkeel.rpc._core.cargo import Cargo, Reference
+from torchkeel.rpc._core import fast_serializer, tensors
+from torchkeel.rpc._core.attachments import Attachments, Reference
 from torchkeel.rpc._errors import RpcError
 
 NO_TORCHSCRIPT = (
@@ -25,22 +25,22 @@ NO_TORCHSCRIPT = (
 )
 
 
-_unpacking: ContextVar[Cargo | None] = ContextVar("torchkeel.rpc.cargo", default=None)
+_unpacking: ContextVar[Attachments | None] = ContextVar("torchkeel.rpc.attachments", default=None)
 
 
 def _reference(index: int) -> Any:
-    cargo = _unpacking.get()
-    assert cargo is not None
-    return cargo.references[index]
+    attachments = _unpacking.get()
+    assert attachments is not None
+    return attachments.references[index]
 
 
-def _dress(data: Tensor, device: str, kind: type | None, grad: bool, link: int | None) -> Tensor:
+def _restore(data: Tensor, device: str, kind: type | None, grad: bool, link: int | None) -> Tensor:
     """Give bare data the device, class and place in autograd that its original had."""
-    cargo = _unpacking.get()
+    attachments = _unpacking.get()
     target = torch.device(device)
     if target != data.device:
         data = tensors.move(data, target)
-    linker = cargo.linker if cargo is not None and link is not None else None
+    linker = attachments.linker if attachments is not None and link is not None else None
     # A parameter stays a leaf, so that a module that was sent can still be trained.
     leaf = linker is None or (kind is not None and issubclass(kind, torch.nn.Parameter))
     if leaf:
@@ -55,7 +55,7 @@ def _set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
 
 
 class _Reducers:
-    cargo: Cargo
+    attachments: Attachments
     _bare: Tensor | None = None
 
     def reducer_override(self, value: Any) -> Any:
@@ -65,8 +65,8 @@ class _Reducers:
         if isinstance(value, Tensor):
             return self._tensor(value)
         if isinstance(value, Reference):
-            self.cargo.references.append(value)
-            return _reference, (len(self.cargo.references) - 1,)
+            self.attachments.references.append(value)
+            return _reference, (len(self.attachments.references) - 1,)
         if isinstance(value, _upstream.SCRIPTED):
             raise RpcError(NO_TORCHSCRIPT.format(f"a {kind.__name__}"))
         if isinstance(value, _upstream.OPERATORS):
@@ -74,21 +74,31 @@ class _Reducers:
         return NotImplemented
 
     def _tensor(self, tensor: Tensor) -> Any:
-        kind, cargo, grad = type(tensor), self.cargo, tensor.requires_grad
+        kind, attachments, grad = type(tensor), self.attachments, tensor.requires_grad
         if tensor is self._bare:
             return tensors.reduce(tensor) if kind is Tensor else NotImplemented
-        if kind is Tensor and tensor.is_cpu and not (grad or cargo.devices or tensor.__dict__):
+        if (
+            kind is Tensor
+            and tensor.is_cpu
+            and not (grad or attachments.devices or tensor.__dict__)
+        ):
             return tensors.reduce(tensor)
-        link = cargo.linker.sending(tensor) if grad and cargo.linker is not None else None
+        link = (
+            attachments.linker.sending(tensor) if grad and attachments.linker is not None else None
+        )
         opaque = _upstream.pickles_itself(kind)
         if opaque and link is None:
             return NotImplemented
         bare = tensor.detach() if opaque else _upstream.bare(tensor)
         self._bare = bare if bare.is_meta else bare.cpu()
-        device = cargo.devices.get(tensor.device, tensor.device) if cargo.devices else tensor.device
+        device = (
+            attachments.devices.get(tensor.device, tensor.device)
+            if attachments.devices
+            else tensor.device
+        )
         args = (self._bare, str(device), None if opaque or kind is Tensor else kind, grad, link)
         attributes = None if opaque else vars(tensor) or None
-        return _dress, args, attributes, None, None, _set_attributes
+        return _restore, args, attributes, None, None, _set_attributes
 
 
 class _Pickler(_Reducers, pickle.Pickler):
@@ -115,30 +125,34 @@ def _has_a_name(value: Any) -> bool:
     return found is value
 
 
-def dumps_call(func: Any, args: Any, kwargs: Any, cargo: Cargo) -> bytes:
-    """Large buffers and references go to `cargo`. The buffers are not copied."""
-    short = None if kwargs or cargo.devices else shortcut.dumps_call(func, args, cargo)
-    return short or _dumps((func, args, kwargs), cargo)
+def dumps_call(func: Any, args: Any, kwargs: Any, attachments: Attachments) -> bytes:
+    """Large buffers and references go to `attachments`. The buffers are not copied."""
+    short = (
+        None
+        if kwargs or attachments.devices
+        else fast_serializer.dumps_call(func, args, attachments)
+    )
+    return short or _dumps((func, args, kwargs), attachments)
 
 
-def dumps_value(value: object, cargo: Cargo) -> bytes:
-    short = None if cargo.devices else shortcut.dumps_value(value, cargo)
-    return short or _dumps(value, cargo)
+def dumps_value(value: object, attachments: Attachments) -> bytes:
+    short = None if attachments.devices else fast_serializer.dumps_value(value, attachments)
+    return short or _dumps(value, attachments)
 
 
-def _dumps(value: object, cargo: Cargo) -> bytes:
+def _dumps(value: object, attachments: Attachments) -> bytes:
     try:
-        return _dump(_Pickler, value, cargo, cargo.keeps_in_band)
+        return _dump(_Pickler, value, attachments, attachments.keeps_in_band)
     except (pickle.PicklingError, AttributeError, TypeError):
-        return _dump(_CloudPickler, value, cargo, cargo.keeps_in_band)
+        return _dump(_CloudPickler, value, attachments, attachments.keeps_in_band)
 
 
-def _dump(kind: Any, value: object, cargo: Cargo, keeps_in_band: object) -> bytes:
-    cargo.buffers.clear()  # Of an attempt that failed.
-    cargo.references.clear()
+def _dump(kind: Any, value: object, attachments: Attachments, keeps_in_band: object) -> bytes:
+    attachments.buffers.clear()  # Of an attempt that failed.
+    attachments.references.clear()
     file = io.BytesIO()
     pickler = kind(file, 5, buffer_callback=keeps_in_band)
-    pickler.cargo = cargo
+    pickler.attachments = attachments
     try:
         pickler.dump(value)
     except BaseException:
@@ -149,21 +163,21 @@ def _dump(kind: Any, value: object, cargo: Cargo, keeps_in_band: object) -> byte
 
 def dumps_plainly(value: object) -> bytes:
     """One self-contained pickle, for `pickle.loads`."""
-    cargo = Cargo(None, None)
-    data = _dump(_CloudPickler, value, cargo, None)
-    if cargo.references:
+    attachments = Attachments(None, None)
+    data = _dump(_CloudPickler, value, attachments, None)
+    if attachments.references:
         raise pickle.PicklingError("an RRef cannot travel here")
     return data
 
 
-def loads(data: Any, buffers: Sequence[Any], cargo: Cargo | None) -> Any:
+def loads(data: Any, buffers: Sequence[Any], attachments: Attachments | None) -> Any:
     if buffers:
         buffers = [bytearray(part) if memoryview(part).readonly else part for part in buffers]
     token = None
     try:
-        if data[0] != shortcut.PICKLE:
-            return shortcut.loads(data, buffers, cargo)
-        token = _unpacking.set(cargo)
+        if data[0] != fast_serializer.PICKLE:
+            return fast_serializer.loads(data, buffers, attachments)
+        token = _unpacking.set(attachments)
         return pickle.loads(data, buffers=buffers)
     except (AttributeError, ImportError) as error:
         if isinstance(error, AttributeError) and "Can't get attribute" not in str(error):

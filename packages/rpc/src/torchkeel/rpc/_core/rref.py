@@ -1,4 +1,4 @@
-"""References to values on other workers. `ledger` tells how they are counted."""
+"""References to values on other workers. `refcounts` tells how they are counted."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from torchkeel.rpc._backend import Peer
 from torchkeel.rpc._core import current
-from torchkeel.rpc._core.cargo import Reference
+from torchkeel.rpc._core.async_execution import is_async
+from torchkeel.rpc._core.attachments import Reference
 from torchkeel.rpc._core.future import Future
-from torchkeel.rpc._core.ledger import Change, Owned, ValueId
-from torchkeel.rpc._core.marks import is_async
 from torchkeel.rpc._core.peers import Contact, WorkerInfo
+from torchkeel.rpc._core.refcounts import Change, Owned, ValueId
 from torchkeel.rpc._errors import RpcError
 
 if TYPE_CHECKING:
@@ -45,15 +45,15 @@ class RRef(Reference, Generic[T]):
     def __init__(self, value: T, type_hint: object = None) -> None:
         self._agent = agent = current.agent()
         self._owner = agent.me
-        self._id = agent.ledger.new_id()
-        self._owned = agent.ledger.owned(self._id, arrived=True)
-        agent.ledger.fill(self._owned, value, None)
+        self._id = agent.refcounts.new_id()
+        self._owned = agent.refcounts.owned(self._id, arrived=True)
+        agent.refcounts.fill(self._owned, value, None)
 
     def __del__(self) -> None:
         if self._lent is not None and not self._agent.closed:
             me, hold = self._agent.me.key, self._hold
             loans = [(self._id, (me, hold, to), -count) for to, count in self._lent.items()]
-            self._agent.ledger.report(self._owner, [*loans, (self._id, (me, hold, 0), -1)])
+            self._agent.refcounts.report(self._owner, [*loans, (self._id, (me, hold, 0), -1)])
 
     def __reduce__(self) -> NoReturn:
         raise RpcError("Can not pickle rref in python pickler; an RRef travels only in a call")
@@ -113,7 +113,7 @@ class RRef(Reference, Generic[T]):
         timeout = self._await_creation(timeout)
         if owned is None:
             return agent.call(self._owner, _fetch, (self,), None, timeout)  # type: ignore[no-any-return]
-        if not agent.ledger.when_ready(owned).join(timeout):
+        if not agent.refcounts.when_ready(owned).join(timeout):
             raise agent.timeout_error(self._owner, "making the RRef's value", timeout)
         return owned.get()  # type: ignore[no-any-return]
 
@@ -203,7 +203,7 @@ def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
         owned = rref._owned
         assert owned is not None
         if not owned.ready:
-            return Unready(rref._agent.ledger.when_ready(owned))
+            return Unready(rref._agent.refcounts.when_ready(owned))
         return owned.failure or function(owned.value, *args, **kwargs)
 
     return served
@@ -229,7 +229,7 @@ def _check_method(value: Any, name: str) -> None:
 def _is_known(rref: RRef[Any]) -> Any:
     owned = rref._owned
     assert owned is not None
-    return owned.arrived or (not owned.ready and Unready(rref._agent.ledger.when_ready(owned)))
+    return owned.arrived or (not owned.ready and Unready(rref._agent.refcounts.when_ready(owned)))
 
 
 def _new(agent: Agent, owner: Contact, value_id: ValueId) -> RRef[Any]:
@@ -241,12 +241,12 @@ def _new(agent: Agent, owner: Contact, value_id: ValueId) -> RRef[Any]:
 def create(
     agent: Agent, owner: Contact, func: Any, args: Any, kwargs: Any, timeout: float
 ) -> RRef[Any]:
-    rref = _new(agent, owner, agent.ledger.new_id())
+    rref = _new(agent, owner, agent.refcounts.new_id())
     if owner is agent.me:
-        rref._owned = agent.ledger.owned(rref._id, arrived=True)
+        rref._owned = agent.refcounts.owned(rref._id, arrived=True)
         rref._creation = agent.start(owner, func, args, kwargs, timeout, (rref._id, None))
     else:
-        rref._hold = next(agent.ledger.serials)
+        rref._hold = next(agent.refcounts.serials)
         rref._creation = agent.start(owner, func, args, kwargs, timeout, (rref._id, rref._hold))
         rref._lent = {}
     rref._creation_is_timed = timeout != -1
@@ -262,7 +262,7 @@ def lend(agent: Agent, references: list[RRef[Any]], to: Contact) -> list[Loan]:
             raise RpcError(f"{agent.me}: this RRef is {rref._agent.me}'s; pass it in a call")
     for rref in references:
         if rref._lent is None:
-            agent.ledger.apply([(rref._id, (agent.me.key, -1, to.key), -1)])
+            agent.refcounts.apply([(rref._id, (agent.me.key, -1, to.key), -1)])
         else:
             with _lending:
                 rref._lent[to.key] = rref._lent.get(to.key, 0) + 1
@@ -282,10 +282,10 @@ def borrow(agent: Agent, loans: list[Loan], sender: Contact) -> list[RRef[Any]]:
         rref = _new(agent, owner, value_id)
         receipt: Change = (value_id, (sender.key, parent, agent.me.key), 1)
         if owner is agent.me:
-            rref._owned = agent.ledger.owned(value_id)
-            agent.ledger.apply([receipt])
+            rref._owned = agent.refcounts.owned(value_id)
+            agent.refcounts.apply([receipt])
         else:
-            rref._hold, rref._lent = next(agent.ledger.serials), {}
-            agent.ledger.report(owner, [(value_id, (agent.me.key, rref._hold, 0), 1), receipt])
+            rref._hold, rref._lent = next(agent.refcounts.serials), {}
+            agent.refcounts.report(owner, [(value_id, (agent.me.key, rref._hold, 0), 1), receipt])
         references.append(rref)
     return references

@@ -12,12 +12,12 @@ import torch
 from torchkeel.rpc import _upstream
 from torchkeel.rpc._backend import Message
 from torchkeel.rpc._core import pickling, propagation, rref
-from torchkeel.rpc._core.cargo import Cargo
+from torchkeel.rpc._core.async_execution import is_async
+from torchkeel.rpc._core.attachments import Attachments
 from torchkeel.rpc._core.failure import Failure
 from torchkeel.rpc._core.future import Future
-from torchkeel.rpc._core.ledger import Owned
-from torchkeel.rpc._core.marks import is_async
 from torchkeel.rpc._core.peers import Contact
+from torchkeel.rpc._core.refcounts import Owned
 from torchkeel.rpc._core.wire import ERROR, HEADER, pack_result
 from torchkeel.rpc._errors import RpcError
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _SPECIAL = (rref.Later, rref.Unready, Failure)
 
 
-class Served:
+class IncomingCall:
     """One call, from its arrival to its answer."""
 
     _owned: Owned | None = None
@@ -49,25 +49,25 @@ class Served:
         if not self._agent.ready:
             self._agent.await_start()
         view, start = memoryview(message[0]), HEADER.size + extra
-        cargo = self._take_extras(view[HEADER.size : start]) if extra else None
-        self._invoke(None, view[start:], message[1:], cargo)
+        attachments = self._take_extras(view[HEADER.size : start]) if extra else None
+        self._invoke(None, view[start:], message[1:], attachments)
 
-    def _take_extras(self, data: memoryview) -> Cargo:
+    def _take_extras(self, data: memoryview) -> Attachments:
         agent = self._agent
         self._payloads, loans, autograd, self._devices, notes, keep_as = pickle.loads(data)
         for note in notes:
             agent.run_note(note)
         if keep_as is not None:
             value_id, hold = keep_as
-            self._owned = agent.ledger.owned(value_id, arrived=True)
+            self._owned = agent.refcounts.owned(value_id, arrived=True)
             if hold is not None:
-                agent.ledger.apply([(value_id, (self._caller.key, hold, 0), 1)])
+                agent.refcounts.apply([(value_id, (self._caller.key, hold, 0), 1)])
         if autograd is not None:
             self._linker, self._grad = agent.training.enter(self._caller, autograd)
-        cargo = Cargo(None, self._linker)
+        attachments = Attachments(None, self._linker)
         if loans:
-            cargo.references = rref.borrow(agent, loans, self._caller)
-        return cargo
+            attachments.references = rref.borrow(agent, loans, self._caller)
+        return attachments
 
     def _invoke(self, call: Any, *packed: Any) -> None:
         propagators = self._agent.propagators
@@ -128,7 +128,7 @@ class Served:
             if self._owned is not None:
                 if failure is not None:
                     failure.unseen = f"a remote() call by {caller}"
-                agent.ledger.fill(self._owned, value, failure)
+                agent.refcounts.fill(self._owned, value, failure)
                 value = failure = self._owned = None
             if failure is None:
                 try:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _PATIENCE = 60.0
 
 
-class Farewell:
+class Shutdown:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._changed = agent.peers.changed
@@ -58,7 +58,7 @@ class Farewell:
             time.sleep(0.005)
         self._await_own_calls()
         self.is_ending = True
-        agent.ledger.flush()
+        agent.refcounts.flush()
         for contact in self._others():
             agent.signal(contact, wire.GOODBYE)
 
@@ -126,21 +126,21 @@ class Farewell:
 
 
 def _asked(asker: int) -> None:
-    farewell = current.agent().farewell
-    with farewell._changed:
-        farewell._questions.append(asker)
-        farewell._changed.notify_all()
+    shutdown = current.agent().shutdown
+    with shutdown._changed:
+        shutdown._questions.append(asker)
+        shutdown._changed.notify_all()
 
 
 def _answered(key: int, last_call: int) -> None:
-    farewell = current.agent().farewell
-    with farewell._changed:
-        farewell._answers[key] = last_call
-        farewell._changed.notify_all()
+    shutdown = current.agent().shutdown
+    with shutdown._changed:
+        shutdown._answers[key] = last_call
+        shutdown._changed.notify_all()
 
 
 def _ended() -> None:
-    farewell = current.agent().farewell
-    with farewell._changed:
-        farewell._over = True
-        farewell._changed.notify_all()
+    shutdown = current.agent().shutdown
+    with shutdown._changed:
+        shutdown._over = True
+        shutdown._changed.notify_all()

@@ -151,8 +151,8 @@ class Pool:
         self._clock.after(_STALL, check)
 
     def _work(self) -> None:
-        tasks, bed = self._tasks, threading.Lock()
-        bed.acquire()
+        tasks, wakeup = self._tasks, threading.Lock()
+        wakeup.acquire()
         while True:
             with self._lock:
                 self._waking = False
@@ -164,14 +164,14 @@ class Pool:
                 if self._closed or (self._sleepers and len(self._threads) > self._size):
                     self._retire()
                     return
-                self._sleepers.append(bed)
-            if not bed.acquire(timeout=_IDLE):
+                self._sleepers.append(wakeup)
+            if not wakeup.acquire(timeout=_IDLE):
                 with self._lock:
-                    if bed in self._sleepers:
-                        self._sleepers.remove(bed)
+                    if wakeup in self._sleepers:
+                        self._sleepers.remove(wakeup)
                         self._retire()
                         return
-                bed.acquire()
+                wakeup.acquire()
 
     def _retire(self) -> None:
         self._threads.discard(threading.current_thread())

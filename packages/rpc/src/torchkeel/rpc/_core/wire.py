@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchkeel.rpc._backend import MAX_BYTES, MAX_PARTS, Message
 from torchkeel.rpc._core import pickling, propagation, rref
-from torchkeel.rpc._core.cargo import Cargo
+from torchkeel.rpc._core.attachments import Attachments
 from torchkeel.rpc._core.failure import Failure
 from torchkeel.rpc._core.peers import Contact
 from torchkeel.rpc._errors import RpcError
@@ -44,9 +44,9 @@ def pack_call(
     keep_as: Any,
 ) -> Message:
     payloads = propagation.capture(agent.propagators) if agent.propagators else None
-    cargo = Cargo(to.devices, linker)
-    body = pickling.dumps_call(func, args, kwargs, cargo)
-    buffers, references = cargo.buffers, cargo.references
+    attachments = Attachments(to.devices, linker)
+    body = pickling.dumps_call(func, args, kwargs, attachments)
+    buffers, references = attachments.buffers, attachments.references
     if buffers or len(body) > _LARGE:
         _check_size(body, buffers)
     if not (payloads or references or linker or keep_as or to.devices or to.notes):
@@ -60,9 +60,9 @@ def pack_call(
 def pack_result(
     agent: Agent, to: Contact, number: int, value: Any, devices: Any, linker: Any
 ) -> Message:
-    cargo = Cargo(devices, linker)
-    body = pickling.dumps_value(value, cargo)
-    buffers, references = cargo.buffers, cargo.references
+    attachments = Attachments(devices, linker)
+    body = pickling.dumps_value(value, attachments)
+    buffers, references = attachments.buffers, attachments.references
     if buffers or len(body) > _LARGE:
         _check_size(body, buffers)
     extras = pickle.dumps(rref.lend(agent, references, to)) if references else b""
@@ -70,9 +70,9 @@ def pack_result(
 
 
 def pack_note(agent: Agent, func: Any, args: Any) -> Message:
-    cargo = Cargo(None, None)
-    body = pickling.dumps_call(func, args, None, cargo)
-    return [HEADER.pack(NOTE, agent.me.key, 0, 0) + body, *cargo.buffers]
+    attachments = Attachments(None, None)
+    body = pickling.dumps_call(func, args, None, attachments)
+    return [HEADER.pack(NOTE, agent.me.key, 0, 0) + body, *attachments.buffers]
 
 
 def unpack_reply(
@@ -81,16 +81,18 @@ def unpack_reply(
     """Call this even for a reply that is no longer `wanted`, so that its RRefs are dropped."""
     view = memoryview(message[0])
     kind, _, _, extra = HEADER.unpack_from(view)
-    start, cargo = HEADER.size + extra, None
+    start, attachments = HEADER.size + extra, None
     if extra or linker:
-        cargo = Cargo(None, linker)
+        attachments = Attachments(None, linker)
         if extra:
-            cargo.references = rref.borrow(agent, pickle.loads(view[HEADER.size : start]), callee)
+            attachments.references = rref.borrow(
+                agent, pickle.loads(view[HEADER.size : start]), callee
+            )
     if not wanted:
         return None, None
     if kind == ERROR:
         return None, Failure.unpack(view[start:])
-    return pickling.loads(view[start:], message[1:], cargo), None
+    return pickling.loads(view[start:], message[1:], attachments), None
 
 
 def _check_size(body: bytes, buffers: list[memoryview]) -> None:

@@ -27,7 +27,7 @@ WORLD = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class Rank:
     """One rank of one check."""
 
     backend: str
@@ -52,7 +52,7 @@ class Seat:
 @dataclass(frozen=True, slots=True)
 class Check:
     claim: str
-    body: Callable[[Seat], None]
+    body: Callable[[Rank], None]
     needs: str | None = None
     """A flag of `Backend`, or "processes"."""
     loses_a_rank: bool = False
@@ -61,15 +61,15 @@ class Check:
 CHECKS: list[Check] = []
 
 
-def _check(claim: str, **details: Any) -> Callable[[Callable[[Seat], None]], None]:
+def _check(claim: str, **details: Any) -> Callable[[Callable[[Rank], None]], None]:
     return lambda body: CHECKS.append(Check(claim, body, **details))
 
 
 def _from_rank_0(claim: str, **details: Any) -> Callable[[Callable[[], None]], None]:
     def add(calls: Callable[[], None]) -> None:
-        def body(seat: Seat) -> None:
-            seat.init()
-            if seat.rank == 0:
+        def body(worker: Rank) -> None:
+            worker.init()
+            if worker.rank == 0:
                 calls()
             rpc.shutdown()
 
@@ -149,8 +149,8 @@ def _die(signal_number: int) -> None:
 
 
 @_check("every rank reaches every rank")
-def _(seat: Seat) -> None:
-    seat.init()
+def _(worker: Rank) -> None:
+    worker.init()
     for name in (f"w{rank}" for rank in range(WORLD)):
         _expect(rpc.rpc_sync(name, _name), name, "rpc_sync")
         _expect(rpc.rpc_async(name, _name).wait(), name, "rpc_async")
@@ -249,19 +249,19 @@ def _resources() -> tuple[list[str], int]:
 
 
 @_check("a failed start and a shutdown release all threads and descriptors")
-def _(seat: Seat) -> None:
+def _(worker: Rank) -> None:
     def cycle(store: str) -> None:
         with _raises(InitError, "not unique"):
-            seat.init(store, name=f"w{min(seat.rank, 1)}")
-        seat.init(store)
+            worker.init(store, name=f"w{min(worker.rank, 1)}")
+        worker.init(store)
         for _ in range(10):
-            rpc.rpc_sync((seat.rank + 1) % WORLD, _echo, (torch.ones(100_000),))
+            rpc.rpc_sync((worker.rank + 1) % WORLD, _echo, (torch.ones(100_000),))
         rpc.shutdown()
 
     def meet(flag: str) -> None:
-        seat.post(f"{flag}{seat.rank}")
+        worker.post(f"{flag}{worker.rank}")
         for rank in range(WORLD):
-            seat.await_flag(f"{flag}{rank}")
+            worker.await_flag(f"{flag}{rank}")
 
     cycle("first")  # A library may keep something from its first use.
     meet("warm")
@@ -275,9 +275,9 @@ def _(seat: Seat) -> None:
     )
 
 
-def _lose_a_rank(seat: Seat, signal_number: int, **options: Any) -> None:
-    seat.init(**options)
-    if seat.rank == 0:
+def _lose_a_rank(worker: Rank, signal_number: int, **options: Any) -> None:
+    worker.init(**options)
+    if worker.rank == 0:
         there = rpc.remote("w2", _echo, (1,))
         there.to_here()
         with _raises(PeerLostError, "'w2'"):
@@ -285,39 +285,39 @@ def _lose_a_rank(seat: Seat, signal_number: int, **options: Any) -> None:
         with _raises(PeerLostError, "'w2'"):
             there.to_here()
         _expect(rpc.rpc_sync("w1", _bounce, (2, "w1", "w0")), 2, "a call between survivors")
-    if seat.rank < 2 or current.find():
+    if worker.rank < 2 or current.find():
         rpc.shutdown()
 
 
 @_check("a killed peer is named, and the rest go on", needs="survives_lost_peer", loses_a_rank=True)
-def _(seat: Seat) -> None:
-    _lose_a_rank(seat, signal.SIGKILL)
+def _(worker: Rank) -> None:
+    _lose_a_rank(worker, signal.SIGKILL)
 
 
 @_check("a frozen peer is named, and the rest go on", needs="processes", loses_a_rank=True)
-def _(seat: Seat) -> None:
-    _lose_a_rank(seat, signal.SIGSTOP, heartbeat_timeout=3)
+def _(worker: Rank) -> None:
+    _lose_a_rank(worker, signal.SIGSTOP, heartbeat_timeout=3)
 
 
 @_check("workers join and leave, and a newcomer takes a name", needs="adds_peers")
-def _(seat: Seat) -> None:
-    if seat.rank == 0:
-        seat.init(world_size=None)
-        seat.post("open")
-        seat.await_flag("first")
+def _(worker: Rank) -> None:
+    if worker.rank == 0:
+        worker.init(world_size=None)
+        worker.post("open")
+        worker.await_flag("first")
         old = rpc.remote("guest", _name)
         _expect(old.to_here(), "guest", "the first guest's name")
-        seat.post("leave")
-        seat.await_flag("second")
+        worker.post("leave")
+        worker.await_flag("second")
         _expect(rpc.rpc_sync("guest", rpc.get_worker_info).id, 2, "the second guest's rank")
         with _raises(PeerLostError, "'guest'"):
             old.to_here()
-        seat.post("end")
+        worker.post("end")
     else:
-        seat.await_flag("open" if seat.rank == 1 else "left")
-        seat.init(world_size=None, name="guest")
+        worker.await_flag("open" if worker.rank == 1 else "left")
+        worker.init(world_size=None, name="guest")
         _expect(rpc.rpc_sync("w0", _name), "w0", "the host's name")
-        seat.post("first" if seat.rank == 1 else "second")
-        seat.await_flag("leave" if seat.rank == 1 else "end")
+        worker.post("first" if worker.rank == 1 else "second")
+        worker.await_flag("leave" if worker.rank == 1 else "end")
     rpc.shutdown()
-    seat.post("left")
+    worker.post("left")

@@ -12,7 +12,7 @@ from torchkeel.rpc._core.threads import log
 
 _JITTER = 0.005
 
-_Parcel = tuple[float, int, tuple[int, int], Callable[[], None]]
+_Packet = tuple[float, int, tuple[int, int], Callable[[], None]]
 
 
 class FaultyNetwork(Network):
@@ -21,8 +21,8 @@ class FaultyNetwork(Network):
         self._reorder = reorder
         self._random = random.Random(seed)
         self._changed = threading.Condition()
-        self._under_way: list[_Parcel] = []
-        self._held: list[_Parcel] = []
+        self._under_way: list[_Packet] = []
+        self._held: list[_Packet] = []
         self._order = itertools.count()
         self._frozen: set[int] = set()
         self._closed = False
@@ -74,8 +74,8 @@ class FaultyNetwork(Network):
                 wait = self._under_way[0][0] - time.monotonic() if self._under_way else None
                 if wait is None or wait > 0:
                     self._changed.wait(wait)
-                elif self._frozen.intersection((parcel := heapq.heappop(self._under_way))[2]):
-                    self._held.append(parcel)
+                elif self._frozen.intersection((packet := heapq.heappop(self._under_way))[2]):
+                    self._held.append(packet)
                 else:
-                    return parcel[3]
+                    return packet[3]
         return None

@@ -27,40 +27,40 @@ import torch
 from torchkeel.rpc import _api, _registry
 from torchkeel.rpc._core import current
 from torchkeel.rpc._errors import InitError
-from torchkeel.rpc.testing._checks import CHECKS, WORLD, Seat
+from torchkeel.rpc.testing._checks import CHECKS, WORLD, Rank
 
 _FLAGS = ("survives_lost_peer", "adds_peers", "in_process")
 
 
-def _probe(seat: Seat) -> None:
+def _probe(worker: Rank) -> None:
     try:
-        seat.init(world_size=1)
+        worker.init(world_size=1)
     except InitError as error:
         # With a cause, it is a crash inside the backend, and so a finding.
-        if seat.backend_options and error.__cause__ is None:
-            (seat.folder.parent / "refusal").write_text(str(error), errors="replace")
+        if worker.backend_options and error.__cause__ is None:
+            (worker.folder.parent / "refusal").write_text(str(error), errors="replace")
         raise
     flags = {flag: bool(getattr(current.agent().backend, flag)) for flag in _FLAGS}
     _api.shutdown()
-    (seat.folder.parent / "flags").write_text(json.dumps(flags))
+    (worker.folder.parent / "flags").write_text(json.dumps(flags))
 
 
-def _sit(body: Callable[[Seat], None], seat: Seat) -> None:
+def _run_rank(body: Callable[[Rank], None], worker: Rank) -> None:
     outcome = ""
     try:
-        body(seat)
+        body(worker)
     except BaseException as error:
-        outcome = f"rank {seat.rank}: {''.join(traceback.format_exception_only(error)).strip()}"
-    (seat.folder / f"partial{seat.rank}").write_text(outcome, errors="replace")
-    (seat.folder / f"partial{seat.rank}").replace(seat.folder / f"outcome{seat.rank}")
+        outcome = f"rank {worker.rank}: {''.join(traceback.format_exception_only(error)).strip()}"
+    (worker.folder / f"partial{worker.rank}").write_text(outcome, errors="replace")
+    (worker.folder / f"partial{worker.rank}").replace(worker.folder / f"outcome{worker.rank}")
 
 
-def _fork(body: Callable[[Seat], None], seats: list[Seat]) -> int:
+def _fork(body: Callable[[Rank], None], workers: list[Rank]) -> int:
     parent = os.getpid()
     if pid := os.fork():
         return pid
     try:
-        threads = [threading.Thread(target=_sit, args=(body, seat)) for seat in seats]
+        threads = [threading.Thread(target=_run_rank, args=(body, worker)) for worker in workers]
         for thread in threads:
             thread.start()
         while os.getppid() == parent:  # Stay, so that no rank's exit disturbs another's count.
@@ -69,11 +69,11 @@ def _fork(body: Callable[[Seat], None], seats: list[Seat]) -> int:
         os._exit(0)
 
 
-def _run(body: Callable[[Seat], None], seats: list[Seat], awaited: int, timeout: float) -> str:
+def _run(body: Callable[[Rank], None], workers: list[Rank], awaited: int, timeout: float) -> str:
     """Returns what went wrong, if anything did."""
-    groups = [seats] if seats[0].in_process else [[seat] for seat in seats]
+    groups = [workers] if workers[0].in_process else [[worker] for worker in workers]
     pids = [_fork(body, group) for group in groups]
-    files = [seat.folder / f"outcome{seat.rank}" for seat in seats[:awaited]]
+    files = [worker.folder / f"outcome{worker.rank}" for worker in workers[:awaited]]
     deadline, ended = time.monotonic() + timeout, set()
     try:
         while time.monotonic() < deadline:
@@ -115,10 +115,10 @@ def main() -> None:
             print(json.dumps([claim, outcome, detail, seconds]), file=results, flush=True)
 
         def attempt(claim: str, body: Any, ranks: int, awaited: int, in_process: bool) -> bool:
-            seat = functools.partial(Seat, name, options, folder=Path(tempfile.mkdtemp()))
+            worker = functools.partial(Rank, name, options, folder=Path(tempfile.mkdtemp()))
             start = time.monotonic()
-            seats = [seat(rank, in_process=in_process) for rank in range(ranks)]
-            fault = _run(body, seats, awaited, timeout)
+            workers = [worker(rank, in_process=in_process) for rank in range(ranks)]
+            fault = _run(body, workers, awaited, timeout)
             if (refusal := Path(root, "refusal")).exists():
                 report(claim, "refused", refusal.read_text())
                 sys.exit()

@@ -22,12 +22,12 @@ import weakref
 from collections.abc import Callable
 
 from torchkeel.rpc._backend import Backend, BackendConfig, Message, Peer
-from torchkeel.rpc._backends.socket.doors import OPTIONS, Doors, option
-from torchkeel.rpc._backends.socket.handshake import FULL, GIVEN_UP, LANE, LINK, WELCOME
+from torchkeel.rpc._backends.socket.busy_poll import BusyPoll
+from torchkeel.rpc._backends.socket.connector import OPTIONS, Connector, option
+from torchkeel.rpc._backends.socket.handshake import ACCEPTED, DEDICATED, FULL, GIVEN_UP, SHARED
 from torchkeel.rpc._backends.socket.loop import Loop
 from torchkeel.rpc._backends.socket.memory import Memory
 from torchkeel.rpc._backends.socket.stream import SLICE, Stream
-from torchkeel.rpc._backends.socket.vigil import Vigil
 from torchkeel.rpc._errors import InitError
 
 MAX_SERVED_LANES, MAX_LANES_PER_PEER = 64, 16
@@ -65,7 +65,7 @@ class SocketBackend(Backend):
         wait = option(config.options, "wait") or "auto"
         if wait not in ("auto", "sleep"):
             raise InitError(f"wait: expected 'auto' or 'sleep', found {wait!r}")
-        self._vigil = Vigil() if wait == "auto" else None
+        self._busy_poll = BusyPoll() if wait == "auto" else None
         self._inbox = config.inbox
         self._routes: dict[int, _Route] = {}
         self._given_up: set[int] = set()
@@ -75,19 +75,19 @@ class SocketBackend(Backend):
         self._closing = self._sweeping = False
         self._loop = Loop(f"torchkeel-rpc-{config.name}-io")
         self._memory = Memory(lambda: self._loop.soon(self._sweep_later))
-        self._doors = Doors(config, self._loop, self._admit, self._accepted)
+        self._connector = Connector(config, self._loop, self._admit, self._accepted)
         _instances.add(self)
         try:
-            self._doors.open()
+            self._connector.open()
         except BaseException:
             self.close()
             raise
 
     def address(self) -> str:
-        return self._doors.address()
+        return self._connector.address()
 
     def add_peer(self, peer: Peer) -> None:
-        self._doors.check(peer)
+        self._connector.check(peer)
         self._routes.setdefault(peer.incarnation, _Route()).peer = peer
 
     def send(self, peer: Peer, message: Message) -> None:
@@ -132,8 +132,8 @@ class SocketBackend(Backend):
         try:
             if lane.write(message, keep=True):
                 self._drain(lane, deadline)
-            if self._vigil and route.lanes == 1 and left > SLICE:
-                self._vigil.keep(lane.sock)
+            if self._busy_poll and route.lanes == 1 and left > SLICE:
+                self._busy_poll.wait(lane.sock)
             while not (replies := lane.read(left > SLICE)):
                 left = deadline - time.monotonic()
                 if left <= 0:
@@ -183,7 +183,7 @@ class SocketBackend(Backend):
         for link in self._links.copy():
             link.interrupt(socket.SHUT_WR)
         _wait_while(lambda: bool(self._links), 0.5)
-        self._loop.soon(self._doors.close)
+        self._loop.soon(self._connector.close)
         self._loop.stop()
         for stream in self._streams.copy():
             stream.interrupt()
@@ -211,8 +211,8 @@ class SocketBackend(Backend):
                     return
                 if messages:
                     self._inbox.serve(messages.pop(), reply)
-                    if self._vigil and len(self._servers) == 1:
-                        self._vigil.keep(lane.sock)
+                    if self._busy_poll and len(self._servers) == 1:
+                        self._busy_poll.wait(lane.sock)
                 elif messages is not None:
                     self._inbox.heard(lane.peer)
         finally:
@@ -240,7 +240,7 @@ class SocketBackend(Backend):
     def _admit(self, purpose: int, dialer: int) -> int:
         if dialer in self._given_up or self._closing:
             return GIVEN_UP
-        return FULL if purpose == LANE and len(self._servers) >= MAX_SERVED_LANES else WELCOME
+        return FULL if purpose == DEDICATED and len(self._servers) >= MAX_SERVED_LANES else ACCEPTED
 
     def _stream(self, sock: socket.socket, peer: int) -> Stream:
         self._streams.add(stream := Stream(sock, peer, self._memory))
@@ -248,7 +248,7 @@ class SocketBackend(Backend):
 
     def _accepted(self, sock: socket.socket, purpose: int, dialer: int) -> None:
         stream = self._stream(sock, dialer)
-        if purpose == LINK:
+        if purpose == SHARED:
             self._linked(stream, self._routes.setdefault(dialer, _Route()))
             return
         name = f"torchkeel-rpc-{self.config.name}-lane"
@@ -258,7 +258,7 @@ class SocketBackend(Backend):
 
     def _dial_link(self, peer: Peer, route: _Route) -> None:
         def done(sock: socket.socket, answer: int) -> None:
-            if answer == WELCOME:
+            if answer == ACCEPTED:
                 self._linked(self._stream(sock, peer.incarnation), route)
             else:
                 sock.close()
@@ -272,7 +272,7 @@ class SocketBackend(Backend):
         def wanted() -> bool:
             return route.link is None and peer.incarnation not in self._given_up
 
-        self._doors.dial(peer, LINK, done, failed, wanted)
+        self._connector.dial(peer, SHARED, done, failed, wanted)
 
     def _linked(self, link: Stream, route: _Route) -> None:
         """If both sides dialled at once there are two links, and both are read."""
@@ -332,7 +332,7 @@ class SocketBackend(Backend):
             return peer.incarnation not in self._given_up and not self._closing
 
         def done(sock: socket.socket, answer: int) -> None:
-            if answer != WELCOME or not wanted():
+            if answer != ACCEPTED or not wanted():
                 sock.close()
                 failed("")
                 return
@@ -346,7 +346,7 @@ class SocketBackend(Backend):
         def failed(reason: str) -> None:
             route.next_lane = time.monotonic() + 1
 
-        self._doors.dial(peer, LANE, done, failed, wanted)
+        self._connector.dial(peer, DEDICATED, done, failed, wanted)
 
     def _abandon(self, lane: Stream, route: _Route) -> None:
         route.lanes -= 1
@@ -364,7 +364,7 @@ class SocketBackend(Backend):
         if (route := self._routes.pop(key, None)) is not None:
             self._close_idle(route, math.inf)
         self._memory.sweep(key)
-        self._doors.forget(peer)
+        self._connector.forget(peer)
 
     def _sweep_later(self) -> None:
         if not self._sweeping:
@@ -382,7 +382,7 @@ class SocketBackend(Backend):
 
     def _leave_to_parent(self) -> None:
         """A forked child's copies would keep our connections open after our death."""
-        for sock in (*self._doors.sockets(), *(stream.sock for stream in self._streams)):
+        for sock in (*self._connector.sockets(), *(stream.sock for stream in self._streams)):
             sock.close()
         self._loop.release()
 

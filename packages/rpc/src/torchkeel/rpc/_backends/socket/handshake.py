@@ -26,13 +26,13 @@ T = TypeVar("T")
 Steps = Generator[int, None, T]
 
 MAGIC = b"tkrpc\x00\x00\x01"
-LINK, LANE = 1, 2
-WELCOME, FULL, GIVEN_UP = 1, 2, 3
+SHARED, DEDICATED = 1, 2
+ACCEPTED, FULL, GIVEN_UP = 1, 2, 3
 _NONCE = _PROOF = 32
 _HELLO = struct.Struct(f"<BQ{_NONCE}s")
 
 
-class Impostor(Exception):
+class AuthenticationError(Exception):
     """The other side is not who it should be. Trying again will not help."""
 
 
@@ -75,13 +75,13 @@ def dial(sock: socket.socket, key: bytes, me: int, listener: int, purpose: int) 
         certificate = sock.getpeercert(binary_form=True) or b""
     greeting = yield from _read(sock, len(MAGIC) + _NONCE)
     if not greeting.startswith(MAGIC):
-        raise Impostor("another program answers at its address")
+        raise AuthenticationError("another program answers at its address")
     hello = _HELLO.pack(purpose, me, secrets.token_bytes(_NONCE))
     yield from _write(sock, hello + _proof(key, b"D", listener, greeting, hello, certificate))
     reply = yield from _read(sock, 1 + _PROOF)
     expected = _proof(key, b"L", listener, greeting, hello, reply[:1], certificate)
     if not hmac.compare_digest(reply[1:], expected):
-        raise Impostor("what answers at its address is another worker, or lacks the key")
+        raise AuthenticationError("what answers at its address is another worker, or lacks the key")
     return reply[0]
 
 
@@ -99,10 +99,10 @@ def listen(
     hello, proof = data[: _HELLO.size], data[_HELLO.size :]
     if not hmac.compare_digest(proof, _proof(key, b"D", me, greeting, hello, certificate)):
         yield from _write(sock, bytes(1 + _PROOF))  # So that an honest dialer stops trying.
-        raise Impostor("wrong key")
+        raise AuthenticationError("wrong key")
     purpose, dialer, _ = _HELLO.unpack(hello)
     answer = bytes([admit(purpose, dialer)])
     yield from _write(sock, answer + _proof(key, b"L", me, greeting, hello, answer, certificate))
-    if answer[0] != WELCOME:
+    if answer[0] != ACCEPTED:
         raise ConnectionRefusedError
     return purpose, dialer

@@ -21,23 +21,23 @@ class Loop:
 
     def __init__(self, name: str) -> None:
         self._selector = selectors.DefaultSelector()
-        self._bell, self._rope = socket.socketpair()
-        self._bell.setblocking(False)
-        self._rope.setblocking(False)
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._wakeup_reader.setblocking(False)
+        self._wakeup_writer.setblocking(False)
         self._jobs: collections.deque[Callable[[], object]] = collections.deque()
         self._timers: list[tuple[float, int, Callable[[], object]]] = []
         self._order = itertools.count()
-        self._rung = self._stopped = False
-        self.watch(self._bell, selectors.EVENT_READ, lambda _: self._run_jobs())
+        self._woken = self._stopped = False
+        self.watch(self._wakeup_reader, selectors.EVENT_READ, lambda _: self._run_jobs())
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
 
     def soon(self, job: Callable[[], object]) -> None:
         self._jobs.append(job)
-        if not self._rung:
-            self._rung = True
+        if not self._woken:
+            self._woken = True
             with contextlib.suppress(OSError):
-                self._rope.send(b"!")
+                self._wakeup_writer.send(b"!")
 
     def after(self, delay: float, job: Callable[[], object]) -> None:
         heapq.heappush(self._timers, (time.monotonic() + delay, next(self._order), job))
@@ -59,13 +59,13 @@ class Loop:
 
     def release(self) -> None:
         self._selector.close()
-        self._bell.close()
-        self._rope.close()
+        self._wakeup_reader.close()
+        self._wakeup_writer.close()
 
     def _run_jobs(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._bell.recv(4096)
-        self._rung = False
+            self._wakeup_reader.recv(4096)
+        self._woken = False
         for _ in range(len(self._jobs)):
             _guarded(self._jobs.popleft())
 

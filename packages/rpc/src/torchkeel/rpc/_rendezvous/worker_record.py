@@ -12,12 +12,12 @@ from pathlib import Path
 
 from torchkeel.rpc._backend import Peer
 from torchkeel.rpc._errors import InitError
-from torchkeel.rpc._start import key as keys
-from torchkeel.rpc._start.place import is_loopback
+from torchkeel.rpc._rendezvous import key as keys
+from torchkeel.rpc._rendezvous.address import is_loopback
 
 
 @dataclass(frozen=True, slots=True)
-class Card:
+class WorkerRecord:
     name: str
     rank: int
     incarnation: int
@@ -74,44 +74,46 @@ def _namespace(kind: str) -> str:
         return ""
 
 
-def read(text: str) -> Card:
+def read(text: str) -> WorkerRecord:
     """Parse without trusting."""
     try:
         fields = json.loads(text.partition(" ")[2])
-        card = Card(**{field.name: fields[field.name] for field in dataclasses.fields(Card)})
-        if isinstance(card.rank, int) and isinstance(card.pid, int):
-            return card
+        record = WorkerRecord(
+            **{field.name: fields[field.name] for field in dataclasses.fields(WorkerRecord)}
+        )
+        if isinstance(record.rank, int) and isinstance(record.pid, int):
+            return record
     except (ValueError, KeyError, TypeError, RecursionError):
         pass
     raise InitError(
-        f"the rendezvous store holds {text[:40]!r} where a worker's card belongs; "
+        f"the rendezvous store holds {text[:40]!r} where a worker's record belongs; "
         "use a port or file that only this job writes to"
     )
 
 
-def accept(text: str, mine: Card, key: bytes) -> Card:
-    """Another worker's card, if the two can work together."""
-    card = read(text)
+def accept(text: str, mine: WorkerRecord, key: bytes) -> WorkerRecord:
+    """Another worker's record, if the two can work together."""
+    record = read(text)
     signature, _, body = text.partition(" ")
     for what, ours, theirs in (
-        ("protocol versions", mine.version, card.version),
-        ("backends", mine.backend, card.backend),
-        ("world sizes", mine.world_size, card.world_size),
+        ("protocol versions", mine.version, record.version),
+        ("backends", mine.backend, record.backend),
+        ("world sizes", mine.world_size, record.world_size),
     ):
         if ours != theirs:
             raise InitError(
-                f"the {what} differ: {mine} has {ours!r}, and {card} has {theirs!r}; "
+                f"the {what} differ: {mine} has {ours!r}, and {record} has {theirs!r}; "
                 "use the same on all ranks"
             )
     if not hmac.compare_digest(signature.encode(), keys.sign(key, body).encode()):
         raise InitError(
-            f"the keys differ between {mine} and {card}; set {keys.VARIABLE} to the same "
+            f"the keys differ between {mine} and {record}; set {keys.VARIABLE} to the same "
             "secret on every host, or copy one host's key file to the others"
         )
-    for one, other in ((card, mine), (mine, card)):
+    for one, other in ((record, mine), (mine, record)):
         if one.machine != other.machine and is_loopback(one.host):
             raise InitError(
                 f"{one} listens on {one.host}, which {other} on another host cannot reach; "
                 "give the master's real address, or set TORCHKEEL_RPC_HOST on each host"
             )
-    return card
+    return record

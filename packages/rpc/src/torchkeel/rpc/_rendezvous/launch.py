@@ -17,12 +17,12 @@ from torchkeel.rpc._core.agent import Agent, Training
 from torchkeel.rpc._core.peers import WorkerInfo
 from torchkeel.rpc._errors import InitError, UnknownBackendError, choices
 from torchkeel.rpc._options import RpcBackendOptions
-from torchkeel.rpc._start import card as cards
-from torchkeel.rpc._start import key as keys
-from torchkeel.rpc._start import place as places
-from torchkeel.rpc._start.board import Board, LentStore, StoreLostError
-from torchkeel.rpc._start.dynamic import Member
-from torchkeel.rpc._start.fixed import LINGER, Decided, Round
+from torchkeel.rpc._rendezvous import address as addresses
+from torchkeel.rpc._rendezvous import key as keys
+from torchkeel.rpc._rendezvous import worker_record
+from torchkeel.rpc._rendezvous.dynamic import Member
+from torchkeel.rpc._rendezvous.static import LINGER, Decided, Round
+from torchkeel.rpc._rendezvous.store import BackendStore, Store, StoreLostError
 
 _ALREADY = "RPC is already initialized in this process; call shutdown() first"
 _lock = threading.Lock()
@@ -51,15 +51,15 @@ class Launch:
             raise InitError(_ALREADY)
         options = self._options
         try:
-            place = places.locate(options.init_method, rank, world_size)
+            rendezvous = addresses.locate(options.init_method, rank, world_size)
             usual = max(options.rpc_timeout or 600, 3)
-            timeout = places.setting(options.init_timeout, "TORCHKEEL_RPC_INIT_TIMEOUT", usual)
+            timeout = addresses.setting(options.init_timeout, "TORCHKEEL_RPC_INIT_TIMEOUT", usual)
             self._timeout = min(timeout or 1e6, 1e6)
             self._deadline = time.monotonic() + self._timeout
-            if place.world_size is None:
-                self._join(place)
+            if rendezvous.world_size is None:
+                self._join(rendezvous)
             else:
-                self._meet(place, place.world_size)
+                self._meet(rendezvous, rendezvous.world_size)
         except BaseException as error:
             self._undo()
             if isinstance(error, InitError) and self._agent is None:
@@ -79,63 +79,63 @@ class Launch:
     def _has_a_wrong_name(self) -> bool:
         return isinstance(self._backend, str) and not _registry.is_backend_registered(self._backend)
 
-    def _open(self, place: places.Place) -> Board:
-        host = places.chosen_host(self._options)
+    def _open(self, rendezvous: addresses.RendezvousAddress) -> Store:
+        host = addresses.chosen_host(self._options)
         try:
-            everywhere = host is not None and not places.is_loopback(places.resolve(host))
+            everywhere = host is not None and not addresses.is_loopback(addresses.resolve(host))
         except InitError:
             everywhere = False
         try:
-            return Board(place, self._deadline, everywhere)
+            return Store(rendezvous, self._deadline, everywhere)
         except StoreLostError as error:
-            if place.hosts_store:
-                raise InitError(_port_taken(place), 0) from None
+            if rendezvous.hosts_store:
+                raise InitError(_port_taken(rendezvous), 0) from None
             raise error
 
-    def _meet(self, place: places.Place, world_size: int) -> None:
+    def _meet(self, rendezvous: addresses.RendezvousAddress, world_size: int) -> None:
         if world_size < 1:
             raise InitError(f"world_size: expected 1 or more, found {world_size}")
         if self._has_a_wrong_name():  # Then it waits for rank 0 only to tell it so.
             self._deadline = min(self._deadline, time.monotonic() + LINGER)
         hasty_until = min(time.monotonic() + 1, self._deadline - 0.5)
         while True:
-            board = attempt = None
+            store = attempt = None
             try:
-                board = self._open(place)
-                patient = board.port_was_taken or time.monotonic() > hasty_until
-                attempt = Round(board, world_size, self._timeout, patient)
+                store = self._open(rendezvous)
+                patient = store.port_was_taken or time.monotonic() > hasty_until
+                attempt = Round(store, world_size, self._timeout, patient)
                 self._take_part(attempt, world_size)
                 return
             except StoreLostError as error:
                 self._undo()
-                if board is not None:
-                    board.close()
+                if store is not None:
+                    store.close()
                 met = attempt is not None and attempt.met_the_host
-                if met or not place.rank_0_hosts or place.hosts_store or self._is_late():
-                    blame = "rank 0 was lost while starting: " if place.rank_0_hosts else ""
+                if met or not rendezvous.rank_0_hosts or rendezvous.hosts_store or self._is_late():
+                    blame = "rank 0 was lost while starting: " if rendezvous.rank_0_hosts else ""
                     raise InitError(f"{blame}{error}", 0 if blame else None) from None
                 time.sleep(0.05)  # That was the store of rank 0's previous attempt.
             except BaseException as error:
-                if attempt is None and board is not None:
-                    board.close()
-                    if board.port_was_taken and isinstance(error, InitError):
-                        raise InitError(_port_taken(place), 0) from None
+                if attempt is None and store is not None:
+                    store.close()
+                    if store.port_was_taken and isinstance(error, InitError):
+                        raise InitError(_port_taken(rendezvous), 0) from None
                 raise
 
     def _is_late(self) -> bool:
         return time.monotonic() > self._deadline
 
     def _take_part(self, attempt: Round, world_size: int) -> None:
-        board, rank = attempt.board, attempt.rank
+        store, rank = attempt.store, attempt.rank
         try:
-            if board.port_was_taken:
-                raise InitError(_port_taken(board.place))
+            if store.port_was_taken:
+                raise InitError(_port_taken(store.rendezvous))
             if not 0 <= rank < world_size:
                 raise InitError(f"rank: expected 0 to {world_size - 1}, found {rank}")
-            agent, mine = self._build(board, LentStore(board, attempt.prefix, attempt.wait))
+            agent, mine = self._build(store, BackendStore(store, attempt.prefix, attempt.wait))
             attempt.check()
-            for card in attempt.publish(mine, self._key):
-                agent.membership.add(card.peer)
+            for record in attempt.publish(mine, self._key):
+                agent.membership.add(record.peer)
             attempt.agree("introduced")
             agent.backend.start()
             attempt.commit()
@@ -158,9 +158,9 @@ class Launch:
             return InitError(str(error), error.rank)
         own = self._own(attempt.rank, error)
         with contextlib.suppress(StoreLostError):
-            verdict = attempt.fail(str(own))
-            if verdict.cause and self._agent is not None and verdict.cause != str(own):
-                return InitError(verdict.cause, verdict.rank)
+            outcome = attempt.fail(str(own))
+            if outcome.cause and self._agent is not None and outcome.cause != str(own):
+                return InitError(outcome.cause, outcome.rank)
         return own
 
     def _own(self, rank: int, error: BaseException) -> InitError:
@@ -168,21 +168,21 @@ class Launch:
         cause = str(error) if isinstance(error, InitError) else f"{type(error).__name__}: {error}"
         return kind(f"rank {rank} ({self._name!r:.140}) failed to start: {cause}", rank)
 
-    def _join(self, place: places.Place) -> None:
-        board = member = None
+    def _join(self, rendezvous: addresses.RendezvousAddress) -> None:
+        store = member = None
         try:
             _registry.load(_registry.canonical(self._backend))
-            if place.rank < 0:
-                raise InitError(f"rank: expected 0 or more, found {place.rank}")
-            board = self._open(place)
-            if board.port_was_taken:
-                raise InitError(_port_taken(place))
-            agent, mine = self._build(board, LentStore(board, "dynamic/", self._waiter(board)))
+            if rendezvous.rank < 0:
+                raise InitError(f"rank: expected 0 or more, found {rendezvous.rank}")
+            store = self._open(rendezvous)
+            if store.port_was_taken:
+                raise InitError(_port_taken(rendezvous))
+            agent, mine = self._build(store, BackendStore(store, "dynamic/", self._waiter(store)))
             if not agent.backend.adds_peers:
                 raise InitError(
                     f"backend {mine.backend!r} cannot form a dynamic group; pass world_size"
                 )
-            member = Member(agent, board, mine, self._key)
+            member = Member(agent, store, mine, self._key)
             agent.on_close.append(member.close)
             agent.membership.add(mine.peer)
             agent.membership.on_loss.append(member.on_loss)
@@ -191,47 +191,47 @@ class Launch:
             member.join()
         except BaseException as error:
             self._undo()
-            if board is not None and member is None:
-                board.close()
+            if store is not None and member is None:
+                store.close()
             if not isinstance(error, Exception):
                 raise
-            own = self._own(place.rank, error)
+            own = self._own(rendezvous.rank, error)
             raise own from (None if isinstance(error, InitError) else error)
 
-    def _waiter(self, board: Board) -> Callable[[list[str]], None]:
+    def _waiter(self, store: Store) -> Callable[[list[str]], None]:
         def wait(names: list[str]) -> None:
-            while not board.has(names):
+            while not store.has(names):
                 if self._is_late():
                     raise InitError(f"the backend waited {self._timeout:g} s for {names}")
                 time.sleep(0.01)
 
         return wait
 
-    def _build(self, board: Board, store: LentStore) -> tuple[Agent, cards.Card]:
-        place, options = board.place, self._options
+    def _build(self, store: Store, lent: BackendStore) -> tuple[Agent, worker_record.WorkerRecord]:
+        rendezvous, options = store.rendezvous, self._options
         kind = _registry.canonical(self._backend)
         factory = _registry.load(kind)
-        WorkerInfo(self._name, place.rank)
-        self._heartbeat = places.setting(
+        WorkerInfo(self._name, rendezvous.rank)
+        self._heartbeat = addresses.setting(
             options.heartbeat_timeout, "TORCHKEEL_RPC_HEARTBEAT_TIMEOUT", 60
         )
         if options.key is not None or getattr(factory, "in_process", False) is not True:
             self._key = keys.find(options.key)
-        host = places.listening_host(place, options)
+        host = addresses.listening_host(rendezvous, options)
         incarnation = secrets.randbits(63) or 1
-        me = Peer(name=self._name, rank=place.rank, incarnation=incarnation, address="")
-        agent = self._agent = Agent(me, options, dynamic=place.world_size is None)
+        me = Peer(name=self._name, rank=rendezvous.rank, incarnation=incarnation, address="")
+        agent = self._agent = Agent(me, options, dynamic=rendezvous.world_size is None)
         agent.training = self._training(agent)
         backend = factory(
             BackendConfig(
                 name=me.name,
                 rank=me.rank,
-                world_size=place.world_size,
+                world_size=rendezvous.world_size,
                 incarnation=incarnation,
                 host=host,
                 key=self._key,
                 inbox=agent,
-                store=store,
+                store=lent,
                 timeout=self._timeout,
                 options=dict(options.backend_options),
             )
@@ -251,17 +251,17 @@ class Launch:
         address = backend.address()
         if not isinstance(address, str):
             raise InitError(f"backend {kind!r}: expected a str from address(), found {address!r}")
-        return agent, cards.Card(
+        return agent, worker_record.WorkerRecord(
             name=me.name,
             rank=me.rank,
             incarnation=incarnation,
             address=address,
-            world_size=place.world_size,
+            world_size=rendezvous.world_size,
             backend=kind,
             version=wire.VERSION,
             host=host,
-            machine=cards.machine(),
-            processes=cards.process_space(),
+            machine=worker_record.machine(),
+            processes=worker_record.process_space(),
             pid=os.getpid(),
         )
 
@@ -272,9 +272,9 @@ class Launch:
                 self._agent.close()
 
 
-def _port_taken(place: places.Place) -> str:
+def _port_taken(rendezvous: addresses.RendezvousAddress) -> str:
     return (
-        f"cannot host the store on {place.master}, since the port is in use: either rank 0 "
+        f"cannot host the store on {rendezvous.master}, since the port is in use: either rank 0 "
         "is not unique, or another program has the port; choose another"
     )
 

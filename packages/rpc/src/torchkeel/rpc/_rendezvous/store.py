@@ -19,13 +19,13 @@ from typing import Any, TypeVar
 import torch.distributed
 
 from torchkeel.rpc._errors import InitError
-from torchkeel.rpc._start.place import Place, is_loopback, resolve
+from torchkeel.rpc._rendezvous.address import RendezvousAddress, is_loopback, resolve
 
 T = TypeVar("T")
 dist: Any = torch.distributed  # Its stores are missing from its types.
 
 _hosted: dict[int, int] = {}
-"""How many boards of this process serve each port."""
+"""How many stores of this process serve each port."""
 _left_at: dict[int, float] = {}
 
 
@@ -33,15 +33,17 @@ class StoreLostError(InitError):
     pass
 
 
-class Board:
+class Store:
     """torch's clients can block for ever on a frozen server, so they run on a thread of ours."""
 
-    def __init__(self, place: Place, deadline: float, everywhere: bool = False) -> None:
-        self.place = place
+    def __init__(
+        self, rendezvous: RendezvousAddress, deadline: float, everywhere: bool = False
+    ) -> None:
+        self.rendezvous = rendezvous
         self.deadline = deadline
         self.port_was_taken = False
         self.hosts = False
-        self._store: Any = None
+        self._client: Any = None
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
         self._jobs = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -55,39 +57,41 @@ class Board:
 
     @property
     def is_open(self) -> bool:
-        return self._store is not None
+        return self._client is not None
 
     def is_reachable(self) -> bool:
         """Ask this first where the host may be gone: torch's client would print a stack trace."""
         try:
-            if self.place.master is not None and not self.hosts:
-                socket.create_connection(self.place.master, 1).close()
+            if self.rendezvous.master is not None and not self.hosts:
+                socket.create_connection(self.rendezvous.master, 1).close()
         except OSError:
             return False
         return True
 
     def get(self, key: str) -> str | None:
         key = self._prefix + key
-        data = self._do(lambda: self._store.get(key) if self._store.check([key]) else None)
+        data = self._do(lambda: self._client.get(key) if self._client.check([key]) else None)
         return None if data is None else data.decode(errors="replace")
 
     def get_all(self, keys: list[str]) -> list[str]:
         """Each key must be there."""
-        values = self._do(lambda: self._store.multi_get([self._prefix + key for key in keys]))
+        values = self._do(lambda: self._client.multi_get([self._prefix + key for key in keys]))
         return [value.decode(errors="replace") for value in values]
 
     def has(self, keys: list[str]) -> bool:
-        return self._do(lambda: bool(self._store.check([self._prefix + key for key in keys])))
+        return self._do(lambda: bool(self._client.check([self._prefix + key for key in keys])))
 
     def put(self, key: str, value: str) -> None:
-        self._do(lambda: self._store.set(self._prefix + key, value))
+        self._do(lambda: self._client.set(self._prefix + key, value))
 
     def add(self, key: str, amount: int) -> int:
-        return self._do(lambda: int(self._store.add(self._prefix + key, amount)))
+        return self._do(lambda: int(self._client.add(self._prefix + key, amount)))
 
     def swap(self, key: str, expected: str, value: str) -> str:
         """Set it if it is as expected, where "" means absent. Returns what is there now."""
-        data: bytes = self._do(lambda: self._store.compare_set(self._prefix + key, expected, value))
+        data: bytes = self._do(
+            lambda: self._client.compare_set(self._prefix + key, expected, value)
+        )
         return data.decode(errors="replace")
 
     def rest(self) -> None:
@@ -100,22 +104,22 @@ class Board:
 
     def close(self, is_spent: Callable[[], bool] = lambda: False) -> None:
         """A file goes if it `is_spent` and nobody else has it open."""
-        path = self.place.path
-        if self._store is not None and path is not None:
+        path = self.rendezvous.path
+        if self._client is not None and path is not None:
             with _folder_lock(path):
                 spent = False
                 with contextlib.suppress(StoreLostError):
                     spent = Path(path).exists() and is_spent()
-                self._store = None
+                self._client = None
                 if spent:
                     dist.FileStore(path, 1)  # One that expects a single user deletes as it ends.
         self.rest()
-        if self._store is not None and self.place.master and not self.hosts:
-            _left_at[self.place.master[1]] = time.monotonic()
-        self._store = None
-        if self.hosts and self.place.master:
+        if self._client is not None and self.rendezvous.master and not self.hosts:
+            _left_at[self.rendezvous.master[1]] = time.monotonic()
+        self._client = None
+        if self.hosts and self.rendezvous.master:
             self.hosts = False
-            _hosted[self.place.master[1]] -= 1
+            _hosted[self.rendezvous.master[1]] -= 1
 
     def _do(self, job: Callable[[], T]) -> T:
         if self._thread is None:
@@ -135,26 +139,30 @@ class Board:
             raise StoreLostError(f"{self} failed: {str(error).splitlines()[0]}") from None
 
     def __str__(self) -> str:
-        master = self.place.master
-        return f"the rendezvous store at {f'{master[0]}:{master[1]}' if master else self.place.url}"
+        master = self.rendezvous.master
+        return f"the rendezvous store at {f'{master[0]}:{master[1]}' if master else self.rendezvous.url}"
 
     def _open(self, everywhere: bool) -> None:
-        place = self.place
-        if place.path is not None:
-            path = place.path
+        rendezvous = self.rendezvous
+        if rendezvous.path is not None:
+            path = rendezvous.path
             # FileStore would wait minutes for a folder to appear.
             if not os.access(Path(path).parent, os.W_OK) or Path(path).is_dir():
-                raise InitError(f"{place.url}: expected a file in a folder that you can write to")
+                raise InitError(
+                    f"{rendezvous.url}: expected a file in a folder that you can write to"
+                )
             with _folder_lock(path):
                 self._do(lambda: self._keep(dist.FileStore(path, -1)))
-        elif place.master is None:
-            size = place.world_size or -1
-            self._do(lambda: self._keep(next(dist.rendezvous(place.url, place.rank, size))[0]))
-        elif not (place.hosts_store and self._host(*place.master, everywhere)):
-            self._connect(*place.master)
+        elif rendezvous.master is None:
+            size = rendezvous.world_size or -1
+            self._do(
+                lambda: self._keep(next(dist.rendezvous(rendezvous.url, rendezvous.rank, size))[0])
+            )
+        elif not (rendezvous.hosts_store and self._host(*rendezvous.master, everywhere)):
+            self._connect(*rendezvous.master)
 
     def _keep(self, store: Any) -> None:
-        self._store = store
+        self._client = store
 
     def _host(self, host: str, port: int, everywhere: bool) -> bool:
         """Listen on the master's address alone, where torch would listen on all."""
@@ -175,9 +183,9 @@ class Board:
             self.port_was_taken = True
             self.deadline = min(self.deadline, time.monotonic() + 1)
             return False
-        assert self.place.master is not None
+        assert self.rendezvous.master is not None
         self.hosts = True
-        _hosted[self.place.master[1]] = _hosted.get(self.place.master[1], 0) + 1
+        _hosted[self.rendezvous.master[1]] = _hosted.get(self.rendezvous.master[1], 0) + 1
         return True
 
     def _connect(self, host: str, port: int) -> None:
@@ -203,7 +211,7 @@ class Board:
 
     def _tcp(self, address: str, port: int, **options: Any) -> None:
         timeout = datetime.timedelta(seconds=max(self.deadline - time.monotonic(), 1))
-        self._store = dist.TCPStore(address, port, timeout=timeout, **options)
+        self._client = dist.TCPStore(address, port, timeout=timeout, **options)
 
 
 def _work(jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]) -> None:
@@ -230,31 +238,31 @@ def _folder_lock(path: str) -> Iterator[None]:
         yield
 
 
-class LentStore(dist.Store):  # type: ignore[misc]
+class BackendStore(dist.Store):  # type: ignore[misc]
     """The store as a backend sees it while starting: its waits end when any rank has failed."""
 
-    def __init__(self, board: Board, prefix: str, wait: Callable[[list[str]], None]) -> None:
+    def __init__(self, store: Store, prefix: str, wait: Callable[[list[str]], None]) -> None:
         super().__init__()
-        self._board = board
+        self._store = store
         self._space = f"{prefix}backend/"
         self._wait = wait
 
     def set(self, key: str, value: str | bytes) -> None:
-        self._board.put(self._space + key, _text(value))
+        self._store.put(self._space + key, _text(value))
 
     def get(self, key: str) -> bytes:
         self.wait([key])
-        return (self._board.get(self._space + key) or "").encode("latin-1", "replace")
+        return (self._store.get(self._space + key) or "").encode("latin-1", "replace")
 
     def add(self, key: str, value: int) -> int:
-        return self._board.add(self._space + key, value)
+        return self._store.add(self._space + key, value)
 
     def compare_set(self, key: str, expected_value: str, desired_value: str) -> bytes:
-        found = self._board.swap(self._space + key, _text(expected_value), _text(desired_value))
+        found = self._store.swap(self._space + key, _text(expected_value), _text(desired_value))
         return found.encode("latin-1", "replace")
 
     def check(self, keys: list[str]) -> bool:
-        return self._board.has([self._space + key for key in keys])
+        return self._store.has([self._space + key for key in keys])
 
     def wait(self, keys: list[str], timeout: object = None) -> None:
         self._wait([self._space + key for key in keys])

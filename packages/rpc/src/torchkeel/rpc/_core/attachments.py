@@ -22,7 +22,7 @@ class Linker(Protocol):
     def received(self, tensor: Tensor, link: int, leaf: bool) -> Tensor: ...
 
 
-class Cargo:
+class Attachments:
     """What one message needs besides its pickle."""
 
     __slots__ = ("buffers", "devices", "linker", "references")

@@ -59,7 +59,7 @@ class Owned:
         return self.value
 
 
-class Ledger:
+class RefCounts:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self.serials = itertools.count()
@@ -94,7 +94,7 @@ class Ledger:
             owned.value, owned.failure, owned.ready = value, failure, True
             waiters, owned.waiters = owned.waiters, []
         for waiter in waiters:
-            self._agent.chores.submit(waiter)
+            self._agent.control_pool.submit(waiter)
 
     def when_ready(self, owned: Owned) -> Future[None]:
         future: Future[None] = Future()
@@ -120,7 +120,9 @@ class Ledger:
         self._outbox.append((owner, changes))
         if not self._flush_is_due:
             self._flush_is_due = True
-            self._agent.clock.after(_BATCH_DELAY, lambda: self._agent.chores.submit(self.flush))
+            self._agent.clock.after(
+                _BATCH_DELAY, lambda: self._agent.control_pool.submit(self.flush)
+            )
 
     def flush(self) -> None:
         self._flush_is_due = False
@@ -137,7 +139,9 @@ class Ledger:
     def losing(self, key: int) -> None:
         """Call this just before the worker counts as lost."""
         self._in_grace.add(key)
-        self._agent.clock.after(GRACE, lambda: self._agent.chores.submit(self._write_off, key))
+        self._agent.clock.after(
+            GRACE, lambda: self._agent.control_pool.submit(self._write_off, key)
+        )
 
     def close(self) -> None:
         with self._lock:
@@ -181,4 +185,4 @@ _FREED = "the RRef has no value: its last known holder was lost before the owner
 
 
 def _apply(changes: list[Change]) -> None:
-    current.agent().ledger.apply(changes)
+    current.agent().refcounts.apply(changes)

@@ -35,7 +35,7 @@ def find(given: str | bytes | None) -> bytes:
 
 
 def sign(key: bytes, text: str) -> str:
-    return hmac.new(key, b"card " + text.encode(), "sha256").hexdigest()
+    return hmac.new(key, b"record " + text.encode(), "sha256").hexdigest()
 
 
 @functools.lru_cache(maxsize=4)

@@ -17,14 +17,14 @@ from typing import Any, TypeVar
 
 from torchkeel.rpc._backend import BackendConfig, Peer
 from torchkeel.rpc._backends.socket import handshake
-from torchkeel.rpc._backends.socket.handshake import Impostor, Steps
+from torchkeel.rpc._backends.socket.handshake import AuthenticationError, Steps
 from torchkeel.rpc._backends.socket.loop import Loop
 from torchkeel.rpc._errors import InitError
 
 T = TypeVar("T")
 
 OPTIONS = ("transport", "tls_cert", "tls_key", "tls_ca")
-STRANGER_SECONDS, MAX_STRANGERS = 2.0, 128
+HANDSHAKE_SECONDS, MAX_HANDSHAKES = 2.0, 128
 """A worker that is dropped by mistake, say while it holds the GIL, dials again."""
 _ATTEMPTS = 100
 _BUFFER = 1 << 20
@@ -34,7 +34,7 @@ def option(options: Mapping[str, Any], name: str) -> Any:
     return options.get(name) or os.environ.get(f"TORCHKEEL_RPC_{name.upper()}") or None
 
 
-class Doors:
+class Connector:
     def __init__(
         self,
         config: BackendConfig,
@@ -47,7 +47,7 @@ class Doors:
         self._admit = admit
         self._accepted = accepted
         self._listeners: list[socket.socket] = []
-        self._strangers: dict[socket.socket, None] = {}
+        self._unauthenticated: dict[socket.socket, None] = {}
         self._dialling: dict[socket.socket, int] = {}
         self._path: str | None = None
         self._tls: tuple[ssl.SSLContext, ssl.SSLContext] | None = None
@@ -92,7 +92,7 @@ class Doors:
                 context.load_cert_chain(certificate, key, password="")
                 context.load_verify_locations(authority)
             self._tls[0].num_tickets = 0
-            self._certificate = _rehearse(*self._tls)
+            self._certificate = _self_test(*self._tls)
         except OSError as error:
             raise InitError(
                 f"TLS: cannot use the certificate {certificate} with the authority {authority}: "
@@ -128,11 +128,11 @@ class Doors:
         except OSError:
             sock.close()
             return
-        if len(self._strangers) >= MAX_STRANGERS:
-            self._drop(next(iter(self._strangers)))
-        if not self._strangers:
-            self._loop.after(STRANGER_SECONDS / 2, lambda: self._expire(set()))
-        self._strangers[sock] = None
+        if len(self._unauthenticated) >= MAX_HANDSHAKES:
+            self._drop(next(iter(self._unauthenticated)))
+        if not self._unauthenticated:
+            self._loop.after(HANDSHAKE_SECONDS / 2, lambda: self._expire(set()))
+        self._unauthenticated[sock] = None
         config = self._config
         steps = handshake.listen(
             sock, config.key, config.incarnation, self._certificate, self._admit
@@ -140,10 +140,10 @@ class Doors:
         self._drive(sock, steps, lambda who: self._accepted(sock, *who), lambda error: None)
 
     def _expire(self, old: set[socket.socket]) -> None:
-        for sock in old & self._strangers.keys():
+        for sock in old & self._unauthenticated.keys():
             self._drop(sock)
-        if present := set(self._strangers):
-            self._loop.after(STRANGER_SECONDS / 2, lambda: self._expire(present))
+        if present := set(self._unauthenticated):
+            self._loop.after(HANDSHAKE_SECONDS / 2, lambda: self._expire(present))
 
     def dial(
         self,
@@ -176,7 +176,7 @@ class Doors:
                 again(False)
             elif refused:
                 failed(f"nothing listens at {target[0]}:{target[1]}, so it has died or stopped")
-            elif isinstance(error, Impostor | ssl.SSLError) and not dropped:
+            elif isinstance(error, AuthenticationError | ssl.SSLError) and not dropped:
                 failed(f"authentication failed: {error}")
             elif attempt >= _ATTEMPTS:
                 failed(f"connecting to {target} failed: {error}")
@@ -235,7 +235,7 @@ class Doors:
         except StopIteration as finished:
             self._release(sock)
             done(finished.value)
-        except (OSError, Impostor) as error:
+        except (OSError, AuthenticationError) as error:
             self._drop(sock)
             failed(error)
         else:
@@ -243,7 +243,7 @@ class Doors:
 
     def _release(self, sock: socket.socket) -> None:
         self._loop.ignore(sock)
-        self._strangers.pop(sock, None)
+        self._unauthenticated.pop(sock, None)
         self._dialling.pop(sock, None)
 
     def _drop(self, sock: socket.socket) -> None:
@@ -261,7 +261,7 @@ class Doors:
             self._loop.after(0.5, lambda: _remove_if_dead(address["path"]))
 
     def sockets(self) -> list[socket.socket]:
-        return [*self._listeners, *self._strangers, *self._dialling]
+        return [*self._listeners, *self._unauthenticated, *self._dialling]
 
     def close(self) -> None:
         self._closed = True
@@ -285,7 +285,7 @@ def _remove_if_dead(path: str) -> None:
             Path(path).unlink()
 
 
-def _rehearse(server: ssl.SSLContext, client: ssl.SSLContext) -> bytes:
+def _self_test(server: ssl.SSLContext, client: ssl.SSLContext) -> bytes:
     """Shake hands with ourselves, so that a bad certificate fails the start. Returns it."""
     there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
     ends = [client.wrap_bio(back, there), server.wrap_bio(there, back, server_side=True)]

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from torchkeel.rpc._core import tensors
-from torchkeel.rpc._core.cargo import Cargo, Reference
+from torchkeel.rpc._core.attachments import Attachments, Reference
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _VERSION = 4
@@ -23,7 +23,7 @@ PICKLE = 0x80
 """The first byte of any pickle, and of no marshalled value."""
 
 
-def dumps_call(func: Any, args: Sequence[Any], cargo: Cargo) -> bytes | None:
+def dumps_call(func: Any, args: Sequence[Any], attachments: Attachments) -> bytes | None:
     if type(func) is not types.FunctionType:
         return None
     module, name = func.__module__, func.__name__
@@ -44,34 +44,34 @@ def dumps_call(func: Any, args: Sequence[Any], cargo: Cargo) -> bytes | None:
             places[id(item)] = place
     for place in places.values():
         if type(item := items[place]) is not Tensor:
-            cargo.references.append(item)
+            attachments.references.append(item)
             items[place] = ...
-        elif (flat := _flatten(item, cargo)) is None:
+        elif (flat := _flatten(item, attachments)) is None:
             return None
         else:
             items[place] = flat
     return _dumps(items)
 
 
-def dumps_value(value: Any, cargo: Cargo) -> bytes | None:
+def dumps_value(value: Any, attachments: Attachments) -> bytes | None:
     if type(value) in _ATOMS:
         return _dumps(value)
-    flat = _flatten(value, cargo) if type(value) is Tensor else None
+    flat = _flatten(value, attachments) if type(value) is Tensor else None
     return None if flat is None else _dumps(flat)
 
 
-def _flatten(tensor: Tensor, cargo: Cargo) -> tuple[Any, ...] | None:
-    if (flat := tensors.flatten(tensor, cargo.buffers)) is None:
+def _flatten(tensor: Tensor, attachments: Attachments) -> tuple[Any, ...] | None:
+    if (flat := tensors.flatten(tensor, attachments.buffers)) is None:
         return None
     grad = tensor.requires_grad
-    return flat, grad, cargo.linker.sending(tensor) if grad and cargo.linker else None
+    return flat, grad, attachments.linker.sending(tensor) if grad and attachments.linker else None
 
 
-def _unflatten(item: tuple[Any, ...], buffers: Sequence[Any], cargo: Any) -> Tensor:
+def _unflatten(item: tuple[Any, ...], buffers: Sequence[Any], attachments: Any) -> Tensor:
     flat, grad, link = item
     tensor = tensors.unflatten(flat, buffers)
     if link is not None:
-        return cargo.linker.received(tensor, link, False)  # type: ignore[no-any-return]
+        return attachments.linker.received(tensor, link, False)  # type: ignore[no-any-return]
     return tensor.requires_grad_() if grad else tensor
 
 
@@ -82,11 +82,11 @@ def _dumps(value: Any) -> bytes | None:
         return None
 
 
-def loads(data: Any, buffers: Sequence[Any], cargo: Any) -> Any:
+def loads(data: Any, buffers: Sequence[Any], attachments: Any) -> Any:
     """A value, or a function with its arguments."""
     found = marshal.loads(data)
     if type(found) is tuple:
-        return _unflatten(found, buffers, cargo)
+        return _unflatten(found, buffers, attachments)
     if type(found) is not list:
         return found
     module, name, *args = found
@@ -97,8 +97,8 @@ def loads(data: Any, buffers: Sequence[Any], cargo: Any) -> Any:
     references = 0
     for place, item in enumerate(args):
         if type(item) is tuple:
-            args[place] = _unflatten(item, buffers, cargo)
+            args[place] = _unflatten(item, buffers, attachments)
         elif item is ...:
-            args[place] = cargo.references[references]
+            args[place] = attachments.references[references]
             references += 1
     return func, args, None

@@ -17,14 +17,14 @@ _FORGIVEN = 0.5
 _THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
-class Vigil:
+class BusyPoll:
     """One for all of a worker's lanes. Races between their threads do no harm."""
 
     def __init__(self) -> None:
         self._penalty = 0.0
         self._skips = 0
 
-    def keep(self, sock: socket.socket) -> None:
+    def wait(self, sock: socket.socket) -> None:
         """Call this before a blocking read. It polls for 2 ms at most."""
         if self._skips > 0:
             self._skips -= 1

@@ -12,7 +12,7 @@ from torchkeel.rpc._options import RpcBackendOptions, seconds
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class RendezvousAddress:
     url: str
     rank: int
     world_size: int | None
@@ -41,7 +41,7 @@ def _variable(name: str, remedy: str) -> str:
     raise InitError(f"environment variable {name} is not set; launch with torchrun, or {remedy}")
 
 
-def locate(url: str, rank: int, world_size: int | None) -> Place:
+def locate(url: str, rank: int, world_size: int | None) -> RendezvousAddress:
     parts = urllib.parse.urlparse(url)
     query = dict(urllib.parse.parse_qsl(parts.query))
     rank = _integer("rank", -1 if rank is None else rank)
@@ -54,7 +54,7 @@ def locate(url: str, rank: int, world_size: int | None) -> Place:
     if parts.scheme == "file":
         if not parts.path:
             raise InitError(f"init_method: expected file:///PATH, found {url!r}")
-        return Place(url, rank, world_size, path=parts.path)
+        return RendezvousAddress(url, rank, world_size, path=parts.path)
     if parts.scheme == "env":
         host = _variable("MASTER_ADDR", "set init_method")
         port = _integer("MASTER_PORT", _variable("MASTER_PORT", "set init_method"))
@@ -62,11 +62,13 @@ def locate(url: str, rank: int, world_size: int | None) -> Place:
         host, _, digits = parts.netloc.rpartition(":")
         port = _integer(f"the port of {url!r}", digits)
     else:
-        return Place(url, rank, world_size)
+        return RendezvousAddress(url, rank, world_size)
     if not host or not (0 if world_size == 1 else 1) <= port < 65536:
         raise InitError(f"{url}: expected a host and a port from 1 to 65535, found {host}:{port}")
     hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    return Place(url, rank, world_size, master=(host.strip("[]"), port), rank_0_hosts=hosts)
+    return RendezvousAddress(
+        url, rank, world_size, master=(host.strip("[]"), port), rank_0_hosts=hosts
+    )
 
 
 def resolve(host: str) -> str:
@@ -86,19 +88,19 @@ def chosen_host(options: RpcBackendOptions) -> str | None:
     return options.host or os.environ.get("TORCHKEEL_RPC_HOST") or None
 
 
-def listening_host(place: Place, options: RpcBackendOptions) -> str:
+def listening_host(rendezvous: RendezvousAddress, options: RpcBackendOptions) -> str:
     if host := chosen_host(options):
         address = resolve(host)
         if ipaddress.ip_address(address).is_unspecified:
             raise InitError(f"host: expected an address that peers can dial, found {host!r}")
         return address
-    if place.master is None:
+    if rendezvous.master is None:
         return "127.0.0.1"
-    master = resolve(place.master[0])
+    master = resolve(rendezvous.master[0])
     family = socket.AF_INET6 if ":" in master else socket.AF_INET
     # Connecting a datagram socket only looks up the route; nothing is sent.
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((master, place.master[1] or 1))
+        probe.connect((master, rendezvous.master[1] or 1))
         return str(probe.getsockname()[0])
 
 

@@ -3,12 +3,12 @@ import socket
 
 import pytest
 
-from torchkeel.rpc._backends.socket import vigil
+from torchkeel.rpc._backends.socket import busy_poll
 
 
 @pytest.mark.parametrize("miss", ["nothing comes", "another thread runs"])
 def test_polling_grows_rare_while_it_misses_and_returns_once_it_pays(miss, monkeypatch):
-    watch, clock, (near, far) = vigil.Vigil(), itertools.count(), socket.socketpair()
+    watch, clock, (near, far) = busy_poll.BusyPoll(), itertools.count(), socket.socketpair()
 
     def polled(answered, disturbed):
         """The peer answers just as the polling begins, if at all."""
@@ -20,8 +20,8 @@ def test_polling_grows_rare_while_it_misses_and_returns_once_it_pays(miss, monke
             readings.append(next(clock) if disturbed else 0)
             return readings[-1]
 
-        monkeypatch.setattr(vigil, "_switches", switches)
-        watch.keep(near)
+        monkeypatch.setattr(busy_poll, "_switches", switches)
+        watch.wait(near)
         if readings and answered:
             assert near.recv(2) == b"!"
         return bool(readings)
@@ -37,4 +37,4 @@ def test_polling_grows_rare_while_it_misses_and_returns_once_it_pays(miss, monke
 def test_a_closed_socket_is_left_to_the_read():
     with socket.socket() as sock:
         pass
-    assert vigil.Vigil().keep(sock) is None
+    assert busy_poll.BusyPoll().wait(sock) is None
