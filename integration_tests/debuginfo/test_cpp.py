@@ -2,16 +2,17 @@
 
 import asyncio
 import math
+import multiprocessing
 import shutil
 import sys
 import sysconfig
+import threading
 import time
 from pathlib import Path
 
 import pytest
 import torch
 
-from integration_tests.debuginfo.devices import HAS_DEVICE_THREAD
 from integration_tests.harness import run_command, run_ranks
 from torchkeel.debuginfo import (
     INFERENCE_CONTEXT,
@@ -66,10 +67,9 @@ def publishes_the_request(ops):
 def follows_torchs_threads(ops):
     with scope(request="a"):
         assert ops.launched("request") == "a"
-        if HAS_DEVICE_THREAD:
-            found = []
-            backward_on_a_device_thread(lambda: found.append(ops.text("request")))
-            assert found == ["a"]
+        found = []
+        backward_on_a_device_thread(lambda: found.append(ops.text("request")))
+        assert found == ["a"]
     assert ops.launched("request") is None
 
 
@@ -87,15 +87,35 @@ def follows_tasks(ops):
         assert asyncio.run(main()) == [("a", "a"), ("b", "b")]
 
 
+def forgets_what_a_worker_inherited(ops):
+    def serve(pipe):
+        with scope(worker=1):
+            while pipe.recv():
+                pipe.send((ops.text("service"), ops.text("request"), ops.integer("worker")))
+
+    for kind in (multiprocessing.Process, threading.Thread):
+        near, far = multiprocessing.Pipe()
+        with install(), scope(service="s"):
+            with scope(request="a"):
+                (worker := kind(target=serve, args=(far,))).start()
+                near.send(True)
+                assert near.recv() == ("s", "a", 1)
+            near.send(True)
+            assert near.recv() == ("s", None, 1)
+        near.send(False)
+        worker.join()
+
+
 def check_all(rank, library):
     """In one test, since compiling is most of the cost and xdist would repeat it for each."""
-    if HAS_DEVICE_THREAD:
-        prepare_device()
+    prepare_device()
     torch.ops.load_library(library)
     for check in (reads_each_type, publishes_the_request, follows_torchs_threads, follows_tasks):
         check(torch.ops.debuginfo_cpp)
+    forgets_what_a_worker_inherited(torch.ops.debuginfo_cpp)
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 def test_a_compiled_operator_reads_values_without_the_gil(tmp_path):
     build(tmp_path / "operator.so")

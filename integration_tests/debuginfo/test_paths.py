@@ -1,160 +1,31 @@
-"""Values on torch's own threads, in loader workers and in other processes."""
+"""Values in loader workers and in other processes."""
 
-import asyncio
 import contextlib
 import multiprocessing
+import operator
+import os
 import sys
 import threading
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
-import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from integration_tests.debuginfo.devices import needs_device_thread
 from integration_tests.harness import run_command, run_ranks
 from torchkeel.debuginfo import (
     DebugInfoError,
     Key,
-    NonFiniteError,
+    bind,
     bind_loader,
     current,
     export,
     install,
-    instrument,
-    push,
     scope,
 )
-from torchkeel.debuginfo._doctor.paths import backward_on_a_device_thread, prepare_device
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
-LAYER = Key("paths.layer", int)
-
-
-def in_backward(look=lambda: dict(current())):
-    found = []
-    backward_on_a_device_thread(lambda: found.append((threading.get_ident(), look())))
-    assert found[0][0] != threading.get_ident()
-    return found[0][1]
-
-
-@needs_device_thread
-def test_a_device_thread_sees_each_callers_values_and_keeps_none(ranks):
-    def nested():
-        found = []
-        with torch.enable_grad(), scope(inner=True):
-            x = torch.ones(1, requires_grad=True)
-            x.register_hook(lambda _: found.append(dict(current())))
-            x.sum().backward()
-        return found[0], dict(current())
-
-    def push_and_fail():
-        push(LAYER, 1)
-        raise KeyError
-
-    def body(rank):
-        prepare_device()
-        with scope(step=1):
-            assert in_backward(nested) == ({"step": 1, "inner": True}, {"step": 1})
-            with contextlib.suppress(KeyError):
-                in_backward(push_and_fail)
-        with scope(step=2):
-            assert in_backward() == {"step": 2}
-        assert in_backward() == {}
-
-    ranks.run(body, 1, process_group=False)
-
-
-@pytest.mark.parametrize("installed", [False, True])
-@needs_device_thread
-def test_requests_that_share_a_device_thread_never_see_each_other(ranks, installed):
-    async def request(number):
-        with scope(request=number) if number % 4 else contextlib.nullcontext():
-            found = set()
-            for _ in range(5):
-                await asyncio.sleep(0)
-                found.add(in_backward().get("request"))
-                found.add((await asyncio.to_thread(in_backward)).get("request"))
-            return found
-
-    async def serve():
-        return await asyncio.gather(*map(request, range(24)))
-
-    def body(rank):
-        prepare_device()
-        with install() if installed else contextlib.nullcontext(), ThreadPoolExecutor(3) as pool:
-            return list(pool.map(lambda _: asyncio.run(serve()), range(3)))
-
-    for results in ranks.run(body, 1, process_group=False)[0]:
-        for number, found in enumerate(results):
-            own = number if number % 4 else None
-            assert found == {own} if installed else found <= {own, None}
-
-
-def test_the_backward_pass_of_real_operators_sees_its_callers_values(ranks):
-    def body(rank):
-        seen, caller = [], threading.get_ident()
-
-        def look(gradient):
-            seen.append((dict(current()), threading.get_ident() != caller))
-
-        layer = torch.nn.Linear(2, 2).to(rank.device)
-        for values in ({"step": 0}, {"step": 1}, {}):
-            with scope(phase="forward"):
-                output = layer(torch.ones(2, device=rank.device))
-                output.register_hook(look)
-            with scope(**values) if values else contextlib.nullcontext():
-                output.square().sum().backward()
-        return seen
-
-    elsewhere = ranks.device_type == "cuda"  # Autograd has a thread for each GPU.
-    expected = [({"step": 0}, elsewhere), ({"step": 1}, elsewhere), ({}, elsewhere)]
-    assert ranks.run(body, 1, process_group=False) == [expected]
-
-
-def test_ddp_hooks_and_their_futures_see_the_step(ranks):
-    def body(rank):
-        seen = []
-
-        def hook(state, bucket):
-            seen.append(current()["step"])
-            future = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
-            return future.then(lambda done: (seen.append(current()["step"]), done.value()[0])[1])
-
-        model = DistributedDataParallel(torch.nn.Linear(2, 2).to(rank.device))
-        model.register_comm_hook(None, hook)
-        with install():
-            for step in range(3):
-                with scope(step=step):
-                    model(torch.ones(2, device=rank.device)).sum().backward()
-        return seen
-
-    assert ranks.run(body, 2) == [[0, 0, 1, 1, 2, 2]] * 2
-
-
-def test_under_ddp_the_rank_that_made_the_nan_names_it(ranks):
-    class Root(torch.nn.Module):
-        def forward(self, x):
-            return (x * self.scale).abs().sqrt()
-
-    def body(rank):
-        layers = torch.nn.Sequential(torch.nn.Linear(2, 2), Root()).to(rank.device)
-        model = DistributedDataParallel(layers)
-        instrument(model)
-        for step in range(3):
-            layers[1].scale = 0 if (rank.index, step) == (1, 2) else 1
-            try:
-                with scope(step=step):
-                    model(torch.ones(2, device=rank.device)).sum().backward()
-            except NonFiniteError as error:
-                return error.module, error.phase, error.step, error.rank
-        return None
-
-    with ranks.start(body, 2) as job:
-        assert job.outcomes([1])[0].value == ("module.1", "backward", 2, 1)
 
 
 class Indexed(Dataset):
@@ -249,6 +120,144 @@ def test_a_process_pool_carries_values_and_their_secrecy():
                 return pool.submit(export).result()
 
     assert run_ranks(body, 1, process_group=False) == [{"paths.later": "<secret>"}]
+
+
+@pytest.mark.parametrize("installed", [False, True])
+@pytest.mark.parametrize("kind", ["executor", "pool", "renewed pool"])
+def test_a_forked_pool_keeps_nothing_of_the_request_that_started_it(kind, installed):
+    def body(rank):
+        context = multiprocessing.get_context("fork")
+        with contextlib.ExitStack() as stack:
+            if installed:
+                stack.enter_context(install())
+            stack.enter_context(scope(token="alice's"))  # It is still being served.
+            if kind == "executor":
+                pool = stack.enter_context(ProcessPoolExecutor(1, context))
+                call = lambda: pool.submit(export).result(60)  # noqa: E731
+            else:
+                limit = 1 if kind == "renewed pool" else None
+                pool = stack.enter_context(context.Pool(1, maxtasksperchild=limit))
+                call = lambda: pool.apply_async(export).get(60)  # noqa: E731
+            call()
+            return as_bob(call)
+
+    with scope(user="bob"):
+        as_bob = bind(operator.call)
+    assert run_ranks(body, 1, process_group=False) == [{"user": "bob"} if installed else {}]
+
+
+def test_a_persistent_worker_with_no_set_up_forgets_its_first_epoch():
+    def body(rank):
+        found = []
+        loader = DataLoader(Indexed(), batch_size=None, num_workers=1, persistent_workers=True)
+        with scope(run="r"):
+            for epoch in range(2):
+                with scope(epoch=epoch):
+                    found.append(list(loader)[-1][1])
+        return found
+
+    assert run_ranks(body, 1, process_group=False) == [[{"run": "r", "epoch": 0}, {"run": "r"}]]
+
+
+def test_the_child_of_a_bare_fork_keeps_its_scopes_and_ends_only_its_own_copy():
+    def body(rank):
+        asked, answers = threading.Event(), []
+        with install(), scope(request="a"):
+            helper = threading.Thread(target=lambda: asked.wait(60) and answers.append(export()))
+            helper.start()
+            if child := os.fork():
+                code = os.waitpid(child, 0)[1]
+                asked.set()
+                helper.join()
+                return code, answers
+            inside = export()
+        os._exit((inside, export()) != ({"request": "a"}, {}))
+
+    assert run_ranks(body, 1, process_group=False) == [(0, [{"request": "a"}])]
+
+
+class Epochs(Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return index, current().get("epoch", -1), current().get("sample_index", -1)
+
+
+def shuffled_epochs(make, bound):
+    torch.manual_seed(0)
+    loader, found = make(), []
+    loader = bind_loader(loader) if bound else loader
+    for epoch in range(2):
+        with scope(epoch=epoch):
+            batches = iter(loader) if loader.num_workers else list(loader)
+        found.append([[int(part) for part in batch] for batch in batches])
+    return found, torch.rand(()).item()
+
+
+def check_epochs(make):
+    """The oracle of the order, and of the random numbers after it, is the loader left alone."""
+    (found, after), (stock, expected_after) = (shuffled_epochs(make, b) for b in (True, False))
+    assert found == [[[i, epoch, i] for i, *_ in rows] for epoch, rows in enumerate(stock)]
+    assert after == expected_after
+
+
+class Generating(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_whose_iter_is_a_generator_is_bound_too(workers):
+    def make():
+        return Generating(Epochs(), shuffle=True, num_workers=workers)
+
+    run_ranks(lambda _: check_epochs(make), 1, process_group=False)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_stateful_loader_that_was_asked_for_its_state_can_still_be_bound(persistent):
+    def make():
+        options = {"num_workers": 1, "persistent_workers": persistent}
+        loader = StatefulDataLoader(Epochs(), shuffle=True, **options)
+        loader.state_dict()
+        return loader
+
+    run_ranks(lambda _: check_epochs(make), 1, process_group=False)
+
+
+def test_started_workers_are_not_restarted_in_another_order():
+    def make():
+        data = Epochs()
+        loader = StatefulDataLoader(data, sampler=RandomSampler(data), num_workers=1)
+        loader.state_dict()
+        return loader
+
+    def body(rank):
+        with pytest.warns(match="lack this epoch's values"):
+            runs = [shuffled_epochs(make, bound)[0] for bound in (True, False)]
+        return [[[row[0] for row in epoch] for epoch in run] for run in runs]
+
+    ((found, stock),) = run_ranks(body, 1, process_group=False)
+    assert found == stock
+
+
+@pytest.mark.trainers
+@pytest.mark.parametrize(
+    "setting", [{}, {"dispatch_batches": True}, {"use_stateful_dataloader": True}], ids=str
+)
+def test_accelerates_loaders_are_bound(setting):
+    def body(rank):
+        import accelerate
+
+        del os.environ["RANK"], os.environ["LOCAL_RANK"], os.environ["WORLD_SIZE"]
+        config = accelerate.DataLoaderConfiguration(**setting)
+        prepare = accelerate.Accelerator(cpu=True, dataloader_config=config).prepare
+        for options in ({}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}):
+            options["shuffle"] = not config.use_stateful_dataloader
+            check_epochs(lambda: prepare(DataLoader(Epochs(), **options)))  # noqa: B023
+
+    run_ranks(body, 1, process_group=False)
 
 
 def test_doctor_says_that_it_needs_torch():

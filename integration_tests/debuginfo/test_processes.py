@@ -18,7 +18,6 @@ import pytest
 import torch.distributed as dist
 import torch.multiprocessing
 
-from integration_tests.debuginfo.devices import needs_device_thread
 from integration_tests.harness import (
     run_command,
     run_ranks,
@@ -223,7 +222,6 @@ def test_watch_redraws_a_table_until_it_is_interrupted(tmp_path):
             os.close(terminal)
 
 
-@needs_device_thread
 def test_doctor_finds_every_path_working(tmp_path):
     done = run_command(
         [*COMMAND, "doctor", "--json"], env={"TORCHKEEL_DEBUGINFO_DIR": str(tmp_path)}

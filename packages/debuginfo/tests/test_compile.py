@@ -1,18 +1,22 @@
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from packages.debuginfo.tests.test_instrument import Apply, Block, kink, nan
 from torchkeel.debuginfo import (
+    DebugInfoError,
     Key,
     NonFiniteError,
     annotate_profiler,
     bind,
     current,
     instrument,
+    peek,
     pop,
     push,
     record,
@@ -103,6 +107,40 @@ def test_a_value_read_in_compiled_code_is_never_baked_in(counter):
     for number in range(12):
         with REQUEST.scope(number):
             assert step(torch.zeros(1)) == 2 * number
+
+
+TRACERS = {
+    "export": lambda model, x: torch.export.export(model, (x,)).module(),
+    "jit.trace": lambda model, x: torch.jit.trace(model, x),
+    "symbolic_trace": lambda model, x: torch.fx.symbolic_trace(nn.Sequential(model)),
+    "make_fx": lambda model, x: make_fx(model)(x),
+}
+tracers = pytest.mark.parametrize("trace", TRACERS.values(), ids=list(TRACERS))
+
+
+@tracers
+@pytest.mark.filterwarnings("ignore:.*jit.trace")
+def test_a_tracer_is_refused_a_value_that_it_would_bake_in(trace):
+    readers = [REQUEST.get, lambda: peek(REQUEST), lambda: current()[REQUEST.name]]
+    for read in [*readers, lambda: Key("compile.absent", int).get(1)]:
+        with REQUEST.scope(1), pytest.raises(DebugInfoError, match="as an input"):
+            trace(Apply(lambda x, read=read: x * read()), torch.ones(2))
+
+
+@tracers
+@pytest.mark.filterwarnings("ignore:.*jit.trace")
+def test_operators_and_other_threads_still_read_while_a_model_is_traced(trace):
+    def forward(x):
+        assert pool.submit(elsewhere).result(60) == 1
+        with scope(layer=0):
+            return torch.ops.debuginfo_test.look(x)
+
+    with ThreadPoolExecutor(1) as pool, REQUEST.scope(1):
+        elsewhere = bind(REQUEST.get)
+        traced = trace(Apply(forward), torch.ones(2))
+    with REQUEST.scope(2):
+        traced(torch.ones(2))
+    assert seen[-1] == 2
 
 
 @pytest.mark.parametrize(("inner", "phase"), [(nan, "forward"), (kink, "backward")])

@@ -23,7 +23,7 @@ def seen(*_):
     return dict(current())
 
 
-def mirrored():
+def in_cpp():
     """What a C++ operator would see."""
     shown = torch_tls.saved()
     return dict(shown[2].values) if shown else {}
@@ -32,11 +32,11 @@ def mirrored():
 def test_a_bound_function_sees_its_values_and_only_those():
     nothing = bind(seen)
     with scope(a=1):
-        bound = bind(lambda: (seen(), mirrored()))
+        bound = bind(lambda: (seen(), in_cpp()))
     with scope(b=2):
         assert bound() == ({"a": 1}, {"a": 1})
         assert nothing() == {}
-        assert seen() == mirrored() == {"b": 2}
+        assert seen() == in_cpp() == {"b": 2}
 
 
 def test_bind_covers_generators_and_coroutines():
@@ -61,7 +61,7 @@ def test_bind_covers_generators_and_coroutines():
 
 
 def test_a_value_that_cannot_be_pickled_stays_behind_with_a_warning():
-    with scope(a=b"1", carry_lock=threading.Lock()), pytest.warns(match="'carry_lock'"):
+    with scope(a=b"1", a_lock=threading.Lock()), pytest.warns(match="'a_lock'"):
         data = pickle.dumps(bind(seen))
     assert pickle.loads(data)() == {"a": b"1"}
 
@@ -83,7 +83,7 @@ def test_install_is_opt_in_and_undone_by_its_last_handle():
         thread = threading.Thread(target=lambda: result.append(seen()))
         with scope(a=1):
             thread.start()
-        thread.join(WAIT)
+            thread.join(WAIT)
         return result[0]
 
     originals = threading.Thread.start, vars(torch._C.Future)["then"]
@@ -101,7 +101,7 @@ def test_a_pool_worker_does_not_keep_the_request_that_started_it():
     with ThreadPoolExecutor(1, initializer=lambda: at_start.append(seen())) as pool:
         with install(), scope(request="a"):
             assert pool.submit(seen).result(WAIT) == {"request": "a"}
-        assert pool.submit(lambda: (seen(), mirrored())).result(WAIT) == ({}, {})
+        assert pool.submit(lambda: (seen(), in_cpp())).result(WAIT) == ({}, {})
     assert at_start == [{}]
 
 
@@ -149,11 +149,11 @@ def test_recompute_sees_forwards_values(reentrant, adapter):
     assert x.grad == x.cos()
 
 
-def test_without_install_interleaved_tasks_mirror_nothing_rather_than_each_other():
+def test_without_install_interleaved_tasks_show_cpp_nothing_rather_than_each_other():
     async def request(name):
         with scope(request=name):
             await asyncio.sleep(0)
-            return seen(), mirrored(), bind(mirrored)()
+            return seen(), in_cpp(), bind(in_cpp)()
 
     async def main():
         return await asyncio.gather(request("a"), request("b"))
@@ -161,7 +161,7 @@ def test_without_install_interleaved_tasks_mirror_nothing_rather_than_each_other
     assert asyncio.run(main()) == [({"request": n}, {}, {"request": n}) for n in "ab"]
 
 
-def test_a_task_that_hid_its_loop_for_a_while_still_mirrors_nothing():
+def test_a_task_that_hid_its_loop_for_a_while_still_shows_cpp_nothing():
     async def main():
         loop = asyncio.get_running_loop()
         asyncio._set_running_loop(None)
@@ -173,20 +173,20 @@ def test_a_task_that_hid_its_loop_for_a_while_still_mirrors_nothing():
     assert asyncio.run(main()) is None
 
 
-def test_scopes_in_another_requests_context_leave_the_mirror_to_the_running_task():
+def test_scopes_in_another_requests_context_leave_cpp_to_the_running_task():
     def reply():
         with scope(phase="reply"):
             with scope(part=1):
                 pass
-            return mirrored()
+            return in_cpp()
 
     async def main():
         with scope(request="a"):
             other = contextvars.copy_context()
         with scope(request="b"):
-            found = [other.run(reply), mirrored()]
+            found = [other.run(reply), in_cpp()]
             await asyncio.sleep(0)
-            return [*found, other.run(reply), mirrored()]
+            return [*found, other.run(reply), in_cpp()]
 
     with install():
         found = asyncio.run(main())
@@ -202,10 +202,10 @@ def test_the_step_that_installs_leaves_its_values_to_nobody(closes_in_the_loop):
         if closes_in_the_loop:
             handle.close()
         await asyncio.sleep(0)
-        return mirrored()
+        return in_cpp()
 
     with contextlib.ExitStack() as stack:
-        assert (asyncio.run(main()), mirrored()) == ({}, {})
+        assert (asyncio.run(main()), in_cpp()) == ({}, {})
 
 
 def test_a_task_does_not_get_the_values_around_its_loop_for_its_own_once_install_ends():
@@ -213,7 +213,7 @@ def test_a_task_does_not_get_the_values_around_its_loop_for_its_own_once_install
         with scope(request="a"):
             handle.close()
             await asyncio.sleep(0)
-            return mirrored()
+            return in_cpp()
 
     with install() as handle, scope(request="none yet"):
         assert asyncio.run(main()) == {}
@@ -222,13 +222,13 @@ def test_a_task_does_not_get_the_values_around_its_loop_for_its_own_once_install
 def test_a_task_keeps_its_values_after_the_scope_ends():
     async def later():
         await asyncio.sleep(0)
-        return seen(), mirrored()
+        return seen(), in_cpp()
 
     async def main():
         with install():
             with scope(a=1):
                 task = asyncio.create_task(later())
-            return await task, mirrored()
+            return await task, in_cpp()
 
     assert asyncio.run(main()) == (({"a": 1}, {"a": 1}), {})
 
@@ -243,7 +243,7 @@ def test_an_eager_task_does_not_leave_its_values_with_its_creator():
         asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
         with scope(request="a"):
             task = asyncio.create_task(child())
-            found = mirrored()
+            found = in_cpp()
         await task
         return found
 
@@ -252,11 +252,11 @@ def test_an_eager_task_does_not_leave_its_values_with_its_creator():
 
 
 def test_no_value_reaches_another_request_under_load():
-    request = Key("carry.request", int)
+    request = Key("propagation.request", int)
     chance = random.Random(0)
 
     def look():
-        return request.get(None), mirrored().get(request.name)
+        return request.get(None), in_cpp().get(request.name)
 
     def backward():
         x = torch.ones(1, requires_grad=True)

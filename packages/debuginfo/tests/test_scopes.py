@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import contextvars
+import copy
 import gc
 import pickle
 import sys
@@ -14,6 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from integration_tests.harness import run_command
 from torchkeel import debuginfo
 from torchkeel.debuginfo import (
     INFERENCE_CONTEXT,
@@ -375,6 +377,66 @@ def test_awkward_values_and_exceptions_change_nothing():
         raise FrozenError
     with pytest.raises(KeyError, match="d=3"), scope(**values):
         raise KeyError
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="later ones collect only between lines")
+def test_a_finalizer_may_open_a_scope_whenever_garbage_is_collected():
+    script = """if True:
+        import gc
+        from torchkeel.debuginfo import current, scope
+
+        @scope(phase="data")
+        def batches():
+            yield
+
+        class Garbage:
+            def __init__(self):
+                self.cycle, self.batches = self, batches()
+                next(self.batches)
+
+            def __del__(self):
+                with scope(closing=1):
+                    pass
+
+        gc.freeze()
+        for threshold in range(1, 30):
+            gc.set_threshold(threshold)
+            for step in range(150):
+                Garbage(), [[] for _ in range(step % 7)]
+                with scope(step=step):
+                    scope(other=1)._enter()
+                    assert current() == {"step": step, "other": 1}
+        print(gc.isenabled())
+    """
+    done = run_command([sys.executable, "-c", script], env={"PYTHONMALLOC": "debug"})
+    assert done.stdout == "True\n"
+
+
+def test_a_cycle_through_a_frame_is_collected():
+    freed = []
+
+    class Holder:
+        def __del__(self):
+            freed.append(True)
+
+    holder = Holder()
+    with scope(holder=holder), scope(step=1):
+        holder.function = bind(print)
+    del holder
+    gc.collect()
+    assert freed
+
+
+def test_a_scope_is_copied_and_pickled_and_an_old_pickle_opens():
+    stored = (
+        b"\x80\x02ctorchkeel.debuginfo._core.scopes\nScope\n)\x81N}(X\x08\x00\x00\x00_encodedC\x05"
+        b"a\x00i1\x00X\x06\x00\x00\x00_plain\x88X\x07\x00\x00\x00_values}X\x01\x00\x00\x00aK\x01su"
+        b"\x86b."
+    )
+    made = scope(a=1)
+    for same in (pickle.loads(stored), pickle.loads(pickle.dumps(made)), copy.deepcopy(made)):
+        with same:
+            assert (current(), torch_tls.saved()[0]) == ({"a": 1}, b"a\0i1\0")
 
 
 def test_a_deadline_survives_pickle_on_one_machine():

@@ -1,11 +1,13 @@
 """Values for logs, spans and C++."""
 
+import contextlib
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torchkeel.debuginfo._core import scope_stack
-from torchkeel.debuginfo._core.values import shown
+from torchkeel.debuginfo._core.secrets import hide
+from torchkeel.debuginfo._core.values import Shown, shown
 from torchkeel.debuginfo._errors import DebugInfoError
 from torchkeel.debuginfo._text import pairs, printable, without_markup
 from torchkeel.debuginfo._torch import never_compiled
@@ -21,10 +23,11 @@ def export() -> dict[str, str | int | float | bool | None]:
     Secrets are `<secret>`, objects are short text, long text is cut, and control characters are
     spelled out. An `InferenceContext` gives one entry for each field that is set.
     """
-    return {
-        printable(name): printable(value) if isinstance(value, str) else value
-        for name, value in shown((scope_stack.top() or scope_stack.NOTHING).values).items()
-    }
+    return _printable((scope_stack.top() or scope_stack.NOTHING).shown())
+
+
+def _printable(values: dict[str, Shown]) -> dict[str, Shown]:
+    return {printable(n): printable(v) if isinstance(v, str) else v for n, v in values.items()}
 
 
 class LogFilter(logging.Filter):
@@ -32,15 +35,21 @@ class LogFilter(logging.Filter):
 
     `%(debuginfo)s` in a format gives `step=3 phase=forward`. `record.debuginfo_values` is the
     result of `export()`, for structured logs. Add the filter to a handler; with a queue, to the
-    `QueueHandler`, which runs on the thread that logs.
+    `QueueHandler`, which runs on the thread that logs. A message that quotes a present secret
+    gets `<secret>` in its place.
     """
 
     def filter(self, record: logging.LogRecord) -> bool:
         """Annotate the record, unless another `LogFilter` has."""
         if not hasattr(record, "debuginfo_values"):
-            values = shown((scope_stack.top() or scope_stack.NOTHING).values)
+            frame = scope_stack.top() or scope_stack.NOTHING
+            secrets = frame.secrets()
+            values = shown(frame.values, secrets)
             record.debuginfo = without_markup(pairs(values))
-            record.debuginfo_values = export()
+            record.debuginfo_values = _printable(values)
+            with contextlib.suppress(Exception):  # The handler reports a message that is broken.
+                if secrets and (hidden := hide(text := record.getMessage(), secrets)) != text:
+                    record.msg, record.args = hidden, ()
         return True
 
 

@@ -14,7 +14,6 @@ from torch.autograd import profiler
 from torchkeel.debuginfo import _torch
 from torchkeel.debuginfo._core import observers, scope_stack
 from torchkeel.debuginfo._core.frame import Frame
-from torchkeel.debuginfo._core.values import shown
 from torchkeel.debuginfo._handle import Handle, Patches, SharedPatches
 from torchkeel.debuginfo._text import pairs
 
@@ -28,7 +27,7 @@ class _Ranges:
 
     def entered(self, frame: Frame) -> None:
         if _torch.profiler_enabled() and frame.values and frame not in self._open:
-            name = pairs(shown(frame.values)).translate(_JSON_SAFE)
+            name = pairs(frame.shown()).translate(_JSON_SAFE)
             self._open[frame] = profiler.record_function(name).__enter__()
 
     def left(self, frame: Frame) -> None:

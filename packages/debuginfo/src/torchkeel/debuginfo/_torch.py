@@ -10,31 +10,32 @@ import inspect
 import json
 import multiprocessing
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.fx._symbolic_trace
 import torch.utils.checkpoint
 import torch.utils.data
 
 F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
 
-# The stash: Python objects in torch's thread-local state, which torch copies to its own threads.
+# The TLS: Python objects in torch's thread-local state, which torch copies to its own threads.
 
 tls_has: Callable[[str], bool] = getattr(_C, "_is_key_in_tls", lambda key: False)
 tls_get: Callable[[str], Any] = getattr(_C, "_get_obj_in_tls", lambda key: None)
-_stash: Callable[[str, object], None] = getattr(_C, "_stash_obj_in_tls", lambda key, value: None)
+_set: Callable[[str, object], None] = getattr(_C, "_stash_obj_in_tls", lambda key, value: None)
 
 
-def _stash_steals_a_reference() -> bool:
+def _tls_steals_a_reference() -> bool:
     if hasattr(_C, "_remove_obj_from_tls") or not hasattr(_C, "_stash_obj_in_tls"):
         return False
     probe = object()
-    _add_reference(probe)  # The probe stays in the stash.
+    _add_reference(probe)  # The probe stays in the TLS.
     before = sys.getrefcount(probe)
-    _stash("torchkeel.debuginfo.probe", probe)
+    _set("torchkeel.debuginfo.probe", probe)
     return sys.getrefcount(probe) == before
 
 
@@ -42,14 +43,14 @@ def _add_reference(value: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
-def _stash_with_reference(key: str, value: object) -> None:
+def _set_with_reference(key: str, value: object) -> None:
     _add_reference(value)
-    _stash(key, value)
+    _set(key, value)
 
 
-# torch 2.9 takes no reference to what it stashes, yet drops one later, and cannot remove a key.
-_STEALS = _stash_steals_a_reference()
-tls_set = _stash_with_reference if _STEALS else _stash
+# torch 2.10 takes no reference to what it stores, yet drops one later, and cannot remove a key.
+_STEALS = _tls_steals_a_reference()
+tls_set = _set_with_reference if _STEALS else _set
 tls_remove: Callable[[str], None] = getattr(
     _C, "_remove_obj_from_tls", lambda key: tls_set(key, None)
 )
@@ -78,6 +79,27 @@ def never_compiled(function: F) -> F:
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+_is_jit_tracing: Callable[[], bool] = _C._is_tracing
+_fx = vars(torch.fx._symbolic_trace)
+
+
+@never_compiled
+def tracer() -> str | None:
+    """What is recording the caller into a graph, if anything is. Operators are not recorded."""
+    if _is_jit_tracing():
+        return "torch.jit.trace"
+    if _fx.get("_is_fx_tracing_flag", True):
+        # That flag is the whole process's, and another thread may be serving requests.
+        frame = inspect.currentframe()
+        while frame is not None and frame.f_globals is not _fx:
+            if frame.f_globals.get("__name__") == "torch._ops":
+                return None
+            frame = frame.f_back
+        if frame is not None:
+            return "torch.export" if torch.compiler.is_exporting() else "torch.fx"
+    return None
 
 
 # Process groups
@@ -158,6 +180,30 @@ def loader_worker_id() -> int | None:
 def loader_iterator(loader: object) -> object:
     """The iterator that a loader keeps, with its workers, or None."""
     return getattr(loader, "_iterator", None)
+
+
+def started_only_for_its_state(loader: object) -> bool:
+    """Whether a StatefulDataLoader has started an epoch to answer `state_dict`, and no more."""
+    return bool(getattr(loader, "_initial_iter_for_state_dict", False))
+
+
+@contextlib.contextmanager
+def on_new_iterator(loader: Any, call: Callable[[Any], None]) -> Iterator[None]:
+    """Inside the block, `call` gets each iterator that the loader makes, before it is used."""
+    if "_get_iterator" in vars(loader) or not hasattr(loader, "_get_iterator"):
+        yield
+        return
+    make = loader._get_iterator
+
+    def make_and_call() -> Any:
+        call(iterator := make())
+        return iterator
+
+    loader._get_iterator = make_and_call
+    try:
+        yield
+    finally:
+        vars(loader).pop("_get_iterator", None)
 
 
 def wrap_indexed_dataset(fetcher: Any, wrap: Callable[[Any], Any]) -> None:

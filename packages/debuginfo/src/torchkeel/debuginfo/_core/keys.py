@@ -11,7 +11,8 @@ from torchkeel.debuginfo._core import observers, scope_stack, torch_tls
 from torchkeel.debuginfo._core import values as encoding
 from torchkeel.debuginfo._core.frame import Frame
 from torchkeel.debuginfo._core.inference import InferenceContext
-from torchkeel.debuginfo._core.scopes import Scope, scope
+from torchkeel.debuginfo._core.scopes import Scope, scope, top_for_reading
+from torchkeel.debuginfo._core.secrets import secret_names
 from torchkeel.debuginfo._errors import BadInputError, NoValueError, WrongTypeError
 from torchkeel.debuginfo._torch import backward_id, never_compiled
 
@@ -29,7 +30,8 @@ class Key(Generic[T]):
     A second key of that name with another type is an error.
 
     The values of a secret key can be read by code, in every process that they reach, but show as
-    `<secret>` in records, logs, notes, traces and spans. Once secret, a name stays so.
+    `<secret>` in records, logs, notes, traces and spans, also inside other values of the same
+    stack. Once secret, a name stays so.
     """
 
     __slots__ = ("_name", "_type")
@@ -56,7 +58,7 @@ class Key(Generic[T]):
     @property
     def secret(self) -> bool:
         """Whether its values are kept out of all that is written."""
-        return self._name in encoding.secret_names
+        return self._name in secret_names
 
     @overload
     def get(self) -> T: ...
@@ -64,8 +66,11 @@ class Key(Generic[T]):
     def get(self, default: D) -> T | D: ...
     @never_compiled
     def get(self, default: Any = _NO_DEFAULT) -> Any:
-        """The innermost value. With none, the default; with no default, a `LookupError`."""
-        value = (scope_stack.top() or scope_stack.NOTHING).values.get(self._name, _NO_DEFAULT)
+        """The innermost value. With none, the default; with no default, a `LookupError`.
+
+        Under `torch.export` or another tracer it raises, as the value would become a constant.
+        """
+        value = top_for_reading(self._name).values.get(self._name, _NO_DEFAULT)
         if value is not _NO_DEFAULT:
             # It may come from another process, or from before the key was declared.
             encoding.check(self._name, value)
@@ -144,7 +149,7 @@ def push(key: Key[T], value: T) -> None:
 @never_compiled
 def peek(key: Key[T]) -> T:
     """The key's value if it is on top of the stack; otherwise a `LookupError`."""
-    return _value_on_top("peek", key, scope_stack.top())
+    return _value_on_top("peek", key, top_for_reading("peek"))
 
 
 @never_compiled

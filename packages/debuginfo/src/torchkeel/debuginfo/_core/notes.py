@@ -1,20 +1,18 @@
 """The note that an exception gets from the first scope that it leaves."""
 
-from collections.abc import Mapping
-
-from torchkeel.debuginfo._core.values import shown
+from torchkeel.debuginfo._core.frame import Frame
 from torchkeel.debuginfo._text import pairs, without_markup
 
 _PREFIX = "debuginfo: "
 
 
-def add_note(error: BaseException, values: Mapping[str, object]) -> str | None:
+def add_note(error: BaseException, frame: Frame) -> str | None:
     """The new note; None if the exception has one already, or is no failure."""
-    if isinstance(error, StopIteration | StopAsyncIteration) or not values:
+    if isinstance(error, StopIteration | StopAsyncIteration) or not frame.values:
         return None
     if not isinstance(error, Exception | KeyboardInterrupt | SystemExit) or note_of(error):
         return None
-    note = _PREFIX + without_markup(pairs(shown(values)))
+    note = _PREFIX + without_markup(pairs(frame.shown()))
     try:
         error.add_note(note)
     except (AttributeError, TypeError):  # It is frozen.

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from torchkeel.debuginfo._core.frame import Frame
-from torchkeel.debuginfo._core.values import secret_names
+from torchkeel.debuginfo._core.secrets import secret_names
+from torchkeel.debuginfo._core.values import forget_encodings
 from torchkeel.debuginfo._torch import never_compiled
 
 _Call = Callable[[Frame], None]
@@ -62,5 +63,10 @@ def _as_one(calls: list[_Call]) -> _Call | None:
 def make_secret(name: str) -> None:
     if name not in secret_names:
         secret_names.add(name)
-        for observer in present:
-            observer.secrets_grew()
+        forget_encodings(name)
+        secrets_grew()
+
+
+def secrets_grew() -> None:
+    for observer in present:
+        observer.secrets_grew()

@@ -1,9 +1,9 @@
-"""The stack of values, and the two carriers that hold it.
+"""The stack of scopes, and the two places that hold it.
 
-No one carrier reaches everywhere. A ContextVar follows asyncio tasks, but not torch's own threads,
-and C++ cannot read it without the GIL. torch's thread-local stash reaches both, but is shared by
-all the tasks of a thread. So frames in a ContextVar are the truth, and the stash mirrors the top
-one. Python reads the stash only where the ContextVar is empty and another thread wrote it.
+Neither reaches everywhere. A ContextVar follows asyncio tasks, but not torch's own threads, and C++
+cannot read it without the GIL. torch's thread-local state (TLS) reaches both, but is shared by all
+the tasks of a thread. So frames in a ContextVar are the truth, and the TLS holds a copy of the top
+one. Python reads that only where the ContextVar is empty and another thread wrote it.
 
 Between the phases of a training step the processor's caches are cold, and entering and leaving cost
 what they touch: each call, and each new object. So they do only what a crash or C++ could not wait
@@ -17,7 +17,7 @@ from contextvars import Context, ContextVar, copy_context
 from threading import get_ident
 from time import time
 from types import FrameType, TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 from torchkeel.debuginfo import _torch
 from torchkeel.debuginfo._core import closing, observers, torch_tls
@@ -34,6 +34,7 @@ from torchkeel.debuginfo._torch import (
     tls_set,
 )
 
+F = TypeVar("F", bound=Frame)
 _DEEP = 64
 _IN_A_LOOP = False
 """In place of what a frame hides, where other tasks may run before it is left."""
@@ -79,7 +80,7 @@ def borrowed() -> Frame | None:
     """On one of torch's threads, the frame of the thread that it works for."""
     frame: Frame | None = None
     if backward_id() != -1 and (context := _torch.context_of_backward()) is not None:
-        frame = context.get(_top)  # Right even where a loop keeps the mirror empty.
+        frame = context.get(_top)  # Right even where a loop keeps the TLS empty.
     if frame is None and tls_has(TLS_KEY) and (shown := tls_get(TLS_KEY)):
         frame = shown[2]
     return frame if frame is not None and frame.thread != get_ident() else None
@@ -93,13 +94,14 @@ def exit_block(
     traceback: TracebackType | None,
 ) -> None:
     """End a `with` block. Leaving the top frame needs no more stack than entering it did."""
-    if kind is GeneratorExit and _is_closed_elsewhere(owner, error):
-        return
     frame = _get()
     if frame is None or frame.owner is not owner:
-        _leave_block(owner, error, sys._getframe(1))
+        if not _is_closed_elsewhere(owner, error):
+            _leave_block(owner, error, sys._getframe(1))
         return
     if error is not None:
+        if kind is GeneratorExit and _is_closed_elsewhere(owner, error):
+            return
         try:  # noqa: SIM105 - `suppress` needs room on the stack too
             _add_note(error, frame)
         except RecursionError:  # Leave all the same: an outer scope has room for the note.
@@ -119,6 +121,8 @@ def exit_block(
     if (left := observers.left) is not None:
         left(frame)
     frame.runner = NOBODY
+    if frame.on_exit is not None:
+        frame.on_exit()
 
 
 @never_compiled
@@ -135,18 +139,17 @@ def enter(
     if outer is not None and outer.valid is not None:
         outer = _first_valid(outer)
 
-    loop = _running_loop()
-    if loop is None and outer is not None and outer.runner == thread:
+    if (loop := _running_loop()) is not None:
+        frame.hidden = torch_tls.saved() if sync else _IN_A_LOOP
+        if (task := _current_task(loop)) is not None:
+            frame.runner = id(task)
+    elif outer is not None and outer.runner == thread:
         try:
             frame.hidden = tls_get(TLS_KEY)
-        except RuntimeError:  # There nearly always is a mirror here, so do not ask first.
+        except RuntimeError:  # There nearly always is one here, so do not ask first.
             frame.hidden = None
-    elif loop is None or sync:
-        frame.hidden = tls_get(TLS_KEY) if tls_has(TLS_KEY) else None
     else:
-        frame.hidden = _IN_A_LOOP
-    if loop is not None and (task := _current_task(loop)) is not None:
-        frame.runner = id(task)
+        frame.hidden = tls_get(TLS_KEY) if tls_has(TLS_KEY) else None
 
     if parent is None:
         parent = outer
@@ -164,7 +167,7 @@ def enter(
     frame.since = time()
     frame.owner = entry if owner is None else owner
     frame.outer = outer
-    frame.merged = frame.valid = frame.secrets_version = None
+    frame.merged = frame.valid = frame.on_exit = frame.line = None
 
     try:
         _set(frame)
@@ -189,23 +192,37 @@ def _withdraw(frame: Frame) -> None:
     if (left := observers.left) is not None:
         left(frame)
     frame.runner = NOBODY
+    if frame.on_exit is not None:
+        frame.on_exit()
 
 
-def detached(own: dict[str, object]) -> Frame:
+def detached(
+    own: dict[str, object],
+    quoted: frozenset[str] = frozenset(),
+    kind: type[F] = Frame,  # type: ignore[assignment]
+) -> F:
     """A frame that nobody has entered, to be the parent of others."""
-    frame, entry = Frame(), Entry()
-    entry._values, entry._encoded, entry._plain = own, encoding.encode(own), not own
+    frame, entry = kind(), Entry()
+    entry._values, entry._quoted, entry._encoded = own, quoted, encoding.encode(own)
+    entry._plain = not (own or quoted)
     frame.entry, frame.merged, frame.link = entry, own, (entry._encoded, None)
     frame.depth, frame.since = 0, time()
-    frame.parent = frame.owner = frame.outer = frame.hidden = frame.valid = (
-        frame.secrets_version
-    ) = None
+    frame.parent = frame.owner = frame.outer = frame.hidden = None
+    frame.valid = frame.on_exit = frame.line = None
     frame.thread = frame.runner = NOBODY
     return frame
 
 
-NOTHING = detached({})
-_NO_VALUES = detached({}).entry
+def replace_all(root: Frame | None) -> None:
+    """In a forked child that will never leave its parent's scopes. No observer is told."""
+    _never_left.append(_get())  # Their values' finalizers are the parent's business.
+    _set(root)
+    torch_tls.show(root)
+
+
+_never_left: list[Frame | None] = []
+NOTHING: Frame = detached({})
+_NO_VALUES = detached({}, kind=Frame).entry
 
 
 def _leave_block(owner: object, error: BaseException | None, caller: FrameType) -> None:
@@ -236,8 +253,14 @@ def _shortened(parent: Frame, outer: Frame | None, runner: int) -> tuple[Frame, 
     """Work that hands itself on for ever must not keep all its ancestors alive."""
     if parent is outer and outer.runner == runner and parent.depth < 2 * _DEEP:
         return parent, outer  # It is still open here, so wait for the next hand-over.
-    flat = detached(parent.values)
-    flat.since = parent.since
+    frames = list(parent.ancestry())
+    root = frames.pop() if frames[-1].expires else None
+    own = {name: value for frame in reversed(frames) for name, value in frame.own.items()}
+    flat: Frame = detached(own, parent.quoted_secrets(own))
+    if root is not None:
+        flat.parent, flat.link, flat.merged = root, (flat.link[0], root.link), None
+    # The more there was to copy, the later the next copy, so that nesting costs linear time.
+    flat.since, flat.depth = parent.since, -len(own)
     return flat, flat if outer is not None and outer.runner != runner else outer
 
 
@@ -306,7 +329,7 @@ def enter_again(inner: list[Frame]) -> None:
 
 @never_compiled
 def _add_note(error: BaseException, frame: Frame) -> None:
-    if (note := add_note(error, frame.values)) is not None:
+    if (note := add_note(error, frame)) is not None:
         for observer in observers.present:
             observer.unwound(frame, note)
 

@@ -8,17 +8,18 @@ from typing import Any, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
 
-from torchkeel.debuginfo._core import generators, scope_stack
+from torchkeel.debuginfo._core import generators, inheritance, observers, scope_stack
 from torchkeel.debuginfo._core import values as encoding
-from torchkeel.debuginfo._core.frame import Entry
+from torchkeel.debuginfo._core.frame import Entry, Frame, quoted
+from torchkeel.debuginfo._core.secrets import SECRET, hide, secret_names, spellings
 from torchkeel.debuginfo._core.values import (
     check_and_encode,
     encode_word,
     int_templates,
     known_words,
 )
-from torchkeel.debuginfo._errors import WrongTypeError
-from torchkeel.debuginfo._torch import never_compiled
+from torchkeel.debuginfo._errors import DebugInfoError, WrongTypeError
+from torchkeel.debuginfo._torch import never_compiled, tracer
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -68,9 +69,28 @@ class Scope(Entry):
 
     def _anew(self) -> "Scope":
         """A call that the collector closes must not take another call's frame for its own."""
-        made = Scope()
+        made = type(self)()
         made._values, made._encoded, made._plain = self._values, self._encoded, self._plain
         return made
+
+
+class _SecretScope(Scope):
+    __slots__ = ()
+
+    @never_compiled
+    def _enter(self, owner: object = None, parent: Frame | None = None, sync: bool = False) -> None:
+        """An outer scope that quotes the secret hides it from now on, also after this one ends."""
+        if (top := scope_stack.top()) is not None:
+            found = [spellings(v) for name, v in self._values.items() if name in secret_names]
+            secrets = frozenset().union(*found)
+            for frame in top.ancestry():
+                known: frozenset[str] = getattr(frame.entry, "_quoted", frozenset())
+                if new := quoted(secrets - known, frame.own) - known:
+                    frame.entry._quoted, frame.entry._plain = known | new, False
+                    observers.secrets_grew()
+        scope_stack.enter(self, owner, parent, sync)
+
+    __enter__ = _enter
 
 
 @never_compiled
@@ -92,13 +112,15 @@ def scope(**values: object) -> Scope:
         value = values[name]
         if type(value) is str and name in known_words and value in (words := known_words[name]):
             encoded += words[value]
-        elif type(value) is int and name in int_templates and -(1 << 63) <= value < 1 << 63:
+        elif type(value) is int and name in int_templates and value.bit_length() < 64:
             encoded += int_templates[name] % value
         elif type(value) is str and (word := encode_word(name, value)):
             encoded += word
         else:
             encoded = check_and_encode(values)
             made._plain = all(map(encoding.is_plain, values.values()))
+            if not secret_names.isdisjoint(values):
+                made.__class__ = _SecretScope
             break
     made._encoded = encoded
     return made
@@ -107,10 +129,13 @@ def scope(**values: object) -> Scope:
 class _Values(Mapping[str, object]):
     """Read-only, and safe to print."""
 
-    __slots__ = ("_values",)
+    __slots__ = ("_frame", "_values")
 
-    def __init__(self, values: Mapping[str, object]) -> None:
-        self._values = values
+    def __init__(self, frame: Frame) -> None:
+        self._frame, self._values = frame, frame.values
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _copy, (self._values, self._frame.quoted_secrets(self._values))
 
     def __getitem__(self, name: str) -> object:
         return self._values[name]
@@ -122,8 +147,24 @@ class _Values(Mapping[str, object]):
         return len(self._values)
 
     def __repr__(self) -> str:
-        secret = encoding.secret_names
-        return repr({n: encoding.SECRET if n in secret else v for n, v in self._values.items()})
+        text = repr({n: SECRET if n in secret_names else v for n, v in self._values.items()})
+        return hide(text, self._frame.secrets())
+
+
+def _copy(values: dict[str, object], secrets: frozenset[str]) -> _Values:
+    return _Values(scope_stack.detached(values, secrets))
+
+
+@never_compiled
+def top_for_reading(reader: str) -> Frame:
+    """The top frame, unless a tracer would make a constant of what is read from it."""
+    frame = scope_stack.top() or scope_stack.NOTHING
+    if (name := tracer()) is not None:
+        raise DebugInfoError(
+            f"reading {reader!r}: {name} would keep the present value in the graph for all calls; "
+            "pass the value to the model as an input, or read it inside a custom operator"
+        )
+    return frame
 
 
 @never_compiled
@@ -132,4 +173,7 @@ def current() -> Mapping[str, object]:
 
     It holds secret values too, though its `repr` hides them. To write values, use `export`.
     """
-    return _Values((scope_stack.top() or scope_stack.NOTHING).values)
+    return _Values(top_for_reading("current()"))
+
+
+inheritance.watch_forks()

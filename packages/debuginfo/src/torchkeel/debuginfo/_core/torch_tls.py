@@ -1,7 +1,7 @@
-"""The top frame, as torch's threads and C++ see it: in torch's thread-local stash.
+"""The top frame, as torch's threads and C++ see it: in torch's thread-local state (TLS).
 
-All the tasks of a thread share the stash, and another request's value is worse than none. So in an
-event loop that does not refresh the mirror for each task (see `install`), it is left empty.
+All the tasks of a thread share it, and another request's value is worse than none. So in an
+event loop that does not refresh it for each task (see `install`), it is left empty.
 """
 
 import asyncio
@@ -13,6 +13,7 @@ from torchkeel.debuginfo._torch import never_compiled, tls_get, tls_has, tls_rem
 TLS_KEY = "tk.debuginfo.1"
 """Operators compiled against the header read `(bytes, (bytes, ...) | None, ...)` under it.
 
+Inherited values end that chain with a list instead of None: see `inheritance`.
 The third item is the frame. In the step of a loop that entered it, a fourth is what it covers.
 """
 refreshed_loops: list[type] = []
@@ -24,9 +25,9 @@ def saved() -> Any:
     return tls_get(TLS_KEY) if tls_has(TLS_KEY) else None
 
 
-def restore(mirror: object) -> None:
-    if mirror is not None:
-        tls_set(TLS_KEY, mirror)
+def restore(held: object) -> None:
+    if held is not None:
+        tls_set(TLS_KEY, held)
     elif tls_has(TLS_KEY):
         tls_remove(TLS_KEY)
 
@@ -36,9 +37,9 @@ def show(frame: Frame | None) -> None:
 
 
 def leads_to(frame: Frame | None) -> bool:
-    """Whether the mirror shows this frame, or one entered inside it."""
-    mirror = saved()
-    shown = mirror and mirror[2]
+    """Whether the TLS shows this frame, or one entered inside it."""
+    held = saved()
+    shown = held and held[2]
     while shown is not None and shown is not frame:
         shown = shown.outer
     return shown is frame
@@ -56,13 +57,13 @@ def enter_in_loop(frame: Frame) -> None:
 
 @never_compiled
 def leave_in_loop(frame: Frame) -> None:
-    if not tls_has(TLS_KEY) or (mirror := tls_get(TLS_KEY)) is None:
+    if not tls_has(TLS_KEY) or (held := tls_get(TLS_KEY)) is None:
         return
-    if mirror[2] is not frame:
+    if held[2] is not frame:
         tls_remove(TLS_KEY)
-    elif len(mirror) == 3:
+    elif len(held) == 3:
         show(frame.outer)
-    elif (covered := mirror[3]) is None:
+    elif (covered := held[3]) is None:
         tls_remove(TLS_KEY)
     else:  # Not `outer`: under `Context.run`, that is the frame of another request.
         tls_set(TLS_KEY, covered)

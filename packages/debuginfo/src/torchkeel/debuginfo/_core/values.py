@@ -7,26 +7,25 @@ The C++ header and the record both read it.
 
 import numbers
 import reprlib
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from torchkeel.debuginfo._core.inference import InferenceContext
+from torchkeel.debuginfo._core.secrets import SECRET, hide, secret_names
 from torchkeel.debuginfo._errors import WrongTypeError
 from torchkeel.debuginfo._text import cut
 
 Shown = str | int | float | bool | None
 
-SECRET = "<secret>"
 LONGEST_SHOWN = 200
 INT_MIN, INT_MAX = -(1 << 63), (1 << 63) - 1
 _MOST_NAMES, _MOST_WORDS = 4096, 16
 
 declared: dict[str, Any] = {}
 """The class, or classes, that a declared name's values have."""
-secret_names: set[str] = set()
-"""It only grows: a name that was secret anywhere is secret wherever its value arrives."""
 
 
 def check(name: str, value: object) -> None:
@@ -36,7 +35,7 @@ def check(name: str, value: object) -> None:
     if isinstance(value, int) and isinstance(0.0, kind):  # As type checkers allow.
         return
     found = type(value).__name__
-    if name not in secret_names:
+    if not secret_names:  # Otherwise the value may be a secret, or quote one.
         found += f" {show(value)!r}"
     raise WrongTypeError(
         f"key {name!r}: the value should be {describe(kind)}, found {found}; convert it"
@@ -55,6 +54,10 @@ known_words: dict[str, dict[str, bytes]] = {}
 
 def declare(name: str, classes: Any) -> None:
     declared[name] = classes
+    forget_encodings(name)
+
+
+def forget_encodings(name: str) -> None:
     int_templates.pop(name, None)
     known_words.pop(name, None)
 
@@ -62,7 +65,8 @@ def declare(name: str, classes: Any) -> None:
 def check_and_encode(values: Mapping[str, object]) -> bytes:
     for name, value in values.items():
         check(name, value)
-        if name and name.isprintable() and len(int_templates) + len(known_words) < _MOST_NAMES:
+        usual = name and name.isprintable() and name not in secret_names
+        if usual and len(int_templates) + len(known_words) < _MOST_NAMES:
             if type(value) is int:
                 int_templates[name] = name.encode().replace(b"%", b"%%") + b"\0i%d\0"
             elif type(value) is str:
@@ -85,7 +89,7 @@ def encode_word(name: str, value: str) -> bytes | None:
     if words is None or not is_plain(value):
         return None
     encoded = f"{name}\0s{value}\0".encode()
-    if len(words) < _MOST_WORDS and name not in secret_names:
+    if len(words) < _MOST_WORDS:
         words[value] = encoded
     return encoded
 
@@ -134,33 +138,43 @@ def _flat(values: Mapping[str, object]) -> Iterator[tuple[str, object]]:
             yield name, value
 
 
-def shown(values: Mapping[str, object]) -> dict[str, Shown]:
-    """Values as they may leave the process: secrets hidden, all others short and plain."""
+def shown(values: Mapping[str, object], secrets: Collection[str]) -> dict[str, Shown]:
+    """Values as they may leave the process: short and plain, and with no secret.
+
+    `secrets` are the spellings to look for inside the values that are not secret themselves.
+    """
     result: dict[str, Shown] = {}
     for name, value in values.items():
         if name in secret_names:
             result[name] = SECRET
         elif isinstance(value, InferenceContext):
-            result |= {n: show(v) for n, v in _flat({name: value}) if v is not None}
+            result |= {n: show(v, secrets) for n, v in _flat({name: value}) if v is not None}
         else:
-            result[name] = show(value)
+            result[hide(name, secrets) if secrets else name] = show(value, secrets)
     return result
 
 
-def show(value: object) -> Shown:
+def show(value: object, secrets: Collection[str] = ()) -> Shown:
     if isinstance(value, str):
-        return cut(str.__str__(value), LONGEST_SHOWN)
+        text = str.__str__(value)
+        return cut(hide(text, secrets) if secrets else text, LONGEST_SHOWN)
     if value is None or isinstance(value, bool):
         return value
     if (number := _number(value)) is not None:
-        return number
+        return SECRET if secrets and str(number) in secrets else number
     try:
-        return cut(_brief.repr(value), LONGEST_SHOWN)
+        return cut(hide(_Brief(secrets).repr(value), secrets), LONGEST_SHOWN)
     except Exception:
         return f"<{type(value).__name__}>"
 
 
 class _Brief(reprlib.Repr):
+    def __init__(self, secrets: Collection[str]) -> None:
+        super().__init__()
+        self.secrets = secrets
+        self.maxlevel, self.maxstring = 3, LONGEST_SHOWN
+        self.maxother = self.maxlong = sys.maxsize  # `show` cuts these, after hiding secrets.
+
     def repr1(self, x: Any, level: int) -> str:
         if isinstance(x, torch.Tensor):
             # Reading a GPU tensor would wait for the device, which may be what hangs.
@@ -168,10 +182,9 @@ class _Brief(reprlib.Repr):
                 return f"tensor({x.item()})"
             return f"tensor(shape={tuple(x.shape)}, device={x.device})"
         if isinstance(x, bytes | bytearray):
+            longest = max(map(len, self.secrets), default=0)
+            start = repr(bytes(x[: 40 + 4 * longest]))
+            if (hidden := hide(start, self.secrets)) != start:
+                return hidden.partition(SECRET)[0][:42] + SECRET + "..."
             return repr(x[:40]) + ("..." if len(x) > 40 else "")
-        return super().repr1(x, level)
-
-
-_brief = _Brief()
-_brief.maxlevel = 3
-_brief.maxother = _brief.maxstring = LONGEST_SHOWN
+        return super().repr1(hide(x, self.secrets) if type(x) is str else x, level)

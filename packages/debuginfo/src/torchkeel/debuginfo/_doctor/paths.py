@@ -58,10 +58,10 @@ def python_operator() -> object:
     return _after(lambda: _operator()(torch.ones(1)))
 
 
-def _in_mirror() -> object:
+def _as_cpp_reads() -> object:
     """Read what the C++ header reads."""
     link = torch_tls.saved()
-    while link is not None:
+    while isinstance(link, tuple):
         if (found := link[0].partition(f"{KEY.name}\0s".encode()))[1]:
             return found[2].partition(b"\0")[0].decode()
         link = link[1]
@@ -69,7 +69,7 @@ def _in_mirror() -> object:
 
 
 def cpp_operator() -> object:
-    return _after(lambda: _seen.append(_in_mirror()))
+    return _after(lambda: _seen.append(_as_cpp_reads()))
 
 
 def _backward_on(x: torch.Tensor) -> object:
@@ -86,7 +86,7 @@ def _python_device() -> Callable[[], torch.Tensor]:
     try:
         return _torch.register_python_device("doctor")
     except AttributeError:
-        raise UncheckedError("there is no GPU, and this torch cannot simulate one") from None
+        raise UncheckedError("there is no GPU, and this torch hides its simulated one") from None
 
 
 def prepare_device() -> None:
@@ -122,7 +122,7 @@ def device_backward() -> object:
     def look() -> None:
         if threading.get_ident() == caller:
             raise UncheckedError("backward did not run on a device thread")
-        _seen.append(KEY.get(None) if KEY.get(None) == _in_mirror() else "two different values")
+        _seen.append(KEY.get(None) if KEY.get(None) == _as_cpp_reads() else "two different values")
 
     return _after(lambda: backward_on_a_device_thread(look))
 
@@ -198,7 +198,7 @@ def asyncio_tasks() -> object:
     async def request(value: str) -> set[object]:
         with KEY.scope(value):
             await asyncio.sleep(0)
-            return {KEY.get(None), _in_mirror(), await asyncio.to_thread(_in_mirror)}
+            return {KEY.get(None), _as_cpp_reads(), await asyncio.to_thread(_as_cpp_reads)}
 
     async def both() -> object:
         seen, _ = await asyncio.gather(request(VALUE), request("another request's"))
@@ -268,7 +268,7 @@ def rpc_propagator() -> object:
 
 PATHS: dict[str, tuple[Callable[[], object], bool]] = {
     "Python operator": (python_operator, False),
-    "C++ operator (the mirror that the header reads)": (cpp_operator, False),
+    "C++ operator (what the header reads)": (cpp_operator, False),
     "backward on the CPU": (cpu_backward, False),
     "backward on a device thread": (device_backward, False),
     "scripted jit.fork": (jit_fork, False),

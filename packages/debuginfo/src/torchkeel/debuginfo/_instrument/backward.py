@@ -58,7 +58,7 @@ class _NodeHooks:
         if self._reporter.active:
             self._scope._enter(self)
             # If the node raises, `after` never runs. torch restores its own state around each
-            # node, so the frame counts only while the mirror still leads to it.
+            # node, so the frame counts only while the TLS still leads to it.
             scope_stack.keep_top_while(
                 lambda f: _torch.backward_id() != -1 and torch_tls.leads_to(f)
             )

@@ -89,5 +89,7 @@ class Reporter:
 
 
 def _scoped_step(default: object) -> object:
-    values = (scope_stack.top() or scope_stack.NOTHING).values
-    return shown({"step": values["step"]})["step"] if "step" in values else default
+    frame = scope_stack.top() or scope_stack.NOTHING
+    if "step" not in (values := frame.values):
+        return default
+    return shown({"step": values["step"]}, frame.secrets())["step"]

@@ -32,8 +32,8 @@ class Bound:
             return self._function(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        values = (self._frame or scope_stack.NOTHING).values
-        return _rebind, (type(self), self._function, transfer.pack(values))
+        data = transfer.pack(self._frame or scope_stack.NOTHING)
+        return _rebind, (type(self), self._function, data)
 
     def __repr__(self) -> str:
         return f"bind({self._function!r})"
@@ -89,4 +89,7 @@ def bind(fn: Callable[P, R]) -> Callable[P, R]:
         raise WrongTypeError(
             f"bind: expected a function, found {type(fn).__name__}; pass it without calling it"
         )
-    return _BoundThroughout(fn, scope_stack.top())
+    frame = scope_stack.top()
+    if frame is not None and any(each.expires for each in frame.ancestry()):
+        frame = scope_stack.detached(frame.values, frame.secrets())  # These must not expire.
+    return _BoundThroughout(fn, frame)

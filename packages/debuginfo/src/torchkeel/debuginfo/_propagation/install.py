@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import multiprocessing.pool
+import queue
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from torchkeel.debuginfo import _torch
-from torchkeel.debuginfo._core import scope_stack, torch_tls
+from torchkeel.debuginfo._core import inheritance, scope_stack, torch_tls
 from torchkeel.debuginfo._errors import warn_once
 from torchkeel.debuginfo._handle import Handle, Patches, SharedPatches
 from torchkeel.debuginfo._propagation import loader
@@ -18,6 +19,7 @@ from torchkeel.debuginfo._propagation.bind import Bound
 from torchkeel.debuginfo._propagation.transfer import Adopted
 
 Original = Callable[..., Any]
+_COMMON = "_torchkeel_common_values"
 
 
 def _bind_argument(original: Original, self: object, /, *args: Any, **kwargs: Any) -> Any:
@@ -50,7 +52,8 @@ def _submit_to_pool(original: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _start_thread(original: Original, thread: threading.Thread) -> None:
-    frame = scope_stack.top()
+    # A timer runs one function for its starter. Any other thread may go on to serve others.
+    frame = scope_stack.top() if isinstance(thread, threading.Timer) else inheritance.inherit()
     if frame is not None and frame.values and thread.ident is None:
         run = Bound(thread.run, frame)
 
@@ -62,8 +65,27 @@ def _start_thread(original: Original, thread: threading.Thread) -> None:
     original(thread)
 
 
+def _put(original: Original, jobs: object, /, *args: Any, **kwargs: Any) -> Any:
+    """Keep on the queue the values that all who ever put to it had in common."""
+    values = (scope_stack.top() or scope_stack.NOTHING).values
+    common = vars(jobs).setdefault(_COMMON, dict(values))
+    for name, value in common.copy().items():
+        if name not in values or values[name] is not value:
+            common.pop(name, None)
+    return original(jobs, *args, **kwargs)
+
+
+def _get(original: Original, jobs: object, /, *args: Any, **kwargs: Any) -> Any:
+    """A thread that takes others' work is a shared worker, even while its starter is running."""
+    job = original(jobs, *args, **kwargs)
+    *_, root = (scope_stack.top() or scope_stack.NOTHING).ancestry()
+    if isinstance(root, inheritance.Inherited):
+        root.keep_only(vars(jobs).get(_COMMON, {}))
+    return job
+
+
 def _run_handle(original: Original, handle: Any) -> None:
-    """Every step of every task runs through here, so here the mirror follows the task."""
+    """Every step of every task runs through here, so here torch's TLS follows the task."""
     before = torch_tls.saved()
     torch_tls.show(scope_stack.in_context(handle._context))
     try:
@@ -89,6 +111,8 @@ def _set_loops_refresh(on: bool) -> None:
 
 def _apply(patches: Patches) -> None:
     patches.wrap(threading.Thread, "start", _start_thread)
+    patches.wrap(queue.Queue, "put", _put)
+    patches.wrap(queue.Queue, "get", _get)
     patches.wrap(concurrent.futures.ThreadPoolExecutor, "submit", _submit)
     patches.wrap(concurrent.futures.ProcessPoolExecutor, "submit", _submit)
     patches.wrap(concurrent.futures.Future, "add_done_callback", _bind_argument)
@@ -122,8 +146,8 @@ def install() -> Handle:
     """Have values follow work by themselves, until the handle is closed.
 
     It patches threads, thread and process pools, callbacks of `concurrent.futures` and torch
-    futures, asyncio's event loop, activation checkpointing and `DataLoader`. A thread keeps the
-    values of its `start()` for life, so start long-lived threads outside any request's scope.
+    futures, asyncio's event loop, activation checkpointing and `DataLoader`. A thread sees each
+    value of its `start()` until that value's scope ends; `bind` its target to keep them longer.
     Calls may overlap: the patches go with the last handle.
     """
     return _installed.acquire()

@@ -6,6 +6,8 @@ the worker alone, and reads the epoch's values from shared memory. The dataset i
 """
 
 import ctypes
+import inspect
+import itertools
 import multiprocessing
 import struct
 import weakref
@@ -13,7 +15,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
-from torch.utils.data import DataLoader
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 from torchkeel.debuginfo import _torch
 from torchkeel.debuginfo._core import scope_stack
@@ -22,10 +25,16 @@ from torchkeel.debuginfo._core.scopes import scope
 from torchkeel.debuginfo._errors import BadInputError, WrongTypeError, warn_once
 from torchkeel.debuginfo._handle import Patches
 from torchkeel.debuginfo._propagation import transfer
+from torchkeel.debuginfo._propagation.bind import Bound
 
 T = TypeVar("T")
 _HEAD = struct.Struct("<II")
 _MAILBOX_SIZE = 1 << 18
+
+
+def _for_workers() -> bytes:
+    # Workers run ahead of the step, for the whole epoch.
+    return transfer.pack(scope_stack.top() or scope_stack.NOTHING, without=["step"])
 
 
 class _Mailbox:
@@ -33,18 +42,17 @@ class _Mailbox:
 
     def __init__(self) -> None:
         self._memory = multiprocessing.RawArray(ctypes.c_char, _MAILBOX_SIZE)
+        self.posted = b""
 
     def post(self) -> None:
-        values = dict((scope_stack.top() or scope_stack.NOTHING).values)
-        values.pop("step", None)  # Workers run ahead of it, for the whole epoch.
-        data = transfer.pack(values)
+        data = self.posted = _for_workers()
         if len(data) > _MAILBOX_SIZE - _HEAD.size:
             warn_once(
                 "mailbox",
                 f"DataLoader: the values should pickle to under {_MAILBOX_SIZE} bytes, found "
                 f"{len(data)}; the workers get none, so keep large objects out of scopes",
             )
-            data = transfer.pack({})
+            data = transfer.pack(scope_stack.NOTHING)
         message = _HEAD.pack(len(data), zlib.crc32(data)) + data
         ctypes.memmove(self._memory, message, len(message))
 
@@ -106,14 +114,18 @@ def _obstacle(loader: DataLoader[Any]) -> str | None:
     return None
 
 
+def _name_samples(iterator: object) -> None:
+    _torch.wrap_indexed_dataset(_torch.fetcher_of(iterator), _Indexed)
+
+
 def _with_values(loader: DataLoader[Any], start: Callable[[], T]) -> T:
     """Call `start`, which may start workers or an epoch, and have those see the present values."""
     if isinstance(loader.worker_init_fn, _StartWorker):  # Both `install` and `bind_loader`.
         return start()
     if not loader.num_workers:
-        result = start()
-        _torch.wrap_indexed_dataset(_torch.fetcher_of(result), _Indexed)
-        return result
+        _name_samples(_torch.loader_iterator(loader))
+        with _torch.on_new_iterator(loader, _name_samples):
+            return start()
     kept = _torch.loader_iterator(loader)
     mailbox = _mailboxes.get(kept) if loader.persistent_workers and kept is not None else None
     mailbox = mailbox or _Mailbox()
@@ -138,13 +150,75 @@ def iterate_if_possible(original: Callable[[Any], T], loader: DataLoader[Any]) -
     return _with_values(loader, lambda: original(loader))
 
 
+def _innermost(loader: DataLoader[T]) -> DataLoader[T]:
+    """Accelerate's loaders only pass for a DataLoader. The one inside starts the workers."""
+    while (inner := vars(loader).get("base_dataloader")) is not None:
+        loader = inner
+    return loader
+
+
+def _can_restart(loader: DataLoader[Any]) -> bool:
+    """Whether its workers have delivered nothing, and new ones would read in the same order."""
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    while (
+        inner := getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
+    ) is not None:
+        sampler = inner
+    return _torch.started_only_for_its_state(loader) and (
+        isinstance(loader.dataset, IterableDataset)
+        or isinstance(sampler, SequentialSampler | DistributedSampler)
+        or hasattr(sampler, "state_dict")
+        or type(sampler).__module__.startswith("torchdata.")  # Their iterators have the state.
+    )
+
+
+def _restart_idle_workers(loader: Any) -> None:
+    """`state_dict` starts a StatefulDataLoader's workers, and Accelerate calls it at once."""
+    if not (loader.num_workers and _torch.started_only_for_its_state(loader)):
+        return
+    mailbox = _mailboxes.get(_torch.loader_iterator(loader))
+    if mailbox is not None and mailbox.posted == _for_workers():
+        return
+    if _can_restart(loader):
+        generator = loader.generator or torch.default_generator
+        before = generator.get_state()  # Starting draws a seed, which must not shift the job's.
+        loader.load_state_dict(loader.state_dict())
+        _with_values(loader, loader.state_dict)
+        generator.set_state(before)
+    else:
+        warn_once(
+            "started",
+            "bind_loader: state_dict() has started the workers, so they lack this epoch's values; "
+            "give the loader a DistributedSampler, or a sampler with a state_dict",
+        )
+
+
+def _generated(loader: DataLoader[T], batches: Iterator[Any], frame: Frame | None) -> Iterator[Any]:
+    """An `__iter__` that is a generator starts its workers only when asked for the first batch."""
+    first: list[Any] = []
+
+    def start() -> Iterator[Any]:
+        first.extend(itertools.islice(batches, 1))
+        return batches  # The mailbox lives as long as this.
+
+    # With no workers, the dataset sees the values of whoever asks for each batch.
+    Bound(_with_values, frame if loader.num_workers else scope_stack.top())(loader, start)
+    if first:
+        yield first.pop()
+        yield from batches
+
+
 class _BoundLoader(Generic[T]):
     def __init__(self, loader: DataLoader[T]) -> None:
         self._loader = loader
 
     def __iter__(self) -> Iterator[Any]:
-        _require_no_obstacle(self._loader)
-        return _with_values(self._loader, lambda: iter(self._loader))
+        inner = _innermost(self._loader)
+        _restart_idle_workers(inner)
+        _require_no_obstacle(inner)
+        if inspect.isgeneratorfunction(type(self._loader).__iter__):
+            return _generated(inner, iter(self._loader), scope_stack.top())
+        return _with_values(inner, lambda: iter(self._loader))
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -155,7 +229,7 @@ class _BoundLoader(Generic[T]):
         found = getattr(self._loader, name)
         if name == "state_dict" and _torch.loader_iterator(self._loader) is None:
             # A StatefulDataLoader starts its workers in order to ask them.
-            return lambda: _with_values(self._loader, found)
+            return lambda: _with_values(_innermost(self._loader), found)
         return found
 
 
@@ -167,7 +241,8 @@ def _require_no_obstacle(loader: DataLoader[Any]) -> None:
 def bind_loader(loader: DataLoader[T]) -> DataLoader[T]:
     """Return a stand-in for the loader, whose workers see the values present as each epoch begins.
 
-    It works with forked, spawned and persistent workers. They prefetch, so they do not get `step`.
+    It works with forked, spawned and persistent workers, and on the loaders that Accelerate's
+    `prepare` returns. Workers prefetch, so they do not get `step`.
     A map-style dataset also sees `sample_index`, or `sample_indices` in `__getitems__`.
     The stand-in iterates, has a length and forwards attribute reads, but is no `DataLoader`: where
     a trainer needs one, call `install` instead.
@@ -176,5 +251,6 @@ def bind_loader(loader: DataLoader[T]) -> DataLoader[T]:
         return loader
     if not isinstance(loader, DataLoader):
         raise WrongTypeError(f"bind_loader: expected a DataLoader, found {type(loader).__name__}")
-    _require_no_obstacle(loader)
+    if not _can_restart(_innermost(loader)):
+        _require_no_obstacle(_innermost(loader))
     return _BoundLoader(loader)  # type: ignore[return-value]

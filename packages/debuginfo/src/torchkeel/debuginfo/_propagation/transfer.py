@@ -6,36 +6,39 @@ that already trust each other with theirs.
 
 import contextlib
 import pickle
-from collections.abc import Mapping
+from collections.abc import Container
 
 from torchkeel.debuginfo._core import observers, scope_stack
 from torchkeel.debuginfo._core.frame import Frame
-from torchkeel.debuginfo._core.values import secret_names
+from torchkeel.debuginfo._core.secrets import secret_names
 from torchkeel.debuginfo._errors import warn_once
 
-_VERSION = 1
+_VERSION = 2
 _ATOMS = frozenset({str, int, float, bool, type(None)})
 _UNCHANGED = contextlib.nullcontext()
 
 
-def pack(values: Mapping[str, object]) -> bytes:
+def pack(frame: Frame, without: Container[str] = ()) -> bytes:
     """Each value is pickled alone, so that one which cannot travel does not hold up the rest."""
+    values = {name: value for name, value in frame.values.items() if name not in without}
     packed: dict[str, object] = {}
     for name, value in values.items():
         try:
             packed[name] = value if type(value) in _ATOMS else pickle.dumps(value)
         except Exception as error:
             _warn_lost(name, "pickled", error)
-    return pickle.dumps((_VERSION, packed, secret_names.intersection(packed)))
+    # The peer looks for quoted secrets only once it knows of a secret name.
+    names, quoted = secret_names.intersection(values), frame.quoted_secrets(values)
+    return pickle.dumps((_VERSION, packed, set(secret_names) if quoted else names, quoted))
 
 
 def unpack(data: bytes) -> Frame:
     version, *message = pickle.loads(data)
     if version != _VERSION:
-        warn_once("version", "a peer runs a newer release, whose values are lost here; upgrade")
+        warn_once("version", "a peer runs another release, whose values are lost here; upgrade")
         return scope_stack.NOTHING
-    packed, secrets = message
-    for name in secrets:
+    packed, names, quoted = message
+    for name in names:
         observers.make_secret(name)
     values = {}
     for name, value in packed.items():
@@ -43,7 +46,7 @@ def unpack(data: bytes) -> Frame:
             values[name] = pickle.loads(value) if type(value) is bytes else value
         except Exception as error:
             _warn_lost(name, "unpickled", error)
-    return scope_stack.detached(values)
+    return scope_stack.detached(values, quoted)
 
 
 def _warn_lost(name: str, action: str, error: Exception) -> None:
@@ -74,7 +77,7 @@ class Adopted:
 def capture() -> bytes | None:
     """On the caller's thread: the present values, or None if there are none."""
     frame = scope_stack.top()
-    return pack(frame.values) if frame is not None and frame.values else None
+    return pack(frame) if frame is not None and frame.values else None
 
 
 def restore(data: bytes | None) -> contextlib.AbstractContextManager[object]:

@@ -12,17 +12,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import time
 from typing import NamedTuple
-from zlib import crc32
 
 from torchkeel.debuginfo import _layout
 from torchkeel.debuginfo._core import scope_stack
 from torchkeel.debuginfo._core.frame import NOBODY, Frame
 from torchkeel.debuginfo._core.scope_stack import beneath
-from torchkeel.debuginfo._core.values import encode, secret_names, shown
-from torchkeel.debuginfo._text import cut
+from torchkeel.debuginfo._record.journal_lines import ROOM, render
 from torchkeel.debuginfo._torch import never_compiled
 
-_ROOM = _layout.LANE_SIZE - _layout.LANE_HEAD.size - _layout.BLOCK.size
 _HEAD = struct.Struct(_layout.LANE_HEAD.format + _layout.BLOCK.format.lstrip("<"))
 _SHORT_ROOM = 184
 _SHORT = struct.Struct(f"{_HEAD.format}{_SHORT_ROOM}s")
@@ -31,7 +28,7 @@ _SHORT = struct.Struct(f"{_HEAD.format}{_SHORT_ROOM}s")
 Not with `pack_into`: it first writes zeros, which a reader would take for an empty lane.
 """
 _REMEMBERED_ERRORS = 32
-_pack, _opening, _MARK = _SHORT.pack, _layout.OPENING.pack, _layout.SCOPE_MARK
+_pack = _SHORT.pack
 
 
 @dataclass(slots=True)
@@ -44,7 +41,7 @@ class _Lane:
     covered: deque[tuple[Frame, Frame]] = field(default_factory=lambda: deque(maxlen=16))
     """A task's frames under `Context.run`, each with the one that it replaced here.
 
-    A thread's frame finds that through the mirror that it hides.
+    A thread's frame finds that through the TLS value that it hides.
     """
 
 
@@ -76,7 +73,7 @@ class Journal:
         self._forked_in: Frame | None = None
         """In a child, the frame of the task that forked it, which the main thread carries on."""
         self._secrets_version = object()
-        """Replaced when a name becomes secret. With no call between comparing it and a write, no
+        """Replaced when more must be hidden. With no call between comparing it and a write, no
         other thread can run there."""
         self._shared.name = b"the latest of the other threads and tasks"
         self._show(self._main, None, time())
@@ -97,7 +94,11 @@ class Journal:
             self._forked_in = frame.outer
             self._show(self._main, frame.outer, time())
         elif frame.runner == self._main_runner:
-            self._show(self._main, self._beneath(self._main, frame), time())
+            rest = frame.outer
+            if rest is not None and rest.runner == frame.runner:  # The usual case, with no call.
+                self._show(self._main, rest, time())
+            else:
+                self._show(self._main, self._beneath(self._main, frame), time())
         elif frame.runner != NOBODY:
             lane = self._lanes.get(frame.runner, self._shared)
             rest = self._beneath(lane, frame)
@@ -119,10 +120,10 @@ class Journal:
             secrets_version = self._secrets_version
             if frame is None:
                 line, checksum = b"", 0
-            elif frame.secrets_version is secrets_version:
-                line, checksum = frame.line, frame.checksum
             else:
-                line, checksum = _render(frame, secrets_version)
+                if (cached := frame.line) is None or cached[0] is not secrets_version:
+                    cached = render(frame, secrets_version)
+                line, checksum = cached[1], cached[2]
             if (size := len(line)) <= _SHORT_ROOM:
                 place, data = lane.short, _pack(now, lane.name, checksum, size, line)
             else:
@@ -153,7 +154,7 @@ class Journal:
         self.errors = dict(list(errors.items())[-_REMEMBERED_ERRORS:])
 
     def secrets_grew(self) -> None:
-        """Wipe what was written before the name became secret, even behind a lane's end."""
+        """Wipe what was written before it was known to be secret, even behind a lane's end."""
         self._secrets_version = object()
         for lane in self._all:
             with contextlib.suppress(ValueError):
@@ -164,8 +165,8 @@ class Journal:
         place = slice(start + _layout.LANE_HEAD.size, start + _layout.LANE_SIZE)
         while True:
             frame, secrets_version = self._shown[lane.index], self._secrets_version
-            line = b"" if frame is None else _render(frame, secrets_version)[0]
-            data = _layout.block(line).ljust(_ROOM + _layout.BLOCK.size, b"\0")
+            line = b"" if frame is None else render(frame, secrets_version)[1]
+            data = _layout.block(line).ljust(ROOM + _layout.BLOCK.size, b"\0")
             # Or its runner has moved on meanwhile.
             if self._shown[lane.index] is frame and secrets_version is self._secrets_version:
                 self._memory[place] = data
@@ -194,6 +195,11 @@ class Journal:
         for runner, lane in list(self._lanes.items()):
             if not lane.alive():
                 self._end(runner, lane)
+        for lane, frame in zip(self._all, self._shown, strict=True):
+            # Such a line holds inherited values, whose scopes may have ended since.
+            if frame is not None and frame.line is not None and frame.line[0] is None:
+                with contextlib.suppress(ValueError):
+                    self._rewrite(lane)
 
     @never_compiled
     def _end(self, runner: int, lane: _Lane, _collected: object = None) -> None:
@@ -232,55 +238,3 @@ class Journal:
         lane.alive = lambda: True  # Or it would keep the thread, or watch the task.
         lane.covered.clear()
         self._free.append(lane)
-
-
-def _render(frame: Frame, secrets_version: object) -> tuple[bytes, int]:
-    """Fill the frame's cache. Only its own values are encoded here."""
-    line = b""
-    if (parent := frame.parent) is not None:
-        line = (
-            parent.line
-            if parent.secrets_version is secrets_version
-            else _render_from_the_root(parent, secrets_version)
-        )
-    entry = frame.entry
-    plain = entry._plain and (not secret_names or secret_names.isdisjoint(entry._values))
-    line += _opening(_MARK, frame.since) + (entry._encoded if plain else encode(shown(frame.own)))
-    if len(line) > _ROOM:
-        line = _condensed(frame)
-    checksum = crc32(line)
-    frame.line, frame.checksum, frame.secrets_version = line, checksum, secrets_version
-    return line, checksum
-
-
-def _render_from_the_root(frame: Frame, secrets_version: object) -> bytes:
-    """Not by recursion: the stack may be nearly full."""
-    stale = [frame]
-    while (
-        parent := stale[-1].parent
-    ) is not None and parent.secrets_version is not secrets_version:
-        stale.append(parent)
-    for each in reversed(stale):
-        line = _render(each, secrets_version)[0]
-    return line
-
-
-def _condensed(frame: Frame) -> bytes:
-    """Drop shadowed values, shorten the others, and say how many still find no room."""
-    since: dict[str, float] = {}
-    ancestor: Frame | None = frame
-    while ancestor is not None:
-        since = dict.fromkeys(ancestor.own, ancestor.since) | since
-        ancestor = ancestor.parent
-    text, lost = b"", 0
-    for name, value in frame.values.items():
-        short = {
-            cut(n, 60): cut(v, 60) if isinstance(v, str) else v
-            for n, v in shown({name: value}).items()
-        }
-        entry = _opening(_MARK, since[name]) + encode(short)
-        if len(text) + len(entry) <= _ROOM - 80:
-            text += entry
-        else:
-            lost += 1
-    return text + encode({"...": f"{lost} more values were cut"}) if lost else text

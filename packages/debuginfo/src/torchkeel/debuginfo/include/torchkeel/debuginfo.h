@@ -10,12 +10,12 @@
 //     ...
 //   }
 //
-// Header only, C++17. It needs Python's headers for two macros, and links against torch alone.
+// Header only, C++17. It needs Python's headers for a few macros, and links against torch alone.
 //
-// Python mirrors its values into torch's thread-local state, which torch hands to backward threads,
-// at::launch and jit::fork. The mirror is made of tuples and bytes that never change and that the
-// state keeps alive, so reading them needs no lock. at::parallel_for does not hand that state on:
-// read before the loop.
+// Python copies its values into torch's thread-local state, which torch hands to backward threads,
+// at::launch and jit::fork. The copy is made of tuples and bytes that never change, and of flags
+// that are set once. The state keeps them alive, so reading them needs no lock. at::parallel_for
+// does not hand that state on: read before the loop.
 
 #pragma once
 
@@ -41,6 +41,30 @@ namespace torchkeel::debuginfo {
 
 namespace detail {
 
+inline std::optional<std::string_view> find_in(PyObject* bytes, std::string_view name) {
+  std::string_view rest(PyBytes_AS_STRING(bytes), static_cast<size_t>(PyBytes_GET_SIZE(bytes)));
+  while (!rest.empty()) {  // name NUL tag text NUL
+    const size_t name_end = rest.find('\0');
+    const size_t value_end = rest.find('\0', name_end + 1);
+    if (rest.substr(0, name_end) == name) {
+      return rest.substr(name_end + 1, value_end - name_end - 1);
+    }
+    rest.remove_prefix(value_end + 1);
+  }
+  return std::nullopt;
+}
+
+// The flags are memoryviews of one byte, which another thread or process sets.
+inline bool any_is_set(PyObject* flags) {
+  for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(flags); ++at) {
+    PyObject* flag = PyTuple_GET_ITEM(flags, at);
+    if (*static_cast<const volatile char*>(PyMemoryView_GET_BUFFER(flag)->buf)) {
+      return true;
+    }
+  }
+  return false;
+}
+
 // A value is a one-letter tag and its text; the innermost scope with that name has it.
 inline std::optional<std::string_view> find(std::string_view name) {
   using Stash = at::impl::ThreadLocalPythonObjects;
@@ -51,15 +75,16 @@ inline std::optional<std::string_view> find(std::string_view name) {
   const auto& held = Stash::get(key);
   PyObject* link = held->ptr(&held->pyinterpreter());
   for (; PyTuple_Check(link); link = PyTuple_GET_ITEM(link, 1)) {
-    PyObject* bytes = PyTuple_GET_ITEM(link, 0);
-    std::string_view rest(PyBytes_AS_STRING(bytes), static_cast<size_t>(PyBytes_GET_SIZE(bytes)));
-    while (!rest.empty()) {  // name NUL tag text NUL
-      const size_t name_end = rest.find('\0');
-      const size_t value_end = rest.find('\0', name_end + 1);
-      if (rest.substr(0, name_end) == name) {
-        return rest.substr(name_end + 1, value_end - name_end - 1);
-      }
-      rest.remove_prefix(value_end + 1);
+    if (auto value = find_in(PyTuple_GET_ITEM(link, 0), name)) {
+      return value;
+    }
+  }
+  // What this thread or process inherited counts until its scope ends.
+  for (Py_ssize_t at = 0; PyList_Check(link) && at < PyList_GET_SIZE(link); ++at) {
+    PyObject* group = PyList_GET_ITEM(link, at);
+    auto value = find_in(PyTuple_GET_ITEM(group, 0), name);
+    if (value && !any_is_set(PyTuple_GET_ITEM(group, 1))) {
+      return value;
     }
   }
   return std::nullopt;
