@@ -35,7 +35,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    if item.get_closest_marker("gpu") and not item.get_closest_marker("rehearsed"):
         import torch
 
         if not torch.cuda.is_available():

@@ -6,7 +6,6 @@ call its interpreter.
 
 from __future__ import annotations
 
-import argparse
 import hashlib
 import os
 import shutil
@@ -204,7 +203,7 @@ def trainers(session: nox.Session) -> None:
 
 
 @nox.session(reuse_venv=True, venv_backend="micromamba|venv")
-@nox.parametrize(("python", "torch"), [("3.11", "2.9.1"), ("3.13", "2.14.1"), ("3.12", "2.16.0")])
+@nox.parametrize(("python", "torch"), [("3.11", "2.10.0"), ("3.13", "2.14.1"), ("3.12", "2.16.0")])
 def compat(session: nox.Session, torch: str) -> None:
     """Run the tests on another Python and torch."""
     # PyPI has only CUDA builds, of several gigabytes. conda-forge has CPU builds of older ones.
@@ -229,18 +228,10 @@ def compat_torchx(session: nox.Session) -> None:
 @nox.session(reuse_venv=True, venv_params=["--system-site-packages"])
 def gpu(session: nox.Session) -> None:
     """Run the GPU tests, then the benchmarks. `-- --gpus N` fails with fewer cards."""
-    parser = argparse.ArgumentParser(prog="nox -s gpu --")
-    parser.add_argument("--gpus", type=int, default=1)
-    options, for_pytest = parser.parse_known_args(session.posargs)
     # Before gigabytes are installed for nothing.
     if not shutil.which("nvidia-smi"):
         session.error(NO_DRIVER)
     # No version is named, so the runner's own torch serves, or else PyPI's CUDA build.
     install(session, "gpu", [])
-    session.run(
-        *("python", "-m", "integration_tests.harness.gpus", str(options.gpus)),
-        *(f"--world-size={size}" for size in WORLD_SIZES),
-        *(f"--rpc-backend={backend}" for backend in RPC_BACKENDS),
-        *for_pytest,
-    )
-    session.run("python", "-m", "benchmarks", "--out=build/gpu")
+    session.run("python", "-m", "integration_tests.harness.gpus", "--minutes=60", *session.posargs)
+    session.run("python", "-m", "benchmarks", "--out=build/gpu/cpu-benchmarks")

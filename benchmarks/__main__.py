@@ -33,9 +33,12 @@ def main(arguments: list[str] | None = None) -> int:
     packages = sorted(folder.name for folder in (HERE.parent / "packages").iterdir())
     known = [name for name in packages if (HERE / f"{name}.py").exists()]
     parser = argparse.ArgumentParser(prog="nox -s bench --", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="PACKAGE", help=f"of {known}; all by default")
+    parser.add_argument(
+        "names", nargs="*", metavar="PACKAGE", help=f"of {known}, or gpu; by default all packages"
+    )
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--docs", action="store_true", help="also update docs/benchmarks.md")
+    parser.add_argument("--no-plots", action="store_true", help="do without matplotlib")
     parser.add_argument(
         "--compare",
         nargs=2,
@@ -45,8 +48,8 @@ def main(arguments: list[str] | None = None) -> int:
     )
     parser.add_argument("--tolerance", type=float, default=0.2, help="for --compare (0.2 is 20%%)")
     options = parser.parse_args(arguments)
-    if unknown := sorted(set(options.names) - set(known)):
-        parser.error(f"no benchmarks for {unknown}; choose from {known}")
+    if unknown := sorted(set(options.names) - {*known, "gpu"}):
+        parser.error(f"no benchmarks for {unknown}; choose from {known}, or gpu")
 
     if options.compare:
         try:
@@ -61,11 +64,13 @@ def main(arguments: list[str] | None = None) -> int:
         for figure in module.figures():
             print(f"{name}: measured {figure.work}", file=sys.stderr, flush=True)
             results[name].append(figure)
+            report.write(results, options.out)  # A later figure may never come.
         report.show(name, results[name])
-        report.write(results, options.out)
+        if not options.no_plots:
+            report.plot(results[name], options.out / f"{name}.png")
         if options.docs:
             report.update_docs(name, results[name], module.__doc__, HERE.parent / "docs")
-    print(f"Results and plots are in {options.out}")
+    print(f"The results are in {options.out}")
     return 0
 
 

@@ -96,8 +96,6 @@ def write(results: Results, folder: Path) -> None:
     }
     text = json.dumps({"machine": machine(), "figures": figures}, indent=1)
     _replace(folder / "results.json", text)
-    for name, found in results.items():
-        plot(found, folder / f"{name}.png")
 
 
 def _once_each(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:

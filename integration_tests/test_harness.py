@@ -15,8 +15,10 @@ import torch.distributed as dist
 from integration_tests.harness import (
     RankError,
     RankTimeoutError,
+    gpu_environment,
     gpus,
     is_running,
+    lease_gpus,
     run_command,
     run_ranks,
     start_command,
@@ -24,8 +26,7 @@ from integration_tests.harness import (
     torchrun,
     wait_until,
 )
-from integration_tests.harness._devices import lease
-from integration_tests.harness._job import _only
+from integration_tests.harness._devices import NO_SHARING, lease
 
 SLEEP = [sys.executable, "-c", "import time; time.sleep(600)"]
 
@@ -187,39 +188,74 @@ def test_small_leases_cannot_starve_a_large_one(tmp_path):
 
 def test_ranks_see_only_their_leased_cards(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert _only([2, 3]) == ("2,3", [torch.device("cuda:0"), torch.device("cuda:1")])
+    assert gpu_environment([2, 3], 1) == {"CUDA_VISIBLE_DEVICES": "2,3", "LOCAL_RANK": "1"}
+    assert gpu_environment([], 1) == {}
+
+
+def test_ranks_that_share_a_card_claim_to_be_different_hosts(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a, GPU-b")
-    assert _only([1, 1]) == ("GPU-b", [torch.device("cuda:0")] * 2)
+    both = [gpu_environment([1, 1], rank) for rank in range(2)]
+    assert {(env["CUDA_VISIBLE_DEVICES"], env["LOCAL_RANK"]) for env in both} == {("GPU-b", "0")}
+    assert both[0]["NCCL_HOSTID"] != both[1]["NCCL_HOSTID"]
+
+
+def test_only_a_machine_with_one_card_shares_it(monkeypatch):
+    monkeypatch.delenv(NO_SHARING, raising=False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with lease_gpus(4) as cards:
+        assert cards == [0] * 4
+    with pytest.raises(pytest.skip.Exception, match="needs 2 GPUs"):
+        lease_gpus(2, share=False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(pytest.skip.Exception, match="needs 4 GPUs"):
+        lease_gpus(4)
 
 
 def test_a_runner_with_too_few_cards_cannot_pass(capsys, tmp_path):
     (stale := tmp_path / "tests.json").touch()
-    assert gpus.main(torch.cuda.device_count() + 1, [], stale) == 1
-    assert "GPUs are asked for" in capsys.readouterr().out
+    assert gpus.main([f"--gpus={torch.cuda.device_count() + 1}", f"--out={tmp_path}"]) == 1
+    assert "GPUs or more" in capsys.readouterr().out
     assert not stale.exists()
 
 
-def test_the_gpu_run_names_its_card_and_excuses_only_cases_that_need_more(tmp_path):
+CASES = """
+import os, pytest
+gpu = pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_passes(device): assert device == "cpu"
+@gpu
+def test_needs_a_card(): pytest.skip("needs 2 GPUs, found 1")
+@gpu
+def test_needs_a_package(): import no_such_package
+@gpu
+def test_hides(): pytest.skip("for no good reason")
+@gpu
+def test_dies(): os._exit(0)
+@gpu
+def test_comes_after_a_death(): pass
+def test_is_not_about_cards(): assert False
+"""
+
+
+def test_the_gpu_run_excuses_only_cases_that_lack_a_card_or_a_package(tmp_path, monkeypatch):
     (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = gpu")
-    (tmp_path / "test_cases.py").write_text(
-        "import pytest\n"
-        "pytestmark = pytest.mark.gpu\n"
-        "def test_small(): pass\n"
-        "def test_large(): pytest.skip('needs 2 GPUs, found 1')\n"
-        "def test_hidden(): pytest.skip('needs 1 GPUs, found 0')\n"
-    )
-    script = """if True:
-        import sys, types
-        cuda = types.SimpleNamespace(device_count=lambda: 1, get_device_name=lambda _: "Card")
-        sys.modules["torch"] = types.SimpleNamespace(cuda=cuda, __version__="2")
-        __import__("runpy").run_path(sys.argv.pop(1), run_name="__main__")
-    """
-    command = [sys.executable, "-c", script, gpus.__file__, 1, "-pxdist.plugin"]
-    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    assert run_command(command, cwd=tmp_path, env=env, check=False).returncode == 1
-    found = json.loads((tmp_path / "build/gpu/tests.json").read_text())
-    assert found["cards"] == ["Card"]
-    assert [list(found[kind]) for kind in ("passed", "not_run", "failed")] == [
-        [f"test_cases.py::test_{name}"] for name in ("small", "large", "hidden")
+    (tmp_path / "test_cases.py").write_text(CASES)
+    (tmp_path / "test_lacking.py").write_text("import no_such_package  # On a GPU.")
+    (tmp_path / "test_other.py").write_text("import no_such_package")
+    (tmp_path / "test_wrong.py").write_text("1 / 0")
+    monkeypatch.setattr(gpus, "MATRIX", [])
+    options = ["--rehearse", "--workers=2", "--no-benchmarks", f"--out={tmp_path}"]
+    assert gpus.main([*options, str(tmp_path)]) == 1
+    found = json.loads((tmp_path / "tests.json").read_text())
+    assert [
+        [case.rpartition("test_")[2] for case in found[kind]]
+        for kind in ("passed", "not_run", "failed")
+    ] == [
+        ["comes_after_a_death", "passes[cuda:0]"],
+        ["needs_a_card", "needs_a_package", "lacking.py"],
+        ["dies", "hides", "wrong.py"],
     ]
-    run_command([*command, "-n0", "-k", "not hidden"], cwd=tmp_path, env=env)
+
+
+def test_the_gpu_run_ends_what_outlasts_it(tmp_path):
+    assert gpus.run_all([SLEEP], {}, time.monotonic(), tmp_path / "log") == [None]

@@ -15,7 +15,7 @@ jobs:
         session: [compat-torchx, install, matrix, soak, trainers, upstream]
         python: ["3.11"]
         include:
-          - { session: "compat(python='3.11', torch='2.9.1')", python: "3.11" }
+          - { session: "compat(python='3.11', torch='2.10.0')", python: "3.11" }
           - { session: "compat(python='3.13', torch='2.14.1')", python: "3.13" }
           - { session: "compat(python='3.12', torch='2.16.0')", python: "3.12" }
     steps:

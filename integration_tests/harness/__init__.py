@@ -19,6 +19,7 @@ from integration_tests.harness._job import (
     Outcome,
     RankError,
     RankTimeoutError,
+    gpu_environment,
     run_ranks,
     start_ranks,
 )
@@ -33,6 +34,7 @@ __all__ = [
     "RankError",
     "RankTimeoutError",
     "Ranks",
+    "gpu_environment",
     "is_running",
     "lease_gpus",
     "run_command",

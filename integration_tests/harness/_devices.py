@@ -1,4 +1,4 @@
-"""Run one test body on CPU or on GPUs that no other test is using."""
+"""Run one test body on CPU or on GPUs, which are leased or, if there is only one, shared."""
 
 import contextlib
 import os
@@ -14,6 +14,9 @@ import torch
 
 from integration_tests.harness._job import Job, start_ranks
 from integration_tests.harness._processes import wait_until
+
+NO_SHARING = "TORCHKEEL_TEST_NO_GPU_SHARING"
+"""Set where ranks cannot share a card, so that tests of several ranks are skipped."""
 
 
 @contextlib.contextmanager
@@ -47,9 +50,15 @@ def lease(count: int, total: int, directory: Path, timeout: float = 240) -> Iter
             lock.release()
 
 
-def lease_gpus(count: int) -> contextlib.AbstractContextManager[list[int]]:
-    """Cards for the `gpus` of `start_ranks`. Skips the test if the machine has too few."""
+def lease_gpus(count: int, *, share: bool = True) -> contextlib.AbstractContextManager[list[int]]:
+    """Each rank's card, for `start_ranks` or `gpu_environment`.
+
+    On a machine with one card, all ranks of all tests share it, unless `share` is false. Elsewhere
+    each rank has its own, and the test is skipped if there are too few.
+    """
     total = torch.cuda.device_count()
+    if total == 1 and (count == 1 or (share and not os.environ.get(NO_SHARING))):
+        return contextlib.nullcontext([0] * count)
     if total < count:
         pytest.skip(f"needs {count} GPUs, found {total}")
     directory = Path(tempfile.gettempdir(), f"torchkeel-gpus-{os.getuid()}")
@@ -68,7 +77,7 @@ class Ranks:
         self, body: Callable[..., Any], world_size: int, *args: Any, **options: Any
     ) -> Iterator[Job]:
         with (
-            self._gpus(world_size) as gpus,
+            self.gpus(world_size) as gpus,
             start_ranks(body, world_size, *args, gpus=gpus, **options) as job,
         ):
             yield job
@@ -77,5 +86,6 @@ class Ranks:
         with self.start(body, world_size, *args, **options) as job:
             return job.results()
 
-    def _gpus(self, count: int) -> contextlib.AbstractContextManager[list[int]]:
+    def gpus(self, count: int) -> contextlib.AbstractContextManager[list[int]]:
+        """Each rank's card, for ranks that a test starts by itself. On CPU there are none."""
         return contextlib.nullcontext([]) if self.device_type == "cpu" else lease_gpus(count)

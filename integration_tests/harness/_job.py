@@ -123,12 +123,29 @@ class Job:
         )
 
 
-def _only(gpus: Sequence[int]) -> tuple[str, list[torch.device]]:
-    """The value of CUDA_VISIBLE_DEVICES that hides other cards, and the devices under it."""
+def gpu_environment(gpus: Sequence[int], rank: int) -> dict[str, str]:
+    """The variables that put a rank on `gpus[rank]`, which it then knows as `cuda:LOCAL_RANK`.
+
+    Set them before the rank first uses CUDA. With no GPUs there are none.
+    """
+    if not gpus:
+        return {}
     cards = list(dict.fromkeys(gpus))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [visible.split(",")[card].strip() if visible else str(card) for card in cards]
-    return ",".join(names), [torch.device("cuda", cards.index(gpu)) for gpu in gpus]
+    env = {"CUDA_VISIBLE_DEVICES": ",".join(names), "LOCAL_RANK": str(cards.index(gpus[rank]))}
+    if len(cards) < len(gpus):
+        # NCCL refuses two ranks on one card of one host. Ranks that claim to be different hosts
+        # pass that check, and talk over loopback.
+        env |= {
+            "NCCL_HOSTID": f"torchkeel-test-rank-{rank}",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "NCCL_IB_DISABLE": "1",
+            "NCCL_NET": "Socket",
+            "NCCL_NVLS_ENABLE": "0",
+            "NCCL_MNNVL_ENABLE": "0",
+        }
+    return env
 
 
 @contextlib.contextmanager
@@ -146,14 +163,15 @@ def start_ranks(
 
     Ranks get the caller's environment and warning filters, `env`, RANK, LOCAL_RANK and WORLD_SIZE,
     and a default process group unless `process_group` is false. The body may be a closure.
-    `gpus` gives each rank's card. The ranks see those cards alone, numbered from 0.
+    `gpus` gives each rank's card. The ranks see those cards alone, and may share one.
     """
     context = multiprocessing.get_context(start_method or ("spawn" if gpus else "forkserver"))
     mark = _processes.new_mark()
     shared = {**_processes.environment(mark), "WORLD_SIZE": str(world_size), **(env or {})}
     devices = [torch.device("cpu")] * world_size
+    placed = [gpu_environment(gpus, index) for index in range(world_size)]
     if gpus:
-        shared["CUDA_VISIBLE_DEVICES"], devices = _only(gpus)
+        devices = [torch.device("cuda", int(own["LOCAL_RANK"])) for own in placed]
     processes = []
     with tempfile.TemporaryDirectory(prefix="ranks-") as name:
         ranks = [Rank(index, world_size, devices[index], Path(name)) for index in range(world_size)]
@@ -161,6 +179,7 @@ def start_ranks(
         try:
             for rank in ranks:
                 own = {"RANK": str(rank.index), "LOCAL_RANK": str(rank.index), **shared}
+                own |= placed[rank.index]
                 process = context.Process(target=_rank.main, args=(rank, own, process_group))
                 process.start()
                 processes.append(process)

@@ -7,8 +7,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Collection
-
-import psutil
+from pathlib import Path
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _MARK = "TORCHKEEL_TEST_RUN_"
@@ -32,11 +31,36 @@ def environment(mark: str) -> dict[str, str]:
     }
 
 
-def is_running(pid: int) -> bool:
-    """Whether the process exists and is no zombie."""
-    try:
-        return psutil.Process(pid).status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
-    except psutil.NoSuchProcess:
+if sys.platform == "linux":  # Without psutil, which a machine lent for its GPU may lack.
+
+    def _read(pid: int, name: str) -> bytes:
+        with contextlib.suppress(OSError):
+            return Path(f"/proc/{pid}/{name}").read_bytes()
+        return b""
+
+    def _pids() -> list[int]:
+        return [int(path.name) for path in Path("/proc").iterdir() if path.name.isdecimal()]
+
+    def _is_marked(pid: int, mark: str) -> bool:
+        return f"{mark}=".encode() in _read(pid, "environ")
+
+    def is_running(pid: int) -> bool:
+        """Whether the process exists and is no zombie."""
+        return _read(pid, "stat").rpartition(b") ")[2][:1] not in (b"", b"Z", b"X")
+
+else:
+    import psutil
+    from psutil import pids as _pids
+
+    def _is_marked(pid: int, mark: str) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return mark in psutil.Process(pid).environ()
+        return False
+
+    def is_running(pid: int) -> bool:
+        """Whether the process exists and is no zombie."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
         return False
 
 
@@ -52,17 +76,16 @@ def wait_until(condition: Callable[[], object], what: str, timeout: float = 60) 
 def end_all(sessions: Collection[int], mark: str) -> None:
     """Kill the members of these sessions, and marked programs that left them, as torchrun's do."""
 
-    def ours(process: psutil.Process) -> bool:
-        with contextlib.suppress(psutil.Error, OSError):
-            pid = process.pid
-            return is_running(pid) and (os.getsid(pid) in sessions or mark in process.environ())
+    def ours(pid: int) -> bool:
+        with contextlib.suppress(OSError):
+            return is_running(pid) and (os.getsid(pid) in sessions or _is_marked(pid, mark))
         return False
 
     def none_left() -> bool:
-        left = [process for process in psutil.process_iter() if ours(process)]
-        for process in left:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(signal.SIGKILL)
+        left = list(filter(ours, _pids()))
+        for pid in left:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
         return not left
 
     wait_until(none_left, "the run's processes to die")
