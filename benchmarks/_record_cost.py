@@ -68,15 +68,18 @@ class Training:
 
 
 def cpu_share(training: Training, folder: Path, steps: int) -> float:
-    """Percent of 50 ms: the scopes, the record's hooks on the optimizer, and its threads."""
-    idle = torch.optim.SGD([nn.Parameter(torch.zeros(1))])
+    """Percent of 50 ms: the scopes, the record's hooks, and its threads."""
+    # A model and an optimizer that do no work, so that what differs is the cost of hooks.
+    model = nn.Sequential(*(nn.Identity() for _ in training.model.modules()))
+    optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))])
 
     def run(step) -> float:
         costs = []
         for number in range(steps):
             between = training.timed(step, number)[0]
             began = time.thread_time()
-            idle.step()  # It has no gradients, so what differs is the cost of hooks.
+            model(None)
+            optimizer.step()
             costs.append(between + time.thread_time() - began)
         return statistics.median(costs)
 

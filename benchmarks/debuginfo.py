@@ -1,12 +1,13 @@
 """A scope with one int is entered and left 5,000 times a round, inside another scope, in turns with
 structlog's `bound_contextvars` and OpenTelemetry's baggage. An asyncio task runs under `install()`.
-The targets are the ratios of the first release without its C extension. Nested scopes have 2,000
-distinct names.
+The targets are the ratios that the first release reaches without its C extension, by the same
+method. All are in processor time. The nested scopes have 2,000 distinct names.
 
 The training step is DDP on a perceptron, with a batch that makes it last about 50 ms, in a step
 scope and three phase scopes. Steps vary by more than scopes cost, so the processor time between the
 phases is compared with that of plain steps, with caches as cold as the work leaves them. The
-record's hooks on the optimizer and the processor time of its threads are added.
+cost of any hooks on modules and optimizers, and the processor time of the record's threads, are
+added.
 
 `status` is the whole command in a new interpreter. Its 4,096 records are copies of live ones, each
 written by `record` for one rank of a 64 by 64 mesh on torch's fake backend, 30 frames deep.
@@ -83,13 +84,13 @@ def scope_figures(folder: Path, where: str, targets: tuple) -> Iterator[Figure]:
     }
     rows = zip(("", ", with the record"), (ours, recorded), targets, strict=True)
     for work, contender, target in rows:
-        samples = in_turns({"torchkeel": contender, **peers}, rounds=41)
+        samples = in_turns({"torchkeel": contender, **peers}, rounds=61, collect=False)
         yield Figure(f"Enter and leave a scope{where}{work}", "ns", samples, "structlog", target)
 
 
 async def task_figures(folder: Path) -> list[Figure]:
     with debuginfo.install():
-        return list(scope_figures(folder, " in a task", (None, None)))
+        return list(scope_figures(folder, " in a task", (1, 0.7)))
 
 
 def nesting_figure(folder: Path) -> Figure:

@@ -240,7 +240,7 @@ def test_is_not_about_cards(): assert False
 def test_the_gpu_run_excuses_only_cases_that_lack_a_card_or_a_package(tmp_path, monkeypatch):
     (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = gpu")
     (tmp_path / "test_cases.py").write_text(CASES)
-    (tmp_path / "test_lacking.py").write_text("import no_such_package  # On a GPU.")
+    (tmp_path / "test_lacking.py").write_text("import no_such_package, pytest; pytest.mark.gpu")
     (tmp_path / "test_other.py").write_text("import no_such_package")
     (tmp_path / "test_wrong.py").write_text("1 / 0")
     monkeypatch.setattr(gpus, "MATRIX", [])

@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 
 _MISSING = re.compile(r"(?:No module named|could not import) '(\w+)")
-_ABOUT_GPUS = re.compile(r"gpu|cuda|nccl|def test\w*\([^)]*\branks\b", re.IGNORECASE)
+_ABOUT_GPUS = re.compile(r"""mark\.gpu|"cuda(:\d+)?"|def test\w*\([^)]*\branks\b""")
+"""All that can be known of a file that cannot be imported."""
 _LONG = ("soak", "trainers", "upstream")
 
 

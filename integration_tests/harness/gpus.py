@@ -7,6 +7,7 @@ Other arguments go to pytest.
 
 import argparse
 import contextlib
+import faulthandler
 import json
 import os
 import sys
@@ -66,6 +67,14 @@ def checkout_environment(site: Path, wheels: Path) -> dict[str, str]:
     }
 
 
+def card_names() -> list[str]:
+    faulthandler.dump_traceback_later(PROBE_SECONDS, exit=True, file=2)  # A driver can hang.
+    try:
+        return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
 def probe(device_type: str, timeout: float) -> str | None:
     """Why two ranks cannot add two numbers here, if they cannot."""
 
@@ -123,14 +132,14 @@ def main(arguments: list[str] | None = None) -> int:
     out.mkdir(parents=True, exist_ok=True)
     for stale in ("tests.json", "results.json"):
         (out / stale).unlink(missing_ok=True)
-    count = 0 if options.rehearse else torch.cuda.device_count()
+    cards = [] if options.rehearse else card_names()
+    count = len(cards)
     if not options.rehearse and count < max(options.gpus, 1):
         print(
             f"error: expected {max(options.gpus, 1)} GPUs or more, and torch {torch.__version__} "
             f"sees {count}; --rehearse runs the same cases on the CPU"
         )
         return 1
-    cards = [torch.cuda.get_device_name(index) for index in range(count)]
     print(f"torch {torch.__version__} on {', '.join(cards) or 'the CPU'}", flush=True)
     # On one card the cores are the limit: a case has up to four ranks, and a waiting rank spins.
     workers = options.workers or (count if count > 1 else min(4, (os.cpu_count() or 1) // 4) or 1)
@@ -161,7 +170,9 @@ def main(arguments: list[str] | None = None) -> int:
             (code,) = run_all([bench], env, end, log := out / "benchmarks.log")
             print(log.read_text())
             if code != 0:
-                failed["the benchmarks"] = "they did not end in time" if code is None else "raised"
+                failed["the benchmarks"] = (
+                    "they did not end in time" if code is None else f"see {log}"
+                )
 
     kinds["failed"] |= failed
     code, seconds = int(bool(kinds["failed"])), round(time.monotonic() - start)

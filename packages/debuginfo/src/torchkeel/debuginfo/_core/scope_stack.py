@@ -44,6 +44,7 @@ _current_task = asyncio.current_task
 
 _top: ContextVar[Frame | None] = ContextVar("torchkeel.debuginfo", default=None)
 _get = _top.get
+_new_context = Context().copy
 entered_last: Callable[[], Frame | None] = _get
 """The top of this context's own stack, never a borrowed frame."""
 
@@ -51,7 +52,7 @@ entered_last: Callable[[], Frame | None] = _get
 @never_compiled
 def _set_in_3_11(frame: Frame | None) -> None:
     """It collects garbage inside `set`, where a finalizer's scope would free the map in use."""
-    Context()  # Freed at once, for the next line to reuse without collecting.
+    _new_context()  # Freed at once, for the next line to reuse without collecting.
     _keeps_the_map = copy_context()
     _top.set(frame)
 
@@ -174,7 +175,7 @@ def enter(
         if loop is None or sync:
             tls_set(TLS_KEY, (entry._encoded, below, frame))
         else:
-            torch_tls.enter_in_loop(frame)
+            torch_tls.enter_in_loop(frame, loop)
         if (entered := observers.entered) is not None:
             entered(frame)
     except BaseException:  # Ctrl-C, or the end of the stack. No `with` will leave the frame.

@@ -4,7 +4,6 @@ All the tasks of a thread share it, and another request's value is worse than no
 event loop that does not refresh it for each task (see `install`), it is left empty.
 """
 
-import asyncio
 from typing import Any
 
 from torchkeel.debuginfo._core.frame import Frame
@@ -16,9 +15,8 @@ TLS_KEY = "tk.debuginfo.1"
 Inherited values end that chain with a list instead of None: see `inheritance`.
 The third item is the frame. In the step of a loop that entered it, a fourth is what it covers.
 """
-refreshed_loops: list[type] = []
+refreshed_loops: tuple[type, ...] = ()
 """The kind of event loop that `install` has patched, or nothing."""
-_running_loop = asyncio._get_running_loop
 
 
 def saved() -> Any:
@@ -46,8 +44,8 @@ def leads_to(frame: Frame | None) -> bool:
 
 
 @never_compiled
-def enter_in_loop(frame: Frame) -> None:
-    if isinstance(_running_loop(), tuple(refreshed_loops)):
+def enter_in_loop(frame: Frame, loop: object) -> None:
+    if isinstance(loop, refreshed_loops):
         encoded, below = frame.link
         covered = tls_get(TLS_KEY) if tls_has(TLS_KEY) else None
         tls_set(TLS_KEY, (encoded, below, frame, covered))

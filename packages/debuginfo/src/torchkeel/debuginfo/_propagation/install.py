@@ -104,7 +104,7 @@ def _create_task(original: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _set_loops_refresh(on: bool) -> None:
-    torch_tls.refreshed_loops[:] = [asyncio.BaseEventLoop] if on else []
+    torch_tls.refreshed_loops = (asyncio.BaseEventLoop,) if on else ()
     if asyncio._get_running_loop() is not None:
         torch_tls.restore(None)  # This step began under the other rule.
 
