@@ -138,7 +138,7 @@ def test_a_rank_that_never_calls_is_named_and_the_next_call_works():
     def body(rank):
         group_store = dist.distributed_c10d._get_process_group_store(dist.group.WORLD)
         if rank.index == 2:
-            wait_until(lambda: group_store.check(["torchkeel.contract/agree/0/rank/0"]), "rank 0")
+            wait_until(lambda: group_store.check(["torchkeel.contract/agree/3/0/rank/0"]), "rank 0")
         error = None if rank.index == 1 else error_of(net(), timeout=0.2 if rank.index else 100)
         dist.barrier()
         assert_ranks_agree(net())

@@ -29,7 +29,7 @@ from torchkeel.contract import (
     replicate,
     snapshot,
 )
-from torchkeel.contract._audit.report import WORDING
+from torchkeel.contract._report import WORDING
 from torchkeel.contract._upstream import fsdp
 from torchkeel.contract.testing import check_transform
 

@@ -13,6 +13,7 @@ def test_the_public_names_are_these():
         "Finding",
         "Report",
         "Snapshot",
+        "Watch",
         "applied",
         "assert_ranks_agree",
         "audit",
@@ -24,6 +25,7 @@ def test_the_public_names_are_these():
         "load_canonical_state_dict",
         "replicate",
         "snapshot",
+        "watch",
     ]
     assert testing.__all__ == ["check_transform"]
 

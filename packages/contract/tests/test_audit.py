@@ -196,14 +196,7 @@ class Tanh(nn.Module):
     ("first", "block", "right"),
     [
         (nn.Linear(4, 4), Pair(), False),
-        pytest.param(
-            nn.Identity(),
-            nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4)),
-            False,
-            marks=pytest.mark.skipif(
-                torch.__version__ < (2, 10), reason="a documented false alarm"
-            ),
-        ),
+        (nn.Identity(), nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4)), False),
         (nn.Identity(), Pair(), True),
         (nn.Identity(), nn.Linear(4, 4), True),
         (nn.Identity(), Pair().requires_grad_(False), True),

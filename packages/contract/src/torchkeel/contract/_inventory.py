@@ -1,11 +1,11 @@
 """Every parameter of a model, with what holds it. It reads no tensor data."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 
-from torchkeel.contract._tree import Node, join, stages, walk
+from torchkeel.contract._tree import Node, join, layers, stages, walk
 from torchkeel.contract._upstream import Unreadable, ddp, fsdp, modules, tensors
 
 
@@ -54,13 +54,18 @@ class Inventory:
     unreadable: dict[str, None] = field(default_factory=dict)
 
 
-def take_inventory(model: object, place: str) -> Inventory:
+def take_inventory(
+    model: object, place: str, *, look_outside: bool = False, prefix: str = ""
+) -> Inventory:
+    """With `look_outside`, a DDP wrapper around the model counts as if it had been given."""
     found = Inventory(stages(model, place))
     sharded: set[int] = set()
-    for prefix, stage in found.stages.items():
-        for node in walk(stage, prefix):
+    for key, stage in found.stages.items():
+        for node in walk(stage, key or prefix):
             above = found.scopes[node.parent] if node.parent else Scope()
             try:
+                if look_outside and not node.parent:
+                    above = _around(node, found)
                 found.scopes[node] = _enter(node, above, found, sharded)
             except Unreadable as error:
                 found.unreadable[str(error)] = None
@@ -82,6 +87,23 @@ def take_inventory(model: object, place: str) -> Inventory:
     return found
 
 
+def members(models: Iterable[Inventory]) -> Iterator[tuple[Node, str, Tensor]]:
+    """Each parameter and buffer, with its module and attribute."""
+    for model in models:
+        yield from ((slot.node, slot.attribute, slot.tensor) for slot in model.slots)
+        for node in model.scopes:
+            yield from ((node, name, buffer) for name, buffer in modules.buffers(node.module))
+
+
+def _around(root: Node, found: Inventory) -> Scope:
+    if any(isinstance(layer, ddp.KINDS) for layer in layers(root.module)):
+        return Scope()
+    if (held := ddp.enclosing(root.module)) is None:
+        return Scope()
+    found.replicas[root] = held
+    return Scope(replicas=(held,))
+
+
 def _enter(node: Node, scope: Scope, found: Inventory, sharded: set[int]) -> Scope:
     module = node.module
     if node.wrapper == modules.FSDP1:
@@ -90,7 +112,7 @@ def _enter(node: Node, scope: Scope, found: Inventory, sharded: set[int]) -> Sco
         scope = replace(scope, wrappers=scope.wrappers + 1)
     if tensors.is_parallelized(module):
         scope = replace(scope, parallelized=True)
-    if isinstance(module, FSDPModule):
+    if isinstance(module, fsdp.kinds()):
         if id(module) not in sharded:
             found.units[node] = unit = fsdp.unit(module)
             sharded.update(map(id, unit.modules))

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from torchkeel.contract._errors import ContractError, listed
 from torchkeel.contract._tree import one_module, walk
@@ -114,7 +113,7 @@ def _misfit(target: Tensor, value: object) -> str | None:
         return f"expected shape {tensors.shape(target)}, found {tensors.shape(value)}"
     if not torch.can_cast(value.dtype, target.dtype) or target.layout != value.layout:
         return f"expected {target.dtype} {target.layout}, found {value.dtype} {value.layout}"
-    if isinstance(value, DTensor) and tensors.layout(value) != tensors.layout(target):
+    if tensors.is_dtensor(value) and tensors.layout(value) != tensors.layout(target):
         return "it is sharded in another way than the model's; save its full_tensor()"
     return None
 
@@ -139,8 +138,10 @@ def _equal(a: Tensor, b: Tensor) -> bool:
 
 
 def _like(target: Tensor | None, value: Any) -> Any:
-    if not isinstance(target, DTensor) or isinstance(value, DTensor):
+    if not tensors.is_dtensor(target) or tensors.is_dtensor(value):
         return value
+    from torch.distributed.tensor import distribute_tensor
+
     return distribute_tensor(
         value.detach(), target.device_mesh, target.placements, src_data_rank=None
     )

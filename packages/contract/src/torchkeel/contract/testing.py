@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 
-from torchkeel.contract import _ledger
+from torchkeel.contract import _history
 from torchkeel.contract._audit.run import audit
 from torchkeel.contract._audit.snapshots import Snapshot, snapshot
 from torchkeel.contract._errors import ContractError
@@ -143,8 +143,8 @@ def _tensors(output: object) -> list[Tensor]:
     )
 
 
-def _history(model: nn.Module) -> list[tuple[str, list[str]]]:
-    return [(n.name, list(entries)) for n in walk(model) if (entries := _ledger.read(n.module))]
+def _applied_keys(model: nn.Module) -> list[tuple[str, list[str]]]:
+    return [(n.name, list(entries)) for n in walk(model) if (entries := _history.read(n.module))]
 
 
 @dataclass
@@ -202,9 +202,9 @@ class _Subject:
 
     def alone(self) -> None:
         model = self._build()
-        before, history = snapshot(model), _history(model)
+        before, history = snapshot(model), _applied_keys(model)
         model = self._apply(model)
-        if _history(model) == history:
+        if _applied_keys(model) == history:
             raise ContractError("no module was transformed; decorate the function with @contract")
         self.expected = self._train(model, before)
 
@@ -221,7 +221,7 @@ class _Subject:
     def survives(self, duplicate: Callable[[nn.Module], nn.Module]) -> None:
         model = self._apply(self._build())
         twin = duplicate(model)
-        if _history(twin) != _history(model):
+        if _applied_keys(twin) != _applied_keys(model):
             raise ContractError("the copy has lost the record of its transforms")
         than = "the original's (does a hook close over the original module?)"
         self._compare(self._train(twin), self.expected, than)

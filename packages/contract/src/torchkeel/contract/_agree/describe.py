@@ -1,17 +1,14 @@
 """One rank's model as plain data, and the first difference between two such descriptions."""
 
-import ctypes
-import hashlib
 from collections.abc import Iterator
 from itertools import zip_longest
 from typing import TypeAlias
 
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 
 from torchkeel.contract._errors import ContractError, listed
+from torchkeel.contract._history import applied
 from torchkeel.contract._inventory import Inventory, Slot
-from torchkeel.contract._ledger import applied
 from torchkeel.contract._tree import Node, join
 from torchkeel.contract._upstream import ddp, fsdp, modules, tensors
 
@@ -19,8 +16,6 @@ from torchkeel.contract._upstream import ddp, fsdp, modules, tensors
 Structure: TypeAlias = dict[str, dict[str, dict[str, str]]]
 # For each parameter: which of its shards this rank has, and a hash of that.
 Values: TypeAlias = dict[str, tuple[str, str]]
-
-_CHUNK = 1 << 26
 
 
 def structure(model: Inventory) -> Structure:
@@ -48,7 +43,7 @@ def structure(model: Inventory) -> Structure:
 
 def _policies(node: Node, model: Inventory) -> dict[str, str]:
     found = ddp.policies(node.module) if isinstance(node.module, ddp.KINDS) else {}
-    if isinstance(node.module, FSDPModule):
+    if isinstance(node.module, fsdp.kinds()):
         is_root = not (node.parent and model.scopes[node.parent].fsdp)
         found |= fsdp.policies(node.module, is_root=is_root)
     return found
@@ -89,7 +84,9 @@ def values(model: Inventory) -> Values:
         raise ContractError(
             f"{listed(empty)} have no values yet (meta or lazy); materialize them first", empty
         )
-    return {slot.name: (_shard(slot.tensor), _hash(slot.tensor)) for slot in _replicated(model)}
+    return {
+        slot.name: (_shard(slot.tensor), tensors.digest(slot.tensor)) for slot in _replicated(model)
+    }
 
 
 def _replicated(model: Inventory) -> Iterator[Slot]:
@@ -108,13 +105,3 @@ def _shard(tensor: Tensor) -> str:
     if (coordinate := mesh.get_coordinate()) is None:
         return "outside"
     return str([at for at, p in zip(coordinate, placements, strict=True) if not p.is_replicate()])
-
-
-def _hash(tensor: Tensor) -> str:
-    digest = hashlib.sha256()
-    for part in tensors.local_parts(tensor):
-        for chunk in part.reshape(-1).split(_CHUNK // part.element_size()):
-            data = chunk.cpu().resolve_conj().resolve_neg().contiguous()
-            if size := data.numel() * data.element_size():
-                digest.update((ctypes.c_char * size).from_address(data.data_ptr()))
-    return digest.hexdigest()[:16]

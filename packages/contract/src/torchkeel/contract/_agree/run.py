@@ -1,4 +1,4 @@
-"""Describe the model, meet the other ranks, and judge."""
+"""Describe the model, exchange it with the other ranks, and judge."""
 
 import math
 import os
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from torchkeel.contract._agree import describe
-from torchkeel.contract._agree.meeting import LINGER, Meeting, Verdict, on_ranks
+from torchkeel.contract._agree.store_exchange import LINGER, Exchange, Verdict, on_ranks
 from torchkeel.contract._errors import ContractError, listed
 from torchkeel.contract._inventory import take_inventory
 from torchkeel.contract._upstream import Unreadable
@@ -63,25 +63,27 @@ def assert_ranks_agree(
         store = store_of(group)
     except (Unreadable, KeyError) as error:
         raise ContractError(f"{_PLACE}: found no store for this group: {error}") from error
-    meeting = Meeting(store, dist.get_rank(), sorted(dist.get_process_group_ranks(group)), seconds)
+    exchange = Exchange(
+        store, dist.get_rank(), sorted(dist.get_process_group_ranks(group)), seconds
+    )
     failure = None
     try:
         inventory = take_inventory(model, "model")
         parts = ["", describe.structure(inventory), describe.values(inventory) if values else None]
     except Exception as error:  # The other ranks must hear of it, rather than wait.
         failure, parts = error, [str(error) or repr(error), None, None]
-    verdict = _bounded(lambda: meeting.attend(parts, _judge), seconds + 4 * LINGER)
+    verdict = _bounded(lambda: exchange.run(parts, _judge), seconds + 4 * LINGER)
     if verdict.message:
         raise ContractError(f"{_PLACE}: {verdict.message}", verdict.names) from failure
 
 
-def _bounded(attend: Callable[[], Verdict], seconds: float) -> Verdict:
+def _bounded(call: Callable[[], Verdict], seconds: float) -> Verdict:
     """A store whose host is frozen blocks a call for the store's own, much longer, timeout."""
     outcome: Future[Verdict] = Future()
 
     def run() -> None:
         try:
-            outcome.set_result(attend())
+            outcome.set_result(call())
         except Exception as error:
             outcome.set_exception(error)
 
@@ -95,24 +97,33 @@ def _bounded(attend: Callable[[], Verdict], seconds: float) -> Verdict:
         ) from error
 
 
+def structural_difference(structures: dict[int, describe.Structure]) -> tuple[str, str] | None:
+    """The name at which the ranks first differ, and how. Equal structures should be one object."""
+    alike = defaultdict(list)
+    for rank, structure in structures.items():
+        alike[id(structure)].append(rank)
+    # The most common model is the reference, so that the odd ranks are the ones named.
+    usual, *odd = sorted(alike.values(), key=len, reverse=True)
+    for ranks in odd:
+        if found := describe.first_difference(structures[usual[0]], structures[ranks[0]]):
+            name, what, ours, theirs = found
+            return name, (
+                f"the ranks differ in {what}: {listed([ours])} on {on_ranks(usual)}, "
+                f"{listed([theirs])} on {on_ranks(ranks)}"
+            )
+    return None
+
+
 def _judge(reports: dict[int, list[Any]]) -> Verdict:
     for rank, (error, _, _) in reports.items():
         if error:
             return Verdict(f"rank {rank}: {error}")
-    alike = defaultdict(list)
-    for rank, report in reports.items():
-        alike[id(report[1])].append(rank)
-    # The most common model is the reference, so that the odd ranks are the ones named.
-    usual, *odd = sorted(alike.values(), key=len, reverse=True)
-    for ranks in odd:
-        if found := describe.first_difference(reports[usual[0]][1], reports[ranks[0]][1]):
-            name, what, ours, theirs = found
-            return Verdict(
-                f"the ranks differ in {what}: {listed([ours])} on {on_ranks(usual)}, "
-                f"{listed([theirs])} on {on_ranks(ranks)}; build the same model on each, or pass "
-                "the group of ranks that share it",
-                [name],
-            )
+    if found := structural_difference({rank: report[1] for rank, report in reports.items()}):
+        name, difference = found
+        return Verdict(
+            f"{difference}; build the same model on each, or pass the group of ranks that share it",
+            [name],
+        )
     if without := [rank for rank, report in reports.items() if report[2] is None]:
         if len(without) < len(reports):
             return Verdict(f"values=True is missing on {on_ranks(without)}; pass it on all or none")

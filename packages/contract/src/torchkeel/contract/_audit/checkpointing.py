@@ -9,8 +9,8 @@ import itertools
 
 from torch import nn
 
-from torchkeel.contract._audit.report import Notes
 from torchkeel.contract._inventory import Inventory
+from torchkeel.contract._report import Notes
 from torchkeel.contract._tree import Node, walk
 from torchkeel.contract._upstream import modules
 

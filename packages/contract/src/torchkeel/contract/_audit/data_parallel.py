@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import torch.distributed as dist
 
-from torchkeel.contract._audit.report import Code, Notes
 from torchkeel.contract._inventory import Inventory, Slot
+from torchkeel.contract._report import Code, Notes
 from torchkeel.contract._tree import Node, join
 from torchkeel.contract._upstream import ddp, modules, tensors
 
@@ -23,10 +23,7 @@ def ranks(model: Inventory) -> int:
 def check(model: Inventory, predate_fsdp: frozenset[Slot], notes: Notes) -> None:
     if not (model.units or model.replicas):
         if world_size() > 1 and not model.unreadable:
-            notes.skip(
-                "gradient reduction: the model shows neither FSDP nor DDP; if it has them, "
-                "audit the outermost module"
-            )
+            notes.skip("gradient reduction: found neither FSDP nor DDP in or around the model")
         return
     misplaced = _check_fsdp(model, notes)
     _check_ddp(model, notes)
@@ -129,7 +126,8 @@ def _check_ddp(model: Inventory, notes: Notes) -> None:
         silent = [
             key
             for key, tensor in held.reduced.items()
-            if not tensor.requires_grad or (key not in names and not tensors.layout(tensor))
+            if key not in held.elsewhere
+            and (not tensor.requires_grad or (key not in names and not tensors.layout(tensor)))
         ]
         # With no gradient at all, the reducer never starts and so never waits.
         if silent and len(silent) < len(held.reduced) and not held.allows_unused:

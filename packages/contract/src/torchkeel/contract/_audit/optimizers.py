@@ -6,25 +6,31 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchkeel.contract._audit.report import Notes
 from torchkeel.contract._errors import ContractError
 from torchkeel.contract._inventory import Inventory
+from torchkeel.contract._report import Notes
 from torchkeel.contract._upstream import tensors
 
 
-def held_by(optimizer: object) -> list[Tensor]:
-    """The tensors of one optimizer or several. Anything with `param_groups` counts as one."""
+def several(optimizer: object, place: str) -> list[Any]:
+    """One optimizer or a sequence of them. Anything with `param_groups` counts as one."""
     optimizers: list[Any] = [optimizer]
     if not hasattr(optimizer, "param_groups") and isinstance(optimizer, Iterable):
         optimizers = list(optimizer)
     wrong = [type(item).__name__ for item in optimizers if not hasattr(item, "param_groups")]
     if wrong or not optimizers:
         raise ContractError(
-            "audit: expected an optimizer or a sequence of them, "
+            f"{place}: expected an optimizer or a sequence of them, "
             f"found {wrong[0] if wrong else 'an empty sequence'}"
         )
     if len(set(map(id, optimizers))) < len(optimizers):
-        raise ContractError("audit: expected distinct optimizers, found one repeated; pass it once")
+        raise ContractError(
+            f"{place}: expected distinct optimizers, found one repeated; pass it once"
+        )
+    return optimizers
+
+
+def held_by(optimizers: Iterable[Any]) -> list[Tensor]:
     return [t for item in optimizers for group in item.param_groups for t in group["params"]]
 
 

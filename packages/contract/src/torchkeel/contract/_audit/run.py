@@ -6,17 +6,19 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchkeel.contract._audit import (
+    adapters,
     checkpointing,
     data_parallel,
+    gradients,
     optimizers,
     snapshots,
     tensor_parallel,
     unreached,
 )
-from torchkeel.contract._audit.report import Notes, Report
 from torchkeel.contract._audit.snapshots import Past, Snapshot
 from torchkeel.contract._errors import ContractError
-from torchkeel.contract._inventory import take_inventory
+from torchkeel.contract._inventory import Inventory, take_inventory
+from torchkeel.contract._report import Notes, Report
 from torchkeel.contract._upstream import tensors
 
 
@@ -27,15 +29,17 @@ def audit(
     before: Snapshot | None = None,
     plan: Iterable[str] | None = None,
 ) -> Report:
-    """Find what will make this model train wrongly, or fail later. Call it before the first step.
+    """Find what will make this model train wrongly, or fail later.
 
     It changes nothing, reads no tensor data and runs no collective, so it sees one rank only.
+    Call it before the first step. After a backward, it also names what got no gradient.
 
     Args:
-        model: The outermost module, or this rank's pipeline stages.
+        model: The model, or this rank's pipeline stages. A DDP wrapper around it is found.
         optimizer: All the optimizers that train it.
-        before: A `snapshot` from before the transforms. Without it, a broken tie cannot be seen,
-            and FSDP's `ignored_params` look like parameters that were added later.
+        before: A `snapshot` from before the transforms. Without it, most broken ties and
+            what `to_empty` left unwritten cannot be seen, and FSDP's `ignored_params` look like
+            parameters that were added later.
         plan: The plan given to `parallelize_module`. Without it, a plan that missed every layer
             shows only in torch's warning, which a filter may have dropped.
     """
@@ -44,22 +48,16 @@ def audit(
             f"audit: expected before to be a Snapshot, found {type(before).__name__}; "
             "pass snapshot(model)"
         )
-    inventory = take_inventory(model, "audit")
+    inventory = take_inventory(model, "audit", look_outside=True)
+    given = [] if optimizer is None else optimizers.several(optimizer, "audit")
     notes = Notes()
-    for reason in inventory.unreadable:
-        notes.skip(f"optimizers and gradient reduction: {reason}")
     past = Past() if before is None else snapshots.check(before, inventory, notes)
-    if optimizer is None:
+    if given:
+        optimizers.check(inventory, optimizers.held_by(given), past.tensors, notes)
+    else:
         notes.skip("optimizers: none was given")
-    else:
-        optimizers.check(inventory, optimizers.held_by(optimizer), past.tensors, notes)
-    data_parallel.check(inventory, past.predate_fsdp, notes)
-    if plan is None:
-        unreached.check_traces(inventory, past.misses, notes)
-    else:
-        unreached.check_plan(inventory, plan, notes)
-    tensor_parallel.check(inventory, notes)
-    checkpointing.check(inventory, notes)
+    check_structure(inventory, past, plan, notes)
+    gradients.check(inventory, len(given), notes)
     if before is None:
         notes.skip("ties: no snapshot was given as before=")
     for slot in inventory.slots:
@@ -68,3 +66,17 @@ def audit(
         elif slot.tensor.is_meta:
             notes.skip("on the meta device; audit again after to_empty", slot.name)
     return notes.report()
+
+
+def check_structure(model: Inventory, past: Past, plan: object, notes: Notes) -> None:
+    """The checks that need neither an optimizer nor a backward."""
+    for reason in model.unreadable:
+        notes.skip(f"optimizers and gradient reduction: {reason}")
+    data_parallel.check(model, past.predate_fsdp, notes)
+    if plan is None:
+        unreached.check_traces(model, past.misses, notes)
+    else:
+        unreached.check_plan(model, plan, notes)
+    tensor_parallel.check(model, notes)
+    checkpointing.check(model, notes)
+    adapters.check(model, notes)

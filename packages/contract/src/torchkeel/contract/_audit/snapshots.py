@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from torchkeel.contract._audit.report import Notes
-from torchkeel.contract._inventory import Inventory, Slot, take_inventory
-from torchkeel.contract._tree import without_stage
+from torchkeel.contract._inventory import Inventory, Slot, members, take_inventory
+from torchkeel.contract._report import Notes
+from torchkeel.contract._tree import join, without_stage
 from torchkeel.contract._upstream import plans, tensors
 
 
@@ -31,6 +31,8 @@ class Snapshot:
 
     _parameters: tuple[Recorded, ...]
     _misses: frozenset[plans.Miss]
+    _to_fill: frozenset[tuple[int, str, int | None]] = frozenset()
+    """In a model on the meta device, each tensor's module, name and, if it has data, identity."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -54,7 +56,26 @@ def snapshot(model: nn.Module | Sequence[nn.Module]) -> Snapshot:
 
     The snapshot keeps no tensor or module alive.
     """
-    return Snapshot(tuple(map(_record, take_inventory(model, "snapshot").slots)), plans.misses())
+    inventory = take_inventory(model, "snapshot")
+    to_fill = []
+    if any(slot.tensor.is_meta for slot in inventory.slots):
+        for node, name, tensor in members([inventory]):
+            to_fill.append((id(node.module), name, None if tensor.is_meta else id(tensor)))
+    return Snapshot(tuple(map(_record, inventory.slots)), plans.misses(), frozenset(to_fill))
+
+
+def _check_written(before: Snapshot, model: Inventory, notes: Notes) -> None:
+    """A tensor that was assigned, or written through `.data`, looks the same: so no finding."""
+    were = {(owner, name): identity for owner, name, identity in before._to_fill}
+    for node, name, tensor in members([model]):
+        if were.get((id(node.module), name), id(tensor)) == id(tensor):
+            continue
+        if not (tensor.is_meta or tensors.is_lazy(tensor)) and tensors.is_unwritten(tensor):
+            notes.skip(
+                "torch counted no write since to_empty, so these are uninitialized unless you "
+                "assigned them or wrote through .data; torchkeel-contract run can tell",
+                join(node.name, name),
+            )
 
 
 def _record(slot: Slot) -> Recorded:
@@ -124,6 +145,8 @@ def check(before: Snapshot, model: Inventory, notes: Notes) -> Past:
                 old.dtype != slot.tensor.dtype
             ):
                 notes.skip("the shape or dtype has changed since the snapshot", slot.name)
+    if before._to_fill:
+        _check_written(before, model, notes)
     # FSDP keeps the modules that it sharded alive, so no newer one can have taken such an id.
     predate_fsdp = frozenset(
         slot

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from torchkeel.contract._audit.report import Notes
 from torchkeel.contract._inventory import Inventory, Slot
+from torchkeel.contract._report import Notes
 from torchkeel.contract._tree import Node
 from torchkeel.contract._upstream import tensors
 

@@ -8,9 +8,9 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from torchkeel.contract._audit import data_parallel
-from torchkeel.contract._audit.report import Notes
 from torchkeel.contract._errors import ContractError
 from torchkeel.contract._inventory import Inventory
+from torchkeel.contract._report import Notes
 from torchkeel.contract._tree import Node, without_stage
 from torchkeel.contract._upstream import modules, plans, tensors
 

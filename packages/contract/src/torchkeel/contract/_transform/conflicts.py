@@ -5,22 +5,20 @@ or not according to what they touch, so they are judged afterwards, and undone.
 """
 
 import gc
-import inspect
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.overrides import TorchFunctionMode
 
 from torchkeel.contract._errors import ContractError, listed
 from torchkeel.contract._transform.effects import Layout, layout
 from torchkeel.contract._upstream import Unreadable, ddp, fsdp
 from torchkeel.contract._upstream.capture import Backup, Scan
+from torchkeel.contract._upstream.writes import SET_DATA
 
 RESHAPING = frozenset({"add_parameters", "remove_parameters"})
-_SET_DATA = inspect.getattr_static(Tensor, "data").__set__
 _FSDP = ("FSDP", "fully_shard")
 _DDP = ("DDP", "DistributedDataParallel (or replicate's first forward)")
 
@@ -74,7 +72,7 @@ class _NoConversion(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> object:
-        if func == _SET_DATA:
+        if func == SET_DATA:
             self._check(*args)
         return func(*args, **(kwargs or {}))
 
@@ -107,7 +105,7 @@ def _lost_to_fsdp(after: Scan, backup: Backup, old: Layout) -> list[str]:
     own = {
         (id(module), attribute, id(form))
         for root in managed
-        if isinstance(root, FSDPModule)
+        if isinstance(root, fsdp.kinds())
         for held in fsdp.unit(root).parameters
         if held.linked
         for module, attribute in held.places

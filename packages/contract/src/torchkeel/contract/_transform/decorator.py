@@ -12,9 +12,9 @@ from torch import nn
 
 from torchkeel.contract._errors import ContractError
 from torchkeel.contract._transform import effects
+from torchkeel.contract._transform.apply import Declaration
 from torchkeel.contract._transform.effects import Effect
 from torchkeel.contract._transform.keys import default_key
-from torchkeel.contract._transform.terms import Terms
 from torchkeel.contract._transform.types import (
     Decorator,
     F,
@@ -74,7 +74,8 @@ def contract(
     or None, which means the same. It gains `.state(module)` and `.is_applied(module)`.
 
     If it raises, or changes what `allow` does not list, the modules are put back and it can be
-    tried again. Writes into tensors and collectives are not undone.
+    tried again. Collectives are not undone. Nor are writes into tensors, so after one of those
+    the modules refuse every transform.
 
     Args:
         state_cls: Called with no arguments, once for each call of the transform.
@@ -120,7 +121,7 @@ def _decorate(
             f"contract: expected a state class or a function, found {type(function).__name__}"
         )
     label = name or str(getattr(function, "__name__", type(function).__name__))
-    terms = Terms(name or default_key(function), label, state_cls, allowed)
+    declaration = Declaration(name or default_key(function), label, state_cls, allowed)
     first = _first_parameter(function, label)
     keyword, by_keyword = first.name, first.kind is first.KEYWORD_ONLY
     # To type checkers, the first parameter of a function that returns None is always `module`.
@@ -134,9 +135,9 @@ def _decorate(
         else:
             raise TypeError(f"{label}() missing its first argument, {keyword!r}")
         if by_keyword:
-            return terms.apply(target, lambda it: function(*args, **{keyword: it}, **kwargs))
-        return terms.apply(target, lambda it: function(it, *args, **kwargs))
+            return declaration.apply(target, lambda it: function(*args, **{keyword: it}, **kwargs))
+        return declaration.apply(target, lambda it: function(it, *args, **kwargs))
 
     functools.update_wrapper(transform, function)
-    vars(transform).update(state=terms.state, is_applied=terms.is_applied)
+    vars(transform).update(state=declaration.state, is_applied=declaration.is_applied)
     return transform

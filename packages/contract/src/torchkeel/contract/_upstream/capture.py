@@ -16,9 +16,10 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from torchkeel.contract._upstream import fsdp, tensors
+from torchkeel.contract._upstream.modules import fsdp1_kinds
+from torchkeel.contract._upstream.writes import Writes
 
 # Name, id, shape, dtype, requires_grad.
 TensorRecord: TypeAlias = tuple[str, int, tuple[int, ...] | None, torch.dtype, bool]
@@ -105,7 +106,7 @@ class Scan:
         return {id(m): (next(runs), next(runs), next(runs), next(runs)) for m in self.modules}
 
     def _state_dict_keys(self) -> list[list[str]] | None:
-        if any(isinstance(module, FullyShardedDataParallel) for module in self.modules):
+        if any(isinstance(module, fsdp1_kinds()) for module in self.modules):
             return None  # Its `state_dict` is a collective.
         # Extra state may be unavailable until the model is set up; then the records must do.
         with contextlib.suppress(Exception):
@@ -135,16 +136,18 @@ class Backup:
         self._kinds = list(map(type, scan.tensors))
         self._data = [tensor.data for tensor in scan.tensors]
         self._trained = [tensor.requires_grad for tensor in scan.tensors]
+        self.writes = Writes(scan.tensors, self._data)
 
     def _modules(self) -> Iterator[tuple[nn.Module, type, dict[str, Any]]]:
         return zip(self._scan.modules, self._classes, self._attributes, strict=True)
 
     def under_fsdp(self) -> list[nn.Module]:
         """The modules that FSDP managed when the backup was made."""
+        sharded = fsdp.kinds()
         return [
             module
             for module, cls, own in self._modules()
-            if fsdp.MANAGED in own or issubclass(cls, FSDPModule)
+            if fsdp.MANAGED in own or issubclass(cls, sharded)
         ]
 
     def restore(self) -> None:

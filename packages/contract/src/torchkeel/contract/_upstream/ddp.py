@@ -3,7 +3,7 @@
 import gc
 import sys
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -32,6 +32,9 @@ class Replicas:
     allows_unused: bool
     converted: frozenset[int]
     """Reduced parameters that have lost their hooks, or no longer fit their buckets."""
+    group: dist.ProcessGroup | None = None
+    elsewhere: frozenset[int] = frozenset()
+    """The wrapper's parameters that lie outside the part of it that is being looked at."""
 
 
 def _reduced(ddp: Any, seen: dict[int, Any], count: int) -> dict[int, Tensor]:
@@ -80,6 +83,7 @@ def _started(ddp: Any, ignored: set[int]) -> Replicas:
         ignored=frozenset(ignored - delayed.keys()),
         allows_unused=ddp.find_unused_parameters or ddp.static_graph,
         converted=frozenset(converted),
+        group=ddp.process_group,
     )
 
 
@@ -162,3 +166,45 @@ class _Census:
 
 
 wrappers_around = _Census().around
+
+
+def enclosing(module: nn.Module) -> Replicas | None:
+    """The DDP that this module is somewhere inside."""
+
+    def search() -> list[nn.Module]:
+        return [
+            wrapper
+            for wrapper in wrappers_around([module], list(module.parameters()))
+            if wrapper is not module and any(inner is module for inner in wrapper.modules())
+        ]
+
+    if not search():
+        return None
+    gc.collect()  # A wrapper that the user has dropped can linger in a cycle.
+    own = set(map(id, module.parameters()))
+    trainable = {id(tensor) for tensor in module.parameters() if tensor.requires_grad}
+    found = [
+        replace(replicas(wrapper), elsewhere=frozenset(map(id, wrapper.parameters())) - own)
+        for wrapper in search()
+    ]
+    # Building DDP again is the cure for several findings, and the old wrapper may live on.
+    return min(found, key=lambda held: len(held.reduced.keys() ^ trainable), default=None)
+
+
+def _wrapper_of(module: nn.Module) -> Any:
+    if isinstance(module, Replicated):
+        return getattr(replicate.state(module), "_ddp", None)
+    return module if isinstance(module, DistributedDataParallel) else None
+
+
+def group_of(module: nn.Module) -> dist.ProcessGroup | None:
+    """The group of a DDP wrapper, or of a `replicate` that has started."""
+    return getattr(_wrapper_of(module), "process_group", None)
+
+
+def skips_sync(module: nn.Module) -> bool:
+    """Whether it is a DDP that is under `no_sync` now, or that has torch's hook for local SGD."""
+    if (ddp := _wrapper_of(module)) is None:
+        return False
+    local = any("localSGD" in getattr(hook, "__name__", "") for hook, _ in ddp._comm_hooks)
+    return local or not ddp.require_backward_grad_sync

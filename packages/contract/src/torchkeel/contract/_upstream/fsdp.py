@@ -1,16 +1,22 @@
 """What `fully_shard` holds."""
 
 import contextlib
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from torch.distributed import _composable_state
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed import ProcessGroup, _composable_state
 
 from torchkeel.contract._upstream import reading
 
 MANAGED = "_is_fsdp_managed_module"
+
+
+def kinds() -> tuple[type, ...]:
+    """The class of sharded modules. There are none before FSDP is imported, which is slow."""
+    loaded = sys.modules.get("torch.distributed.fsdp")
+    return (loaded.FSDPModule,) if hasattr(loaded, "FSDPModule") and loaded else ()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -87,6 +93,18 @@ def unit(module: nn.Module) -> Unit:
         return Unit(tuple(state._modules), tuple(found))
 
 
+def root_groups(module: nn.Module) -> list[ProcessGroup]:
+    """The data-parallel groups under a module that FSDP took for its root; none for a block."""
+    with reading("FSDP's groups"):
+        state = _state(module)
+        if not state._is_root:
+            return []
+        meshes = [g.mesh_info for inner in state._state_ctx.all_states for g in _groups(inner)]
+        names = ("shard_process_group", "replicate_process_group")
+        found = (getattr(mesh, name, None) for mesh in meshes[:1] for name in names)
+        return [group for group in found if group is not None]
+
+
 def policies(module: nn.Module, *, is_root: bool) -> dict[str, str]:
     """The settings that decide which collectives FSDP runs, and on what."""
     with reading("FSDP's policies"):
@@ -113,13 +131,13 @@ def policies(module: nn.Module, *, is_root: bool) -> dict[str, str]:
 
 def after_undo(module: nn.Module) -> None:
     """Bring what FSDP keeps outside the module in line with the restored module."""
-    if not isinstance(module, FSDPModule):
+    if not isinstance(module, kinds()):
         # An entry left here would refuse to shard the module again.
         getattr(_composable_state, "_module_state_mapping", {}).pop(module, None)
         return
     # The transform's own error matters more than a torch that has moved these.
     with contextlib.suppress(AttributeError):
-        module.reshard()
+        module.reshard()  # type: ignore[operator]
         for group in _groups(_state(module)):
             for parameter in group.fsdp_params:
                 info = parameter._module_info

@@ -10,7 +10,6 @@ from torch.distributed._composable.checkpoint_activation import checkpoint as ch
 from torch.distributed._composable.contract import REGISTRY_KEY
 from torch.distributed._composable.replicate import replicate as replicate
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as _activation
-from torch.distributed.fsdp import FullyShardedDataParallel
 
 checkpoint_wrapper = _activation.checkpoint_wrapper
 CHECKPOINT_CHILD = "_checkpoint_wrapped_module"
@@ -23,9 +22,19 @@ _WRAPPERS: tuple[tuple[type, str, str], ...] = (
     (nn.DataParallel, "DataParallel", "module"),
     (_activation.OffloadWrapper, "offload_wrapper", CHECKPOINT_CHILD),
     (_activation.ActivationWrapper, "checkpoint_wrapper", CHECKPOINT_CHILD),
-    (FullyShardedDataParallel, FSDP1, "_fsdp_wrapped_module"),
 )
-_WRAPPED = frozenset({"_orig_mod", *(child for _, _, child in _WRAPPERS)})
+_WRAPPED = frozenset({"_orig_mod", "_fsdp_wrapped_module", *(child for _, _, child in _WRAPPERS)})
+
+
+def is_compile_wrapper(cls: type) -> bool:
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    return dynamo is not None and issubclass(cls, dynamo.OptimizedModule)
+
+
+def fsdp1_kinds() -> tuple[type, ...]:
+    """FSDP1's wrapper. There is none before FSDP is imported, which is slow."""
+    found = getattr(sys.modules.get("torch.distributed.fsdp"), FSDP1, None)
+    return (found,) if found else ()
 
 
 def wrapping(module: nn.Module) -> tuple[str, str, nn.Module] | None:
@@ -36,7 +45,8 @@ def wrapping(module: nn.Module) -> tuple[str, str, nn.Module] | None:
     # No compiled wrapper can exist before dynamo is imported, which takes seconds.
     dynamo = sys.modules.get("torch._dynamo.eval_frame")
     compiled = [(dynamo.OptimizedModule, "compile", "_orig_mod")] if dynamo else []
-    for cls, name, key in (*_WRAPPERS, *compiled):
+    flattened = [(cls, FSDP1, "_fsdp_wrapped_module") for cls in fsdp1_kinds()]
+    for cls, name, key in (*_WRAPPERS, *compiled, *flattened):
         if isinstance(module, cls) and (child := children.get(key)) is not None:
             return name, key, child
     return None
@@ -53,6 +63,30 @@ def parameters(module: nn.Module) -> list[tuple[str, Tensor]]:
 
 def buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [(name, tensor) for name, tensor in module._buffers.items() if tensor is not None]
+
+
+def all_parameters(root: nn.Module) -> list[Tensor]:
+    """Unlike `root.parameters()`, this runs none of a subclass's code."""
+    found, seen = [root], {id(root)}
+    for module in found:
+        fresh = {id(child): child for _, child in children(module) if id(child) not in seen}
+        seen.update(fresh)
+        found += fresh.values()
+    return [tensor for module in found for _, tensor in parameters(module)]
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    """The names of the buffers that `state_dict` leaves out, and so no checkpoint fills."""
+    return module._non_persistent_buffers_set
+
+
+def checkpoints_reentrantly(module: nn.Module) -> bool:
+    """Whether torch's wrapper or Hugging Face's switch puts it in a reentrant checkpoint."""
+    own = module.__dict__
+    if own.get("gradient_checkpointing") and not hasattr(module, "config"):
+        function = own.get("_gradient_checkpointing_func")
+        return bool(getattr(function, "keywords", {}).get("use_reentrant"))
+    return own.get("checkpoint_impl") is _activation.CheckpointImpl.REENTRANT
 
 
 def marks(module: nn.Module) -> list[str]:

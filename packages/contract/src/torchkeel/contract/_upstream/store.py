@@ -4,6 +4,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore as HashStore
 from torch._C._distributed_c10d import PrefixStore as PrefixStore
 from torch._C._distributed_c10d import Store as Store
+from torch._C._distributed_c10d import TCPStore as TCPStore
 
 from torchkeel.contract._upstream import reading
 

@@ -1,17 +1,28 @@
 """Sharded, lazy and wrapped tensors, and the layers that tensor parallelism has changed."""
 
+import ctypes
 import functools
+import hashlib
+import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Shard
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Placement
 
 LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 # What torch's column-wise and row-wise styles accept.
 LAYERS = (nn.Linear, nn.Embedding)
+_CHUNK = 1 << 22
+
+
+def is_dtensor(value: object) -> "TypeGuard[DTensor]":
+    """There is none before its module is imported, which is slow."""
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def is_lazy(tensor: Tensor) -> bool:
@@ -23,9 +34,9 @@ def shape(tensor: Tensor) -> tuple[int, ...] | None:
     return None if is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
 
 
-def layout(tensor: Tensor) -> tuple[DeviceMesh, tuple[Placement, ...]] | None:
+def layout(tensor: Tensor) -> "tuple[DeviceMesh, tuple[Placement, ...]] | None":
     """How the tensor is spread, also after DDP has replaced it with its local part."""
-    if isinstance(tensor, DTensor):
+    if is_dtensor(tensor):
         return tensor.device_mesh, tuple(tensor.placements)
     if spec := tensor.__dict__.get("_st_info"):
         return spec.mesh, tuple(spec.placements)
@@ -35,7 +46,7 @@ def layout(tensor: Tensor) -> tuple[DeviceMesh, tuple[Placement, ...]] | None:
 def local_parts(tensor: Tensor) -> Iterator[Tensor]:
     """The plain tensors that hold this rank's data."""
     inner: Any = tensor
-    if isinstance(tensor, DTensor):
+    if is_dtensor(tensor):
         yield from local_parts(tensor._local_tensor)
     elif hasattr(tensor, "__tensor_flatten__"):
         for name in inner.__tensor_flatten__()[0]:
@@ -44,6 +55,24 @@ def local_parts(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor.dequantize()
     else:
         yield tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
+
+
+def is_unwritten(tensor: Tensor) -> bool:
+    """Whether torch has counted no write into it. It counts none through `.data`."""
+    return not tensor.is_inference() and not any(
+        part._version for part in (tensor, *local_parts(tensor))
+    )
+
+
+def digest(tensor: Tensor) -> str:
+    """A hash of this rank's bits. They go to the CPU in pieces."""
+    hashed = hashlib.sha256()
+    for part in local_parts(tensor):
+        for chunk in part.reshape(-1).split(_CHUNK // part.element_size()):
+            data = chunk.cpu().resolve_conj().resolve_neg().contiguous()
+            if data.numel() and (address := data.data_ptr()):
+                hashed.update((ctypes.c_char * data.nbytes).from_address(address))
+    return hashed.hexdigest()[:16]
 
 
 def is_parallelized(module: nn.Module) -> bool:
@@ -60,6 +89,8 @@ def _style_arguments(hooks: Any) -> Iterator[tuple[Any, ...]]:
 
 def exchanges_shards(layer: nn.Module, ranks: int) -> bool:
     """Whether a column-wise or row-wise layer is known to take or give other than whole tensors."""
+    from torch.distributed.tensor import Placement
+
     inputs = list(_style_arguments(layer._forward_pre_hooks))
     outputs = list(_style_arguments(layer._forward_hooks))
     split = any(
@@ -73,6 +104,8 @@ def exchanges_shards(layer: nn.Module, ranks: int) -> bool:
 
 def splits_sequence(layer: nn.Module) -> bool:
     """Whether it is an embedding that gives each rank its own part of the sequence."""
+    from torch.distributed.tensor import Shard
+
     if not isinstance(layer, nn.Embedding) or not (spread := layout(layer.weight)):
         return False
     outputs = _style_arguments(layer._forward_hooks)

@@ -5,15 +5,19 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from torchkeel.contract import _ledger
-from torchkeel.contract._errors import ContractError
+from torchkeel.contract import _history
+from torchkeel.contract._errors import ContractError, listed
 from torchkeel.contract._transform import conflicts, effects
 from torchkeel.contract._tree import layers, one_module, several_modules
 from torchkeel.contract._upstream.capture import Backup, Scan
 
+_REBUILD = "build the model again, and load its weights"
+
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class Declaration:
+    """What `@contract` was told about one transform."""
+
     key: str
     label: str
     state_cls: type
@@ -45,10 +49,10 @@ class Terms:
             )
         return state
 
-    def _entries(self, module: nn.Module, method: str) -> dict[str, _ledger.Entry]:
+    def _entries(self, module: nn.Module, method: str) -> dict[str, _history.Entry]:
         if not isinstance(module, nn.Module):
             one_module(module, f"{self.label}.{method}")
-        return _ledger.read(layers(module)[-1])
+        return _history.read(layers(module)[-1])
 
     def apply(self, target: object, call: Callable[[object], object]) -> object:
         inputs = several_modules(target, self.label)
@@ -56,29 +60,33 @@ class Terms:
             target = list(inputs)  # Reading it has used up the caller's iterator.
         chains = [layers(module) for module in inputs]
         for index, chain in enumerate(chains):
-            if self.key in _ledger.read(chain[-1]):
+            if self.key in _history.read(chain[-1]):
                 which = f"item {index}, a" if len(inputs) > 1 else "this"
                 raise ContractError(
                     f"{self.label}: already applied to {which} {type(chain[0]).__name__}; "
                     "a transform applies once per module"
                 )
         before = Scan(inputs)
+        self._refuse_half_applied(before)
         backup = Backup(before)
         if not conflicts.RESHAPING.isdisjoint(self.allowed):
             conflicts.check_before(self.label, before, backup)
         state = self.state_cls()
         try:
             for chain in chains:
-                entry = (self.label, state, _ledger.torch_transforms(chain))
-                _ledger.write(chain[-1], {**_ledger.read(chain[-1]), self.key: entry})
-            with conflicts.guard(self.label, before):
+                entry = (self.label, state, _history.torch_transforms(chain))
+                _history.write(chain[-1], {**_history.read(chain[-1]), self.key: entry})
+            with backup.writes, conflicts.guard(self.label, before):
                 result = call(target)
             if result is None:
                 result = target
             outputs = several_modules(result, f"{self.label}: its result")
             self._check(before, Scan(outputs), backup)
-        except BaseException:
+        except BaseException as error:
+            written = backup.writes.found()
             backup.restore()
+            if written:
+                error.add_note(self._mark_half_applied(before, written))
             if isinstance(target, list):
                 target[:] = inputs
             raise
@@ -87,10 +95,32 @@ class Terms:
                 self._hand_over(chain[-1], layers(output)[-1])
         return result if isinstance(result, nn.Module | Sequence) else outputs
 
+    def _refuse_half_applied(self, scan: Scan) -> None:
+        if failed := next(filter(None, map(_history.half_applied, scan.modules)), None):
+            keys = {id(module) for module in scan.modules if _history.half_applied(module)}
+            names = [
+                n or "(root)" for n, key in effects.layout(scan).modules.items() if key in keys
+            ]
+            raise ContractError(
+                f"{self.label}: an earlier call of {failed} failed after writing into the tensors "
+                f"of {listed(names)}, and that could not be undone; {_REBUILD}",
+                names,
+            )
+
+    def _mark_half_applied(self, scan: Scan, written: set[int]) -> str:
+        """A retry would write a second time. Returns a note for the transform's own error."""
+        for module in scan.modules:
+            _, parameters, buffers, _ = scan.records[id(module)]
+            if any(record[1] in written for record in (*parameters, *buffers)):
+                _history.mark_half_applied(module, self.label)
+        old = effects.layout(scan)
+        names = [n for n, record in (old.parameters | old.buffers).items() if record[1] in written]
+        return f"{self.label}: its writes into {listed(names)} could not be undone; {_REBUILD}"
+
     def _hand_over(self, old: nn.Module, new: nn.Module) -> None:
         """A replacement stands for the original, so it takes on the original's history."""
-        entries = _ledger.read(old)
-        _ledger.write(new, {**entries, **_ledger.read(new), self.key: entries[self.key]})
+        entries = _history.read(old)
+        _history.write(new, {**entries, **_history.read(new), self.key: entries[self.key]})
 
     def _check(self, before: Scan, after: Scan, backup: Backup) -> None:
         if len(after.roots) != len(before.roots):
@@ -105,8 +135,11 @@ class Terms:
         old, new = effects.layout(before), effects.layout(after)
         if broken := [c for c in effects.changes(old, new) if c.effect not in self.allowed]:
             needed = list(dict.fromkeys(change.effect for change in broken))
+            outcome = "and was undone"
+            if backup.writes.found():
+                outcome = "and its writes into tensors could not be undone"
             raise ContractError(
-                f"{self.label}: made changes that it does not declare, and was undone:\n"
+                f"{self.label}: made changes that it does not declare, {outcome}:\n"
                 + "".join(f"  {change.description}\n" for change in broken)
                 + f"fix the transform, or add {needed} to allow",
                 dict.fromkeys(name for change in broken for name in change.names),

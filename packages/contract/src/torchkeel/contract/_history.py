@@ -1,6 +1,6 @@
 """Which transforms a module has had, and their states.
 
-The ledger is an attribute made of built-in types, so `deepcopy` and `torch.save` carry it and
+The history is an attribute made of built-in types, so `deepcopy` and `torch.save` carry it and
 `state_dict` does not. It is replaced, never changed in place: shallow copies and backups share it.
 It lives on the module inside any wrappers, because a compiled wrapper's copy drops its attributes.
 """
@@ -14,6 +14,7 @@ from torchkeel.contract._tree import layers, one_module
 from torchkeel.contract._upstream import modules as upstream
 
 _ATTRIBUTE = "_torchkeel_contract"
+_HALF_APPLIED = "_torchkeel_contract_half_applied"
 _VERSION = 1
 
 # The name shown, the state, and torch's transforms that the module had by then.
@@ -35,6 +36,15 @@ def read(module: nn.Module) -> dict[str, Entry]:
 
 def write(module: nn.Module, entries: dict[str, Entry]) -> None:
     module.__dict__[_ATTRIBUTE] = (_VERSION, entries)
+
+
+def half_applied(module: nn.Module) -> str | None:
+    """The transform that failed after it had written into this module's own tensors."""
+    return module.__dict__.get(_HALF_APPLIED)
+
+
+def mark_half_applied(module: nn.Module, label: str) -> None:
+    module.__dict__[_HALF_APPLIED] = label
 
 
 def torch_transforms(chain: list[nn.Module]) -> tuple[str, ...]:

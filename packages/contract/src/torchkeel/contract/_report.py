@@ -1,8 +1,8 @@
-"""The audit's verdict, and the wording of each finding."""
+"""The verdict of an audit or a watch, and the wording of each finding."""
 
 import textwrap
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from torchkeel.contract._errors import ContractError, listed
@@ -28,6 +28,14 @@ Code: TypeAlias = Literal[
     "tensor-parallel-in-replicate",
     "checkpoint-inside-compile",
     "untied",
+    "no-gradient",
+    "never-updated",
+    "gradients-not-cleared",
+    "same-batches",
+    "replicas-differ",
+    "uninitialized",
+    "clipped-before-unscale",
+    "clipped-after-step",
 ]
 
 # The cause, then the fix.
@@ -119,10 +127,63 @@ WORDING: dict[Code, tuple[str, str]] = {
         "apply checkpoint to the compiled module, or use checkpoint_wrapper alone",
     ),
     "untied": (
-        "tied in the snapshot, but now separate tensors that train apart",
-        "tie them again after parallelize_module or to_empty, and before building the optimizer",
+        "once tied, but now separate tensors that train apart",
+        "tie them again after parallelize_module or to_empty, and before building the optimizer; "
+        "with PEFT's modules_to_save, set ensure_weight_tying=True",
+    ),
+    "no-gradient": (
+        "trainable, and their modules ran, but they received no gradient, so they never train",
+        "look for no_grad, detach or an unused output on the way to the loss, and for zero_grad "
+        "before the step; give checkpoints use_reentrant=False; or freeze them",
+    ),
+    "never-updated": (
+        "16-bit weights whose updates are smaller than their rounding, even at the peak learning "
+        "rate, so they never move",
+        "keep the weights in float32 and compute under autocast, or use an optimizer with master "
+        "weights or stochastic rounding",
+    ),
+    "gradients-not-cleared": (
+        "each backward adds to gradients that an earlier step has already applied",
+        "call optimizer.zero_grad() after each optimizer.step()",
+    ),
+    "same-batches": (
+        "data-parallel ranks train on the same inputs, so they only repeat each other's work",
+        "give each rank its own part of the data, with a DistributedSampler or a seed that "
+        "includes the rank",
+    ),
+    "replicas-differ": (
+        "ranks that should hold the same model do not, so each trains its own",
+        "build and seed the model alike on every rank, call the DDP wrapper and not its .module, "
+        "and give every rank the same learning rate and clipping",
+    ),
+    "uninitialized": (
+        "never written after to_empty, so the model computes with arbitrary memory",
+        "initialize or load them after to_empty; a checkpoint holds no non-persistent buffer, so "
+        "compute those again",
+    ),
+    "clipped-before-unscale": (
+        "gradients are clipped while GradScaler's factor is still in them, so unscaling then "
+        "shrinks them to almost nothing",
+        "call scaler.unscale_(optimizer) before clipping, or clip through the trainer",
+    ),
+    "clipped-after-step": (
+        "gradients are clipped after the step or before the backward, so each step uses unclipped "
+        "ones",
+        "clip between backward() and optimizer.step()",
     ),
 }
+
+
+def parse_codes(ignore: object, place: str) -> frozenset[str]:
+    codes = (
+        list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
+    )
+    if unknown := [code for code in codes if not isinstance(code, str) or code not in WORDING]:
+        raise ContractError(
+            f"{place}: unknown code {listed(map(repr, unknown))}; "
+            f"the codes are {', '.join(WORDING)}"
+        )
+    return frozenset(map(str, codes))
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,11 +194,13 @@ class Finding:
         code: A stable name for this kind of finding.
         names: The canonical names of all the parameters or modules concerned.
         message: The first few names, the cause and the fix.
+        seen: What a watch saw, such as the ranks that differ. The message has it too.
     """
 
     code: Code
     names: tuple[str, ...]
     message: str
+    seen: str = ""
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"
@@ -145,7 +208,7 @@ class Finding:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Report:
-    """What `audit` found. Print it.
+    """What an audit or a watch found. Print it.
 
     Attributes:
         findings: At most one for each code.
@@ -157,27 +220,29 @@ class Report:
 
     def raise_if_any(self, *, ignore: Iterable[Code] = ()) -> None:
         """Raise a `ContractError` that shows the findings, except those with a code in `ignore`."""
-        several = isinstance(ignore, Iterable) and not isinstance(ignore, str)
-        codes: list[object] = list(ignore) if several else [ignore]
-        if unknown := [code for code in codes if not isinstance(code, str) or code not in WORDING]:
-            raise ContractError(
-                f"raise_if_any: unknown code {listed(map(repr, unknown))}; "
-                f"the codes are {', '.join(WORDING)}"
-            )
+        codes = parse_codes(ignore, "raise_if_any")
         if kept := tuple(finding for finding in self.findings if finding.code not in codes):
             names = dict.fromkeys(name for finding in kept for name in finding.names)
             raise ContractError(str(Report(kept, self.unchecked)), names)
 
     def __repr__(self) -> str:
-        count = len(self.findings)
-        lines = [f"audit: {count or 'no'} finding{'' if count == 1 else 's'}"]
+        return self._text(f"audit: {counted(len(self.findings), 'finding')}")
+
+    def _text(self, title: str) -> str:
+        lines = [title]
         for finding in self.findings:
             lines += ["", finding.code, _indented(listed(finding.names), "  names: ")]
+            if finding.seen:
+                lines.append(_indented(finding.seen, "  seen:  "))
             if wording := WORDING.get(finding.code):
                 lines += [_indented(wording[0], "  cause: "), _indented(wording[1], "  fix:   ")]
         if self.unchecked:
             lines += ["", "not checked", *(_indented(note, "  - ") for note in self.unchecked)]
         return "\n".join(lines)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count or 'no'} {noun}{'' if count == 1 else 's'}"
 
 
 def _indented(text: str, label: str) -> str:
@@ -186,28 +251,42 @@ def _indented(text: str, label: str) -> str:
     return wrapper.fill(text)
 
 
+@dataclass(slots=True)
 class Notes:
-    """A report while it is being written."""
+    """A report while it is being written. Its fields are plain data, so it can travel as JSON."""
 
-    def __init__(self) -> None:
-        self._found: dict[Code, dict[str, None]] = {}
-        self._unchecked: dict[str, dict[str, None]] = {}
+    found: dict[Code, dict[str, None]] = field(default_factory=dict)
+    unchecked: dict[str, dict[str, None]] = field(default_factory=dict)
+    seen: dict[Code, str] = field(default_factory=dict)
 
-    def find(self, code: Code, *names: str) -> None:
+    def find(self, code: Code, *names: str, seen: str = "") -> None:
         if names:
-            self._found.setdefault(code, {}).update(dict.fromkeys(n or "(root)" for n in names))
+            self.found.setdefault(code, {}).update(dict.fromkeys(n or "(root)" for n in names))
+            self.seen[code] = self.seen.get(code) or seen
 
     def skip(self, reason: str, *names: str) -> None:
-        self._unchecked.setdefault(reason, {}).update(dict.fromkeys(n or "(root)" for n in names))
+        self.unchecked.setdefault(reason, {}).update(dict.fromkeys(n or "(root)" for n in names))
 
-    def report(self) -> Report:
-        findings = [
-            Finding(code, tuple(names), f"{listed(names)}: {cause}; {fix}")
-            for code, (cause, fix) in WORDING.items()
-            if (names := self._found.get(code))
-        ]
+    def doubt(self, code: Code, name: str, reason: str) -> None:
+        """Move a name from a finding to what was not checked."""
+        del self.found[code][name]
+        self.skip(reason, name)
+
+    def update(self, other: "Notes") -> None:
+        for code, names in other.found.items():
+            self.find(code, *names, seen=other.seen.get(code, ""))
+        for reason, names in other.unchecked.items():
+            self.skip(reason, *names)
+
+    def report(self, ignore: Container[str] = ()) -> Report:
+        findings = []
+        for code, (cause, fix) in WORDING.items():
+            if (names := self.found.get(code)) and code not in ignore:
+                seen = self.seen[code]
+                message = f"{listed(names)}: {cause}{seen and f' ({seen})'}; {fix}"
+                findings.append(Finding(code, tuple(names), message, seen))
         unchecked = [
             f"{listed(names)}: {reason}" if names else reason
-            for reason, names in self._unchecked.items()
+            for reason, names in self.unchecked.items()
         ]
         return Report(tuple(findings), tuple(unchecked))

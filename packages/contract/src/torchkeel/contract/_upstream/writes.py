@@ -1,0 +1,92 @@
+"""Tell which tensors a transform wrote into, without copying or reading them.
+
+A write moves the tensor's version counter, except one through `.data`, which has a counter of its
+own, or through NumPy, which has none. Adapters are merged through `.data` more often than not. So
+a torch function mode keeps each such alias as it is made, and those are asked too.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from torchkeel.contract._upstream import tensors
+
+_DATA = inspect.getattr_static(Tensor, "data")
+SET_DATA = _DATA.__set__
+_GET_DATA = _DATA.__get__
+_TO_NUMPY = (Tensor.numpy, Tensor.__array__)
+_NOTED = frozenset({"__get__", "__set__", "numpy", "__array__"})
+
+
+def _version(tensor: Tensor) -> object:
+    if type(tensor) is nn.Parameter and not tensor.is_inference():
+        return tensor._version
+    if tensors.is_lazy(tensor) or tensor.is_meta:
+        return None
+    if tensor.is_inference():  # These have no counter.
+        return tensors.digest(tensor)
+    if hasattr(tensor, "__tensor_flatten__"):
+        return tensor._version, [part._version for part in tensors.local_parts(tensor)]
+    return tensor._version
+
+
+def _memory(tensor: Tensor) -> set[int]:
+    if tensors.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized or tensor.is_sparse:
+        return set()
+    return {part.untyped_storage()._cdata for part in tensors.local_parts(tensor)}
+
+
+class Writes(TorchFunctionMode):
+    """Enter it around the transform. `data` has each tensor's `.data` from before."""
+
+    def __init__(self, watched: Sequence[Tensor], data: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._watched, self._data = watched, data
+        self._versions = list(map(_version, watched))
+        self._aliases: list[tuple[Tensor, Callable[[Tensor], object], object]] = []
+        # The version at which a tensor was given other memory. Later writes are undone with that.
+        self._moved: dict[int, object] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        if getattr(func, "__name__", "") not in _NOTED:
+            return func(*args, **(kwargs or {}))
+        if func == SET_DATA and _memory(args[0]) != _memory(args[1]):
+            self._moved.setdefault(id(args[0]), _version(args[0]))
+        result: Any = func(*args, **(kwargs or {}))
+        if func == _GET_DATA:
+            self._keep(result, _version)
+        elif func in _TO_NUMPY:
+            self._keep(args[0].detach(), tensors.digest)
+        return result
+
+    @functools.cached_property
+    def _held(self) -> set[int]:
+        return {key for data in self._data for key in _memory(data)}
+
+    def _keep(self, alias: Tensor, read: Callable[[Tensor], object]) -> None:
+        if not self._held.isdisjoint(_memory(alias)):
+            self._aliases.append((alias, read, read(alias)))
+
+    def found(self) -> set[int]:
+        """The ids of the tensors whose original memory was written."""
+        aliased = {
+            key
+            for alias, read, was in self._aliases
+            if read(alias) != was
+            for key in _memory(alias)
+        }
+        written = set()
+        for tensor, data, was in zip(self._watched, self._data, self._versions, strict=True):
+            if id(tensor) in self._moved:
+                counted = self._moved[id(tensor)] != was
+            else:  # `set_` and `swap_tensors` change the counter along with the memory.
+                counted = _version(tensor) != was and _memory(tensor) == _memory(data)
+            if was is not None and (counted or not aliased.isdisjoint(_memory(data))):
+                written.add(id(tensor))
+        return written

@@ -1,0 +1,69 @@
+"""Find a job's models and optimizers among the objects of the process."""
+
+import gc
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import chain, compress, repeat, starmap, tee
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchkeel.contract._inventory import Inventory, take_inventory
+from torchkeel.contract._tree import layers
+from torchkeel.contract._upstream import modules
+
+
+def instances(cls: type) -> list[Any]:
+    # One call into C, so that no other thread runs while all objects are held: it could be filling
+    # a tuple, which fails if someone else has a reference. `isinstance` would wake lazy proxies.
+    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+    return list(compress(objects, map(issubclass, map(type, again), repeat(cls))))
+
+
+def find(optimized: Sequence[Tensor], ran: dict[int, nn.Module]) -> list[nn.Module]:
+    """The outermost modules with a parameter that is optimized, or that has a gradient.
+
+    A stale optimizer holds nothing of its model, hence the second test. `ran` also has the modules
+    that `gc.freeze` hides from the heap.
+    """
+    alive = {id(m): m for m in instances(nn.Module) if "_modules" in vars(m)} | ran
+    inner = {id(child) for module in alive.values() for _, child in modules.children(module)}
+    position = {id(tensor): index for index, tensor in enumerate(optimized)}
+    candidates = []
+    for key, root in alive.items():
+        if key in inner:
+            continue
+        trained = {id(t) for t in modules.all_parameters(root) if id(t) in position or _has_grad(t)}
+        if trained:
+            # `replicate` and dropped wrappers hold the same parameters as the real model.
+            is_real = key in ran, not isinstance(layers(root)[-1], nn.ParameterList)
+            candidates.append((trained, is_real, root))
+    covered: set[int] = set()
+    found = []
+    for trained, _, root in sorted(candidates, key=lambda c: (len(c[0]), c[1]), reverse=True):
+        if not trained <= covered:
+            covered |= trained
+            first = min(position.get(key, len(position)) for key in trained)
+            found.append((first, _class_name(root), root))
+    return [root for _, _, root in sorted(found, key=lambda entry: entry[:2])]
+
+
+def _has_grad(tensor: Tensor) -> bool:
+    return tensor.is_leaf and tensor.grad is not None
+
+
+def _class_name(module: nn.Module) -> str:
+    return modules.plain_type(layers(module)[-1])
+
+
+def take_inventories(roots: Iterable[nn.Module]) -> dict[str, Inventory]:
+    """By the prefix of their names: none for a single model, or else its class in brackets."""
+    roots = list(roots)
+    counts: Counter[str] = Counter()
+    found = {}
+    for root in roots:
+        counts[name := _class_name(root)] += 1
+        prefix = f"[{name}]" if counts[name] == 1 else f"[{name} {counts[name]}]"
+        prefix = prefix if len(roots) > 1 else ""
+        found[prefix] = take_inventory(root, "watch", look_outside=True, prefix=prefix)
+    return found
