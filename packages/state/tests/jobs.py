@@ -9,7 +9,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
-from torchkeel.state import ElasticSampler, resume
+from torchkeel.state import ElasticSampler, reshard, resume
 
 
 def as_is(batch):
@@ -22,6 +22,13 @@ def saved(state):
     torch.save(state, buffer)
     buffer.seek(0)
     return torch.load(buffer, weights_only=True)
+
+
+def reshard_told(states, **options):
+    """`reshard`, told what stock states do not show: the order, and that no file is missing."""
+    if getattr(states, "counted", False):
+        options.setdefault("old_world_size", len(states))
+    return reshard(states, sampler="distributed", **options)
 
 
 def rows(batches):

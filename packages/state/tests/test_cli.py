@@ -9,11 +9,13 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 from packages.state.tests.datasets import Counting
-from packages.state.tests.jobs import Job, advance, all_rows
+from packages.state.tests.jobs import Job, advance, all_rows, reshard_told
 from packages.state.tests.test_files import names, write
 from packages.state.tests.test_streams import elastic
-from torchkeel.state import load, reshard
+from torchkeel.state import load, parse, reshard
 from torchkeel.state._cli import commands, display
+
+TOLD = ("--old-world-size", 4, "--sampler", "distributed")
 
 
 def run(*args, code=0):
@@ -57,7 +59,7 @@ def test_one_ranks_file_can_be_inspected_but_not_resharded(old, tmp_path, rank):
 
 
 def test_an_output_without_a_name_is_refused(old):
-    assert "already exists" in run("reshard", old, "--out", old.anchor, code=2).stderr
+    assert "already exists" in run("reshard", old, *TOLD, "--out", old.anchor, code=2).stderr
 
 
 def test_text_from_a_file_stays_text(tmp_path):
@@ -70,26 +72,28 @@ def test_text_from_a_file_stays_text(tmp_path):
 
 def test_reshard_then_verify(old, tmp_path):
     new, facts = tmp_path / "new", ("--dataset-size", 100, "--batch-size", 10)
-    assert "4 ranks to 2" in run("reshard", old, "--out", new, "--world-size", 2).stdout
+    assert "4 ranks to 2" in run("reshard", old, "--out", new, "--world-size", 2, *TOLD).stdout
     assert names(new) == ["dataloader_rank_0.pt", "dataloader_rank_1.pt"]
     assert len(all_rows(advance(Job(world=2).loaded(load(new)), None)[0])) == 60
-    assert "exact" in run("verify", old, new, *facts).stdout
+    assert run("verify", old, new, *facts, *TOLD[:2]).stdout.endswith("\nexact\n")
     write(tmp_path / "plain", "rank_{}.pt", load(old)[:2])
-    found = json.loads(run("verify", old, tmp_path / "plain", *facts, "--json", code=1).stdout)
+    found = json.loads(
+        run("verify", old, tmp_path / "plain", *facts, *TOLD, "--json", code=1).stdout
+    )
     assert (found["ok"], found["lost"], found["repeated"]) == (False, 0, 20)
 
 
 def test_a_refusal_names_the_option_and_writes_nothing(old, tmp_path):
-    command = ("reshard", old, "--out", tmp_path / "new", "--world-size", 3)
+    command = ("reshard", old, "--out", tmp_path / "new", "--world-size", 3, *TOLD)
     assert "pass --dataset-size and --batch-size" in run(*command, code=2).stderr
-    assert "4 by the checkpoint" in run(*command, "--old-world-size", 8, code=2).stderr
+    assert "4 by the number of states" in run(*command, "--old-world-size", 8, code=2).stderr
     assert list(tmp_path.iterdir()) == [old]
     assert "warning: 1 samples will be repeated" in run(*command, "--allow-repeats").stderr
 
 
 def test_sigterm_leaves_no_partial_output(old, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGTERM))
-    run("reshard", old, "--out", tmp_path / "new", code=128 + signal.SIGTERM)
+    run("reshard", old, "--out", tmp_path / "new", *TOLD, code=128 + signal.SIGTERM)
     assert list(tmp_path.iterdir()) == [old]
 
 
@@ -101,14 +105,29 @@ def test_repair_says_what_it_mended(tmp_path):
     assert "nothing to mend" in run("repair", tmp_path / "new", "--out", tmp_path / "3").stdout
 
 
-def test_a_loader_that_is_left_behind_is_pointed_out(tmp_path):
+def test_every_loader_is_moved_or_none(tmp_path):
     values = [{"train": a, "val": b} for a, b in zip(Job().states(2), Job().states(1), strict=True)]
     old = write(tmp_path / "old", "rank_{}.pt", values)
-    command = ("reshard", old, "--world-size", 2, "--key", "train")
-    assert "rank_*.pt:val was not resharded" in run(*command, "--out", tmp_path / "one").stderr
-    assert "not resharded" not in run(*command, "--key", "val", "--out", tmp_path / "both").stderr
-    for key in ("train", "val"):
-        assert load(tmp_path / "both", key=key) == reshard(load(old, key=key), world_size=2)
+    command = ("reshard", old, "--world-size", 2, *TOLD, "--out")
+    refused = run(*command, tmp_path / "one", "--key", "train", code=2)
+    assert "'rank_*.pt:val' would be left behind" in refused.stderr
+    assert "which of the 2" in run(*command, tmp_path / "one", "--dataset-size", 100, code=2).stderr
+    assert not (tmp_path / "one").exists()
+    run(*command, tmp_path / "both")
+    sizes = ("--key", "val", "--dataset-size", 100, "--key", "train", "--dataset-size", 104)
+    run(*command, tmp_path / "sized", *sizes)
+    for key, size in (("train", 104), ("val", 100)):
+        assert load(tmp_path / "both", key=key) == reshard_told(load(old, key=key), world_size=2)
+        assert parse(load(tmp_path / "sized", key=key)[0]).facts.size == size
+
+
+def test_a_refusal_shows_the_corrected_command(old, tmp_path):
+    text = run("reshard", old, "--out", tmp_path / "new", "--world-size", 2, code=2).stderr
+    assert "reshard PATH --out DIR --world-size 2 --sampler distributed --old-world-size 4" in text
+    facts = ("--dataset-size", 100, "--batch-size", 5, "--old-world-size", 4)
+    text = run("verify", old, old, *facts, code=1).stdout
+    assert "exact" not in text
+    assert "--old-world-size 4 --sampler distributed" in text
 
 
 def test_only_options_are_spelt_as_options():

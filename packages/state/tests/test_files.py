@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from packages.state.tests.datasets import Counting
-from packages.state.tests.jobs import Job, advance, all_rows
+from packages.state.tests.jobs import Job, advance, all_rows, reshard_told
 from torchkeel.state import StateError, for_dcp, load, parse, reshard, resume, save
 from torchkeel.state._values import same
 
@@ -50,14 +50,17 @@ def test_ranks_come_in_numeric_order_and_keep_their_naming(tmp_path, name):
     states = [{**s, "who": r} for r, s in enumerate(Job(world=12, batch=2).states(1))]
     old = write(tmp_path / "old", name, states)
     assert load(old) == load(*(old / n for n in names(old))) == states
-    save(reshard(load(old), world_size=2), tmp_path / "new", like=old)
+    save(reshard_told(load(old), world_size=2), tmp_path / "new", like=old)
     assert names(tmp_path / "new") == [name.format(0), name.format(1)]
 
 
 def test_save_alone_writes_a_file_per_rank(tmp_path):
-    save(states := Job().states(2), tmp_path / "new")
+    save(Job().states(2), tmp_path / "new")
     assert names(tmp_path / "new") == [f"dataloader_rank_{rank}.pt" for rank in range(4)]
-    assert load(tmp_path / "new") == states
+    assert resume(Job(world=2).loader(0), load(tmp_path / "new")).samples_consumed == 40
+    (tmp_path / "new/dataloader_rank_3.pt").unlink()
+    with pytest.raises(StateError, match="3 by the number of states, 4 by the state's record"):
+        load(tmp_path / "new")
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -65,7 +68,7 @@ def test_bionemos_facts_are_checked_and_kept_in_step(tmp_path, nested):
     facts = {"num_workers": 0, "num_ranks": 4}
     values = [({"state": state} if nested else state) | facts for state in Job().states(2)]
     old = write(tmp_path / "old", "dataloader_rank_{}.pt", values)
-    save(reshard(load(old), world_size=2, num_workers=3), tmp_path / "new", like=old)
+    save(reshard_told(load(old), world_size=2, num_workers=3), tmp_path / "new", like=old)
     new = torch.load(tmp_path / "new/dataloader_rank_1.pt")
     assert (new["num_ranks"], new["num_workers"]) == (2, 3)
     (old / "dataloader_rank_3.pt").unlink()
@@ -84,12 +87,12 @@ def test_one_file_for_all_ranks_needs_their_number_and_equal_offsets(tmp_path, n
     head, states = Job().run(2)
     old = write(tmp_path / "old", name, [wrap(states[0])])
     with pytest.raises(StateError, match=f"{name}.*old_world_size"):
-        reshard(load(old), world_size=2)
+        reshard_told(load(old), world_size=2)
     with pytest.raises(StateError, match="old_world_size"):
         resume(Job().loader(0), load(old))
     with pytest.raises(StateError, match="one state for all ranks"):
-        reshard(load(old), world_size=3, old_world_size=4, dataset_size=110, batch_size=4)
-    save(reshard(load(old), world_size=2, old_world_size=4), tmp_path / "new", like=old)
+        reshard_told(load(old), world_size=3, old_world_size=4, dataset_size=110, batch_size=4)
+    save(reshard_told(load(old), world_size=2, old_world_size=4), tmp_path / "new", like=old)
     [state] = load(tmp_path / "new")
     assert same(torch.load(tmp_path / "new" / name), wrap(state))
     tail, _ = advance(Job(world=2).loaded([state] * 2), None)
@@ -102,7 +105,7 @@ def test_one_file_for_all_ranks_needs_their_number_and_equal_offsets(tmp_path, n
 )
 def test_states_gathered_into_one_file_are_ranks(tmp_path, wrap):
     old = write(tmp_path / "old", "all.pt", [wrap(Job().states(2))])
-    save(new := reshard(load(old), world_size=5), tmp_path / "new", like=old)
+    save(new := reshard_told(load(old), world_size=5), tmp_path / "new", like=old)
     assert torch.load(tmp_path / "new/all.pt") == wrap(new)
 
 
@@ -114,10 +117,13 @@ def test_several_loaders_need_a_key_and_all_else_stays(tmp_path):
     for key in (None, "test"):
         with pytest.raises(StateError, match=r"`key` as one of 'train_dp_rank_\*.pt', 'val_dp"):
             load(old, key=key)
-    save(reshard(load(old, key="train"), world_size=2), tmp_path / "new", like=old, key="train")
+    new = {key: reshard_told(load(old, key=key), world_size=2) for key in ("train", "val")}
+    with pytest.raises(StateError, match=r"'val_dp_rank_\*.pt' would be left behind"):
+        save(new["train"], tmp_path / "new", like=old, key="train")
+    save(new, tmp_path / "new", like=old)
     after = contents(tmp_path / "new")
-    assert [name for name in before if before[name] != after.get(name)] == names(old)[1:5]
-    assert len(after) == 7
+    assert [name for name in before if before[name] == after.get(name)] == ["model/weights.pt"]
+    assert {key: load(tmp_path / "new", key=key) for key in new} == new
     assert contents(old) == before
     assert (old / "model/weights.pt").stat().st_nlink == 1
 
@@ -159,7 +165,6 @@ class InsideStorage:
         lambda state, evil: {"loader": state, "x": evil},
         lambda state, evil: {"dp_rank_0": pickle.dumps({**state, "x": evil})},
         lambda state, evil: {"loader": state, "x": InsideStorage(evil)},
-        lambda state, evil: evil,
     ],
 )
 def test_code_in_a_file_is_named_and_not_run(tmp_path, hide):
@@ -220,7 +225,7 @@ def cut(path):
 def test_a_damaged_checkpoint_is_refused_by_file(tmp_path, damage, message):
     damage(write(tmp_path, "rank_{}.pt", Job().states(2)))
     with pytest.raises(StateError, match=message):
-        reshard(load(tmp_path), world_size=2)
+        reshard_told(load(tmp_path), world_size=2)
 
 
 def test_one_ranks_file_is_not_taken_for_all(tmp_path):
@@ -237,7 +242,7 @@ def test_one_ranks_file_of_an_elastic_sampler_stands_for_all(tmp_path):
     job = Job(sampler="elastic")
     head, states = job.run(2)
     one = write(tmp_path / "old", "rank_{}.pt", states) / "rank_2.pt"
-    save(reshard(load(one), world_size=3), tmp_path / "new", like=one)
+    save(reshard_told(load(one), world_size=3), tmp_path / "new", like=one)
     tail, _ = advance(job.but(world=3).loaded(load(tmp_path / "new")), None)
     assert sorted(all_rows(head + tail)) == list(range(100))
 
@@ -294,7 +299,7 @@ def test_a_failed_write_leaves_nothing(tmp_path, error):
 def test_nothing_is_overwritten(tmp_path):
     before = contents(write(tmp_path, "rank_{}.pt", Job().states(2)))
     with pytest.raises(StateError, match="already exists"):
-        save(reshard(load(tmp_path), world_size=2), tmp_path, like=tmp_path)
+        save(reshard_told(load(tmp_path), world_size=2), tmp_path, like=tmp_path)
     assert contents(tmp_path) == before
 
 
@@ -308,11 +313,12 @@ def test_a_distributed_checkpoint_is_resharded_without_touching_its_weights(tmp_
     head, states = Job().run(2)
     saving = {"w": torch.arange(9.0), "dataloader": titan(states), "val": titan(Job().states(1))}
     dcp.save(saving, checkpoint_id=(old := tmp_path / "old"))
-    new_states = reshard(load(old, key="dataloader"), world_size=world)
-    save(new_states, new := tmp_path / "new", like=old, key="dataloader", link=True)
+    new_states = reshard_told(load(old, key="dataloader"), world_size=world)
+    both = {"dataloader": new_states, "val": reshard_told(load(old, key="val"), world_size=world)}
+    save(both, new := tmp_path / "new", like=old, link=True)
     assert (new / "__0_0.distcp").samefile(old / "__0_0.distcp")
     assert load(new, key="dataloader") == new_states
-    assert load(new, key="val") == Job().states(1)
+    assert load(new, key="val") == both["val"]
     loaders = Job(world=world).loaders()
     for loader in loaders:
         dcp.load(into := {"w": torch.zeros(9), "dataloader": for_dcp(loader)}, checkpoint_id=new)

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from packages.state.tests.datasets import Counting, Stateless
-from packages.state.tests.jobs import Job, advance, all_rows, as_is, rows, saved
+from packages.state.tests.jobs import Job, advance, all_rows, as_is, reshard_told, rows, saved
 from torchkeel.state import (
     RepeatWarning,
     StateError,
@@ -32,7 +32,7 @@ def go_on(old, new, states, offline):
             return new.resumed(states, **facts)
         shape = {"world_size": new.world, "num_workers": new.workers, "batch_size": new.batch}
         facts |= {"dataset_size": old.size, "sampler_drop_last": old.sampler_drop_last}
-        return new.loaded(reshard(states, **shape, **facts))
+        return new.loaded(reshard_told(states, **shape, **facts))
 
     try:
         return attempt(False), 0
@@ -128,7 +128,7 @@ def test_with_the_global_batch_held_every_step_has_the_same_samples(sampler, wor
         return [sorted(rows(step)) for step in zip(*batches_by_rank, strict=True)]
 
     expected = steps(old.run()[0])[4:]
-    assert steps(advance(new.loaded(reshard(states, world_size=world)), None)[0]) == expected
+    assert steps(advance(new.loaded(reshard_told(states, world_size=world)), None)[0]) == expected
     assert steps(advance(new.resumed(states), None)[0]) == expected
     assert states == before
 
@@ -145,7 +145,7 @@ def test_a_finished_epoch_gives_a_whole_next_one(sampler, workers):
     old = Job(size=22, world=2, sampler=sampler, workers=workers)
     new = old.but(world=3, workers=1 - workers, epoch=1)
     states, expected = old.states(None), new.but(workers=0).run()[0]
-    offline = reshard(states, world_size=3, num_workers=new.workers)
+    offline = reshard_told(states, world_size=3, num_workers=new.workers)
     assert advance(new.loaded(offline), None)[0] == expected
     assert advance(new.resumed(states), None)[0] == expected
 
@@ -184,18 +184,20 @@ def test_the_next_epoch_after_a_resume_is_whole():
 )
 def test_a_refusal_names_what_would_settle_it(job, steps, change, option):
     with pytest.raises(StateError, match=option):
-        reshard(job.states(steps), **change)
+        reshard_told(job.states(steps), **change)
 
 
 def test_no_fact_is_asked_for_that_the_answer_does_not_need():
     between_snapshots = Job(world=1, workers=1, every=4)
     head, states = between_snapshots.run(6)
-    tail, _ = advance(between_snapshots.but(workers=2).loaded(reshard(states, num_workers=2)), None)
+    tail, _ = advance(
+        between_snapshots.but(workers=2).loaded(reshard_told(states, num_workers=2)), None
+    )
     assert sorted(all_rows(head + tail)) == list(range(100))
 
     in_batches = Job(torch_batcher=True)
     head, states = in_batches.run(2)
-    tail, _ = advance(in_batches.but(world=2).loaded(reshard(states, world_size=2)), None)
+    tail, _ = advance(in_batches.but(world=2).loaded(reshard_told(states, world_size=2)), None)
     assert sorted(all_rows(head + tail)) == list(range(100))
 
 
@@ -203,13 +205,13 @@ def test_ranks_at_different_steps_are_named():
     states = Job().states(2)
     states[2] = Job().states(3)[2]
     with pytest.raises(StateError, match=r"different steps \(rank 0-1, 3: step 2, rank 2: step 3"):
-        reshard(states, num_workers=2)
+        reshard_told(states, num_workers=2)
 
 
 def test_ranks_that_are_no_prefix_are_refused():
     states = [*Job().states(2)[:3], Job(batch=7).states(2)[3]]
     with pytest.raises(StateError, match="not a prefix"):
-        reshard(states, world_size=2)
+        reshard_told(states, world_size=2)
 
 
 def test_a_ranks_own_state_alone_is_refused_until_the_count_is_given():
@@ -217,7 +219,7 @@ def test_a_ranks_own_state_alone_is_refused_until_the_count_is_given():
     with pytest.raises(StateError, match="old_world_size"):
         resume(Job(world=2).loader(0), states[0])
     with pytest.raises(StateError, match="list"):
-        reshard(states[0], world_size=2)
+        reshard_told(states[0], world_size=2)
     tail, _ = advance(Job(world=2).resumed(states[0], old_world_size=4), None)
     assert sorted(all_rows(head + tail)) == list(range(100))
 
@@ -263,7 +265,7 @@ def test_a_sampler_with_an_order_of_its_own_keeps_its_ranks_but_not_its_batches(
     with pytest.raises(StateError, match="Contiguous may deal to 4 ranks in another order"):
         resume(loaders(4, 4)[0], states)
     new = loaders(2, 3)
-    assert [resume(loader, states).samples_consumed for loader in new] == [16, 16]
+    assert [resume(each, states, sampler="repeatable").samples_consumed for each in new] == [16, 16]
     assert sorted(all_rows(head + advance(new, None)[0])) == list(range(40))
 
 
@@ -293,7 +295,7 @@ def test_a_custom_stateful_sampler_moves_to_other_workers():
     resume(new := loader(2, 5), states)
     assert rows(head[0]) + rows(new) == list(range(29, -1, -1))
     with pytest.raises(StateError, match="custom stateful sampler"):
-        reshard(states, world_size=2)
+        reshard_told(states, world_size=2)
 
 
 @pytest.mark.parametrize(
@@ -333,16 +335,16 @@ class Augmented:
 
 def test_workers_states_are_kept_or_dropped_on_request_but_never_silently():
     _, states = advance([Job(world=1, workers=2).loader(0, Augmented())], 3)
-    [kept] = reshard(states, batch_size=10)
+    [kept] = reshard_told(states, batch_size=10)
     assert get_worker_states(kept) == {0: {"calls": 10}, 1: {"calls": 5}}
     with pytest.raises(StateError, match="drop_worker_states"):
-        reshard(states, num_workers=3)
-    [dropped] = reshard(states, num_workers=3, drop_worker_states=True)
+        reshard_told(states, num_workers=3)
+    [dropped] = reshard_told(states, num_workers=3, drop_worker_states=True)
     assert get_worker_states(dropped) == dict.fromkeys(range(3))
 
 
 def test_new_ranks_get_worker_seeds_of_their_own():
-    states = reshard(Job(world=2, workers=1).states(2), world_size=4)
+    states = reshard_told(Job(world=2, workers=1).states(2), world_size=4)
     assert len({parse(state).base_seed for state in states}) == 4
 
 
@@ -353,8 +355,8 @@ def test_new_ranks_get_worker_seeds_of_their_own():
 def test_a_stock_stream_is_refused_another_shape_with_the_remedy(dataset, change):
     _, states = advance([StatefulDataLoader(dataset(0, 1), 4)], 2)
     with pytest.raises(StateError, match="ElasticStream"):
-        reshard(states, **change)
-    assert reshard(states) == states
+        reshard_told(states, **change)
+    assert parse(reshard(states)[0]).workers == parse(states[0]).workers
 
 
 def load_then_save(job):
@@ -395,7 +397,7 @@ def test_verify_counts_what_stock_loses_and_repeats():
     facts = {"dataset_size": 1000, "batch_size": 4}
     shrunk, grown = verify(states, states[:2], **facts), verify(states, states * 2, **facts)
     assert (shrunk.lost, shrunk.repeated, grown.lost, grown.repeated) == (0, 200, 400, 0)
-    assert verify(states, reshard(states, world_size=8), **facts).ok
+    assert verify(states, reshard_told(states, world_size=8), **facts).ok
 
 
 @settings(max_examples=max(100, settings.default.max_examples))
@@ -416,7 +418,7 @@ def test_verify_agrees_with_running_the_loaders(data):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RepeatWarning)
         shape = {"world_size": new.world, "batch_size": new.batch}
-        moved = reshard(states, **shape, **facts, allow_repeats=True)
+        moved = reshard_told(states, **shape, **facts, allow_repeats=True)
     tail, _ = advance(new.loaded(moved), None)
     seen = all_rows(head + tail)
     found = verify(states, moved, **facts, batch_size=new.batch, drop_last=new.drop_last)

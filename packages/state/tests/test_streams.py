@@ -294,7 +294,6 @@ def test_another_seed_and_a_newer_format_are_refused():
 @pytest.mark.parametrize(
     ("start", "make", "message"),
     [
-        (elastic, datasets.Unrepeatable, "other rows than before"),
         (stock, datasets.Unrepeatable, "cannot be replayed"),
         (stock, datasets.GloballyShuffled, "cannot be replayed"),
     ],
@@ -315,7 +314,7 @@ def test_random_content_in_a_fixed_order_passes_without_the_check():
         def __iter__(self):
             return ((row, np.random.default_rng().random()) for row in super().__iter__())
 
-    head, states = advance(elastic(Augmented, 1), 5)
+    head, states = advance(elastic(Augmented, 1, stream={"check_rows": False}), 5)
     tail, _ = advance(resumed(elastic(Augmented, 2, stream={"check_rows": False}), states), None)
     assert sorted(row for row, _ in all_rows(head + tail)) == list(range(120))
 
@@ -329,8 +328,8 @@ def test_a_dataset_with_a_sound_state_is_not_replayed():
     starts = []
     _, states = advance(elastic(Watched, 1), 30)
     advance(resumed(elastic(Watched, 1), states), None)
-    assert len(starts) == 2
-    assert starts[1] > 0
+    assert starts[:-1] == [0, 0]  # The first run, and its trial.
+    assert starts[-1] > 0
 
 
 def test_shared_objects_are_refused():
@@ -383,4 +382,4 @@ def test_fingerprints_tell_rows_apart_and_never_change():
         return {"ids": torch.arange(5000) + x, "text": f"é{x}", "more": [np.full(3, x / 3), 0.5]}
 
     assert len({fingerprint(value) for x in range(9) for value in row(x).values()}) == 27
-    assert fingerprint(row(1)) == 1003995643
+    assert fingerprint(row(1), 1) == fingerprint(row(1), 2) == 1003995643

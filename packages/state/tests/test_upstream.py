@@ -1,16 +1,13 @@
 """Each private name of torch that we use still does what we take it to do."""
 
 import io
-import warnings
 
 import numpy as np
-import pytest
 import torch
-from torch.torch_version import TorchVersion
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from packages.state.tests.jobs import Job, as_is
-from torchkeel.state import _upstream, load, save
+from packages.state.tests.jobs import as_is
+from torchkeel.state import _upstream
 
 
 def test_the_swapped_worker_info_is_what_a_dataset_sees():
@@ -53,16 +50,3 @@ def test_looking_for_torchscript_leaves_the_buffer_where_it_was():
 def test_a_storage_location_has_the_fields_that_we_read():
     location = _upstream.storage_location("file", 2, 3)
     assert (location.relative_path, location.offset, location.length) == ("file", 2, 3)
-
-
-@pytest.mark.parametrize(
-    ("version", "trust", "warns"),
-    [("2.9.1+cpu", False, True), ("2.9.1+cpu", True, False), ("2.10.0", False, False)],
-)
-def test_loading_warns_before_torch_2_10(tmp_path, monkeypatch, version, trust, warns):
-    save(Job().states(1), tmp_path / "old")
-    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        load(tmp_path / "old", trust=trust)
-    assert [w.filename for w in caught if "CVE-2026-24747" in str(w.message)] == [__file__] * warns

@@ -7,12 +7,14 @@ from typing import Any
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.stateful import Stateful
 
-from torchkeel.state._containers import pickles
-from torchkeel.state._containers.files import reading
+from torchkeel.state import _pickles
+from torchkeel.state._checkpoints.files import reading
 from torchkeel.state._errors import StateError
-from torchkeel.state._indexed.repair import repair
 from torchkeel.state._live import look_at
-from torchkeel.state._model.loader import counts_batches, parse
+from torchkeel.state._map_style.repair import repair
+from torchkeel.state._restore import is_at_end, require_recorded_order, restore
+from torchkeel.state._schema.facts import Facts
+from torchkeel.state._schema.loader import counts_batches, parse
 from torchkeel.state._values import checked
 
 
@@ -24,6 +26,9 @@ def for_dcp(
     trust: bool = False,
 ) -> Stateful:
     """An item for `dcp.save` that keeps each data-parallel rank's state apart, as torchtitan does.
+
+    It records the ranks, and the sampler's size, epoch, seed and order, so save before the next
+    `set_epoch`. Its `state_dict()` may also go into a file of each rank's own.
 
     Restore it at any size with `resume(loader, load(folder, key=...))`. `dcp.load` works too, at
     the same size. `rank` and `world_size` default to the sampler's or stream's; `trust` is as in
@@ -43,7 +48,7 @@ def for_dcp(
             raise StateError(f"`{name}` is {given}, but the loader's is {shown}", "leave it out")
     world_size = checked("world_size", live.world_size if world_size is None else world_size)
     rank = checked("rank", live.rank if rank is None else rank, 0, world_size - 1)
-    return _Item(loader, f"dp_rank_{rank}", world_size, live.batch_size, trust)
+    return _Item(loader, f"dp_rank_{rank}", world_size, trust)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,16 +56,18 @@ class _Item:
     loader: StatefulDataLoader[Any]
     key: str
     world_size: int
-    batch_size: int | None
     trust: bool
 
     def state_dict(self) -> dict[str, Any]:
-        saved = self.loader.state_dict()
-        state = parse(saved)
+        live, state = look_at(self.loader), parse(self.loader.state_dict())
+        facts = replace(live.facts, world_size=self.world_size)
+        if self.world_size > 1 and facts.order is None:
+            facts = Facts(self.world_size)  # The ranks may read datasets of their own.
+        state = replace(state, facts=facts)
         if counts_batches(state):
-            saved = replace(state, batch_size=self.batch_size).to_dict()
+            state = replace(state, batch_size=live.batch_size)
         # As bytes, since dcp would take a dict apart and mix the ranks' fields.
-        return {self.key: pickle.dumps(saved), "world_size": self.world_size}
+        return {self.key: pickle.dumps(state.to_dict()), "world_size": self.world_size}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict.get("world_size") != self.world_size or self.key not in state_dict:
@@ -70,5 +77,14 @@ class _Item:
                 "leave it out of dcp.load, and call resume(loader, load(folder, key=...))",
             )
         with reading(self.key):
-            saved = pickles.loads(state_dict[self.key], self.trust)
-        self.loader.load_state_dict(repair(saved))
+            saved = _pickles.loads(state_dict[self.key], self.trust)
+        live, before = look_at(self.loader), parse(saved)
+        require_recorded_order(before, live)
+        epoch, count = before.facts.epoch, before.sampler.samples_yielded or 0
+        at_end = is_at_end(live, count * self.world_size)
+        # The state of an ElasticSampler or ElasticStream brings its own epoch.
+        if before.iterable or before.sampler.elastic:
+            self.loader.load_state_dict(repair(saved))
+        else:
+            epoch = None if before.finished else epoch
+            restore(self.loader, live, parse(repair(saved)), epoch, at_end)

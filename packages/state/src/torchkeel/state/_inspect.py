@@ -3,33 +3,34 @@
 from typing import Any
 
 from torchkeel.state._errors import StateError
-from torchkeel.state._indexed.plan import in_step
-from torchkeel.state._indexed.position import rank_position
-from torchkeel.state._indexed.repair import mend
-from torchkeel.state._model.job import Job
-from torchkeel.state._model.loader import LoaderState, WorkerState
-from torchkeel.state._model.sampler import NAMES
-from torchkeel.state._model.stream import is_consumer, read_consumer
+from torchkeel.state._map_style.plan import in_step
+from torchkeel.state._map_style.position import rank_position
+from torchkeel.state._map_style.repair import mend
+from torchkeel.state._schema.job import Job
+from torchkeel.state._schema.loader import LoaderState, WorkerState
+from torchkeel.state._schema.sampler import NAMES
+from torchkeel.state._schema.stream import is_consumer, read_consumer
 from torchkeel.state._streams.plan import is_elastic
 from torchkeel.state._values import brief, spans
 
 
 def describe(job: Job, first_rank: int) -> dict[str, Any]:
     first = job.first
+    world_size = len(job.states) if job.unconfirmed else job.known_world_size
     ranks = [{"rank": first_rank + n, **_rank(job, n)} for n in range(len(job.states))]
     samples = [rank["samples"] for rank in ranks]
     consumed = None
     if first.sampler.elastic and not first.steps_since_snapshot:
         consumed = first.sampler.elastic.position
-    elif job.known_world_size and None not in samples and not first.sampler.elastic:
-        consumed = sum(samples) * job.known_world_size // len(samples)
-    epoch = first.sampler.epoch
+    elif world_size and None not in samples and not first.sampler.elastic:
+        consumed = sum(samples) * world_size // len(samples)
+    epoch = first.epoch
     if is_elastic(first):
         epoch = read_consumer(first.workers[0].iterator_state, job.places[0]).epoch
     return {
         "dataset": "iterable" if first.iterable else "map-style",
         "sampler": _sampler(first),
-        "world_size": job.known_world_size,
+        "world_size": world_size,
         "epoch": epoch,
         "samples_consumed": consumed,
         "ranks": ranks,
@@ -88,19 +89,17 @@ def assumptions(job: Job) -> list[str]:
     """What the states do not record, and what follows."""
     first, said = job.first, []
     kind = first.sampler.kind
-    recorded = first.world_size or kind == "elastic" or is_elastic(first)
-    if job.known_world_size is None:
+    if job.unconfirmed:
+        said.append(f"no rank is missing after the {len(job.states)} found: `old_world_size` tells")
+    elif job.known_world_size is None:
         said.append("one state does not tell the number of ranks: `old_world_size` does")
-    elif len(job.states) == job.known_world_size and not recorded:
-        said.append(f"the job had {job.known_world_size} ranks, one for each state found")
     if first.iterable:
         if not is_elastic(first):
             said.append("the dataset's state is opaque: another shape needs ElasticStream")
         return said
-    if kind == "plain":
+    if kind in ("plain", "distributed") and not job.shows_order:
         said.append(
-            "the sampler is sequential or a DistributedSampler; torch's RandomSampler looks the "
-            "same, and cannot be resumed"
+            "the sampler is a DistributedSampler, but others look the same: `sampler` tells"
         )
     if kind in ("plain", "distributed"):
         said.append("the new job uses the same dataset and seed, and calls set_epoch as before")

@@ -10,8 +10,9 @@ from torchdata.stateful_dataloader import sampler as stateful
 from torchdata.stateful_dataloader.stateful import Stateful
 
 from torchkeel.state._errors import StateError
-from torchkeel.state._indexed.sampler import ElasticSampler
-from torchkeel.state._model.sampler import SamplerKind
+from torchkeel.state._map_style.sampler import ElasticSampler
+from torchkeel.state._schema.facts import DISTRIBUTED, Facts
+from torchkeel.state._schema.sampler import SamplerKind
 from torchkeel.state._streams.dataset import ElasticStream
 
 _STRIDED = (data.DistributedSampler, stateful.StatefulDistributedSampler, ElasticSampler)
@@ -38,13 +39,27 @@ class Live:
     counts_samples: bool
     shares_generator: bool
     """The loader draws its workers' seed from the sampler's generator."""
+    known_order: bool
+    """The sampler is a stock one whose order depends on nothing but its seed and epoch."""
+
+    @property
+    def facts(self) -> Facts:
+        """What the loader shows, and its state would not."""
+        if not behaves_as(self.sampler, *_STRIDED):
+            return Facts(self.world_size, self.size)
+        sampler = self.sampler
+        order = DISTRIBUTED if self.resizable else None
+        flags = bool(sampler.shuffle), bool(sampler.drop_last)
+        return Facts(
+            self.world_size, self.size, int(sampler.epoch), int(sampler.seed), *flags, order
+        )
 
     @property
     def unrepeatable(self) -> bool:
         """The order comes from a generator that nobody saves or seeds."""
         if isinstance(self.sampler, stateful.RandomSampler):
             return self.kind != "shuffle"
-        return _behaves_as(self.sampler, *_RANDOM) and self.sampler.generator is None
+        return behaves_as(self.sampler, *_RANDOM) and self.sampler.generator is None
 
 
 def look_at(loader: Any) -> Live:
@@ -57,11 +72,11 @@ def look_at(loader: Any) -> Live:
     batcher: Any = loader.batch_sampler
     if batcher is None and isinstance(sampler, data.BatchSampler):
         batcher = sampler
-    counts_samples = _behaves_as(batcher, stateful.BatchSampler)
+    counts_samples = behaves_as(batcher, stateful.BatchSampler)
     shard = None
     if type(batcher).__name__ == "BatchSamplerShard" and not batcher.split_batches:
         shard, batcher = batcher, batcher.batch_sampler  # Accelerate deals whole batches.
-    known = batcher is None or _behaves_as(batcher, stateful.BatchSampler, data.BatchSampler)
+    known = batcher is None or behaves_as(batcher, stateful.BatchSampler, data.BatchSampler)
     if batcher is not None:
         sampler = batcher.sampler if known else batcher
 
@@ -73,10 +88,10 @@ def look_at(loader: Any) -> Live:
             kind = "distributed"
         elif isinstance(sampler, stateful.RandomSampler):
             kind = "shuffle"
-        elif isinstance(sampler, Stateful) or not _behaves_as(sampler, *_WHOLE, *_STRIDED):
+        elif isinstance(sampler, Stateful) or not behaves_as(sampler, *_WHOLE, *_STRIDED):
             kind = None
 
-    strided = _behaves_as(sampler, *_STRIDED)
+    strided = behaves_as(sampler, *_STRIDED)
     rank, world_size = getattr(sampler, "rank", None), getattr(sampler, "num_replicas", None)
     if isinstance(loader.dataset, ElasticStream):
         rank, world_size = loader.dataset.rank, loader.dataset.world_size
@@ -98,15 +113,16 @@ def look_at(loader: Any) -> Live:
         drop_last=bool(getattr(batcher, "drop_last", False)),
         counts_samples=counts_samples,
         shares_generator=generator is not None and generator is loader.generator,
+        known_order=known and behaves_as(sampler, *_STRIDED, data.SequentialSampler, range),
     )
 
 
 def reads_everything(live: Live) -> bool:
     """The sampler is known not to split the dataset among ranks."""
-    return live.world_size is None and _behaves_as(live.sampler, *_WHOLE)
+    return live.world_size is None and behaves_as(live.sampler, *_WHOLE)
 
 
-def _behaves_as(value: object, *classes: Any) -> bool:
+def behaves_as(value: object, *classes: Any) -> bool:
     """A subclass that overrides `__iter__` may deal in any order."""
     own = getattr(type(value), "__iter__", None)
     return any(isinstance(value, kind) and own is kind.__iter__ for kind in classes)

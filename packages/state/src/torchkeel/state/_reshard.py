@@ -2,13 +2,23 @@
 
 import warnings
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
-from torchkeel.state._errors import RepeatWarning, StateError
-from torchkeel.state._indexed import plan as indexed
-from torchkeel.state._model.job import Job, Plan, Saved, Shape, read_job
+from torchkeel.state._errors import RepeatWarning, StateError, spelt_call
+from torchkeel.state._map_style import plan as indexed
+from torchkeel.state._schema.facts import DISTRIBUTED, Facts
+from torchkeel.state._schema.job import Job, Plan, Saved, Shape, read_job
+from torchkeel.state._schema.sampler import ONE_ORDER
 from torchkeel.state._streams import plan as streams
 from torchkeel.state._values import MAX_RANKS, MAX_WORKERS, brief, optional
+
+_ORDER_ADVICE = (
+    "`sampler` says that the ranks stride through one order, as a DistributedSampler's do. That is "
+    "untrue of Lightning with shuffle=True, of Accelerate after its first epoch, of torch's "
+    "RandomSampler, of grouping by length, and of a sampler that gives each rank a block. Inside "
+    "Trainer, Lightning or Accelerate, use attach(trainer) instead"
+)
 
 
 def reshard(
@@ -23,12 +33,15 @@ def reshard(
     sampler_drop_last: bool | None = None,
     allow_repeats: bool = False,
     drop_worker_states: bool = False,
+    sampler: Literal["distributed"] | None = None,
+    epoch: int | None = None,
 ) -> list[dict[str, Any]]:
     """Deal the unread samples to new ranks: one state per old rank in, one per new rank out.
 
     None keeps the old value. The result loads into stock torchdata, with the same kind of
     sampler, seed and epoch as before. No sample is lost or repeated, and all ranks end the epoch
-    at the same step; otherwise `StateError` says which argument would settle it.
+    at the same step; otherwise `StateError` says which argument would settle it. The result
+    records what was known or said here, so that no later call asks for it again.
 
     Args:
         states: The old ranks' states, in order.
@@ -38,10 +51,15 @@ def reshard(
         dataset_size: Needed where `world_size` does not divide the consumed samples, and once
             the epoch's last batch has been delivered.
         old_batch_size: Needed where the state counts batches.
-        old_world_size: Checks the number of states, or says how many ranks one state stands for.
+        old_world_size: Needed where the checkpoint does not record it. A list of your own
+            counts as saying it.
         sampler_drop_last: The distributed sampler's `drop_last`, where the result depends on it.
         allow_repeats: Step back a little instead of refusing, with a `RepeatWarning`.
         drop_worker_states: Discard what a map-style dataset saved in each worker.
+        sampler: Says that the ranks stride through one order, as `DistributedSampler`'s do.
+            Needed for other ranks, unless the states record their order.
+        epoch: The epoch of the states, for the record. After 0.11, torchdata needs it to load
+            a `StatefulDistributedSampler`.
     """
     if isinstance(states, dict):
         raise StateError(
@@ -59,14 +77,78 @@ def reshard(
         allow_repeats=allow_repeats,
         drop_worker_states=drop_worker_states,
     )
+    call = spelt_call(
+        "reshard",
+        "states",
+        **{name: getattr(shape, name) for name in shape.__slots__},
+        old_batch_size=old_batch_size,
+        old_world_size=old_world_size,
+        sampler=sampler,
+        epoch=epoch,
+    )
     job = read_job(states, old_world_size, old_batch_size)
-    plan = _plan(job, shape)
+    told = Facts(
+        size=shape.dataset_size,
+        epoch=optional("epoch", epoch, 0),
+        drop_last=sampler_drop_last,
+        order=checked_order(sampler),
+    )
+    job = _with_facts(job, told)
+    if job.unconfirmed and world_size not in (None, len(job.states)) and _order_is_open(job):
+        job.require_count(partial(call, sampler=DISTRIBUTED), _ORDER_ADVICE)
+    job.require_count(call)
+    if _order_is_open(job) and shape.changes_world(job):
+        raise StateError(
+            "the states do not show in which order the ranks read",
+            f"to change the ranks, say it: {call(sampler=DISTRIBUTED)}. {_ORDER_ADVICE}",
+            job.places[0],
+        )
+    facts = job.first.facts
+    plan = _plan(job, replace(shape, dataset_size=facts.size, sampler_drop_last=facts.drop_last))
     world = shape.world_size or job.known_world_size
-    result = [
-        replace(plan.state_for(rank), world_size=world).to_dict() for rank in range(world or 1)
-    ]
+    facts = replace(facts, world_size=world)
+    # A state that stays finished still describes the epoch that it ended.
+    advanced = (
+        facts if plan.epoch is None or job.first.iterable else replace(facts, epoch=plan.epoch)
+    )
+    result = []
+    for state in map(plan.state_for, range(world or 1)):
+        own = facts if state.finished else advanced
+        moved = state.sampler._with_epoch(own.epoch)
+        result.append(replace(state, sampler=moved, world_size=world, facts=own).to_dict())
     warn_of_repeats(plan)
     return result
+
+
+def checked_order(sampler: object) -> str | None:
+    if sampler is None:
+        return None
+    if not isinstance(sampler, str) or sampler != DISTRIBUTED:
+        raise StateError(f'`sampler` should be "distributed", found {brief(sampler)}')
+    return DISTRIBUTED
+
+
+def _order_is_open(job: Job) -> bool:
+    """A subclass of a stock sampler saves the same state, whatever order it draws."""
+    return not job.first.iterable and job.first.sampler.kind in ONE_ORDER and not job.shows_order
+
+
+def _with_facts(job: Job, told: Facts) -> Job:
+    """Add what the caller says to what the states record. The two must agree."""
+    facts = replace(job.first.facts, epoch=job.first.epoch)
+    options = {"size": "dataset_size", "epoch": "epoch", "drop_last": "sampler_drop_last"}
+    for name, option in (options | {"order": "sampler"}).items():
+        said, recorded = getattr(told, name), getattr(facts, name)
+        if said is None:
+            continue
+        if recorded not in (None, said):
+            raise StateError(
+                f"`{option}` is {said}, but the state records {recorded}",
+                "leave it out",
+                job.places[0],
+            )
+        facts = replace(facts, **{name: said})
+    return replace(job, states=tuple(replace(state, facts=facts) for state in job.states))
 
 
 def _plan(job: Job, shape: Shape) -> Plan:

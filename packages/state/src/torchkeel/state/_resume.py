@@ -1,21 +1,26 @@
 """In the training script: restore a loader from the states of a job of any shape."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import islice
+from typing import Any, Literal
 
-from torch.utils.data import DistributedSampler, IterableDataset
+from torch.utils.data import IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from torchkeel.state._errors import StateError
-from torchkeel.state._indexed import plan as indexed
-from torchkeel.state._indexed.sampler import ElasticSampler, position_of, require_same_order
+from torchkeel.state._errors import StateError, spelt_call
 from torchkeel.state._live import Live, look_at, reads_everything
-from torchkeel.state._model.job import Job, Plan, Saved, Shape, read_job
-from torchkeel.state._model.sampler import NAMES, ONE_ORDER, SamplerState
+from torchkeel.state._map_style import plan as indexed
+from torchkeel.state._map_style.sampler import position_of, require_same_order
 from torchkeel.state._reshard import warn_of_repeats
+from torchkeel.state._restore import is_at_end, require_recorded_order, restore
+from torchkeel.state._schema.job import Job, Plan, Saved, Shape, read_job
+from torchkeel.state._schema.sampler import NAMES, ONE_ORDER, SamplerState
 from torchkeel.state._streams import plan as streams
 from torchkeel.state._streams.dataset import ElasticStream
+from torchkeel.state._streams.rng import Rng
+from torchkeel.state._values import brief, same
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,17 +44,32 @@ def resume(
     old_world_size: int | None = None,
     allow_repeats: bool = False,
     drop_worker_states: bool = False,
+    sampler: Literal["repeatable", "distributed"] | None = None,
 ) -> Resumed:
     """Use in place of `loader.load_state_dict(saved[rank])`, on any ranks, workers and batch size.
 
     `saved` holds the states of all old ranks. The new shape is read from the loader, and no
-    collective runs. The loader is unchanged if this raises. With a stock sampler, call
-    `set_epoch` as before: its state records neither epoch nor seed.
+    collective runs. The loader is unchanged if this raises, and an iterator that it gave out
+    earlier goes on from the restored position. With a stock sampler, call `set_epoch` as before:
+    its own state records neither epoch nor seed.
 
-    The other arguments are those of `reshard`.
+    In mid-epoch, the sampler's order must be known or saved. For any other sampler, pass
+    `sampler="repeatable"` to say that it will draw the same order as when it was saved. The other
+    arguments are those of `reshard`.
     """
+    if sampler not in (None, "repeatable", "distributed"):
+        raise StateError(f'`sampler` should be "repeatable", found {brief(sampler)}')
     live = look_at(loader)
     job = read_job(saved, old_world_size, old_batch_size)
+    call = spelt_call(
+        *("resume", "loader", "saved"),
+        old_batch_size=old_batch_size,
+        old_world_size=old_world_size,
+        allow_repeats=allow_repeats,
+        drop_worker_states=drop_worker_states,
+        sampler=sampler,
+    )
+    job.require_count(call)
     _check_loader(job, loader)
     shape = Shape(
         world_size=live.world_size,
@@ -70,16 +90,15 @@ def resume(
         if job.first.iterable:
             plan = streams.keep(job, shape)
         else:
+            require_recorded_order(job.first, live)
+            if job.first.batches_yielded and not job.first.finished:
+                own = job.states[min(live.rank or 0, len(job.states) - 1)]
+                _require_repeatable_order(own.sampler, live, call, told=sampler is not None)
             plan = _plan_indexed(indexed.in_step(job, live.shares_generator), shape, live)
 
-    state = plan.state_for(live.rank or 0).to_dict()
+    state = plan.state_for(live.rank or 0)
     warn_of_repeats(plan)
-    loader.load_state_dict(state)
-    for part in (loader.dataset, live.sampler):
-        if isinstance(part, ElasticStream | ElasticSampler):
-            part._epoch.pin(plan.epoch)
-        elif isinstance(part, DistributedSampler) and plan.epoch is not None:
-            part.set_epoch(plan.epoch)
+    restore(loader, live, state, plan.epoch, is_at_end(live, plan.consumed))
     return Resumed(plan.epoch, plan.consumed, plan.repeated, old_ranks)
 
 
@@ -124,8 +143,6 @@ def _with_ranks_checked(job: Job, live: Live) -> Job:
 
 def _plan_indexed(job: Job, shape: Shape, live: Live) -> Plan:
     saved = job.first.sampler
-    if job.first.batches_yielded and not job.first.finished:
-        _require_repeatable_order(saved, live)
     if job.batch_size is None and not live.batched and saved.samples_yielded is None:
         job = replace(job, batch_size=1)
     if not (live.resizable and saved.kind in ONE_ORDER):
@@ -143,13 +160,22 @@ def _plan_indexed(job: Job, shape: Shape, live: Live) -> Plan:
     return indexed.plan(job, shape, None if alike else convert)
 
 
-def _require_repeatable_order(saved: SamplerState, live: Live) -> None:
+def _require_repeatable_order(
+    saved: SamplerState, live: Live, call: Callable[..., str], told: bool
+) -> None:
     """In mid-epoch, the loader must draw the order in which the saved position was counted."""
+    problem = f"the order of the loader's {type(live.sampler).__name__} was not saved"
+    remedy = (
+        "use shuffle=True with `batch_size`, a DistributedSampler or an ElasticSampler from the "
+        "next epoch on, or attach(trainer) inside a trainer"
+    )
     if live.unrepeatable:
+        raise StateError(f"{problem} and cannot be drawn again", remedy)
+    if not (told or live.known_order or live.kind == "shuffle" or _saves_order(saved, live)):
         raise StateError(
-            f"the order of the loader's {type(live.sampler).__name__} was not saved and cannot be "
-            "drawn again",
-            "use shuffle=True with `batch_size`, or a DistributedSampler, from the next epoch on",
+            f"{problem}, and is not one that we know",
+            f"if it will draw the same order as before, say so: {call(sampler='repeatable')}. "
+            f"Otherwise {remedy}",
         )
     adopting = live.kind == "elastic" and not saved.elastic
     if adopting and live.sampler.shuffle and live.sampler.order != "torch":
@@ -157,6 +183,27 @@ def _require_repeatable_order(saved: SamplerState, live: Live) -> None:
             "a stock sampler's position means other samples in the indexed order",
             'finish this epoch with order="torch"',
         )
+
+
+def _saves_order(saved: SamplerState, live: Live) -> bool:
+    """Whether the sampler has a state, and goes on from it alike under any global generators."""
+    if saved.kind == "plain" or live.kind is not None:
+        return False
+    beginnings = []
+    for trial in range(2):
+        sampler, outer = copy.copy(live.sampler), Rng.seeded(trial).swap_in()
+        try:
+            if saved.state is not None:
+                sampler.load_state_dict(copy.deepcopy(saved.state))
+            indices = iter(sampler)
+            if saved.iterator_state is not None:
+                indices.load_state_dict(copy.deepcopy(saved.iterator_state))
+            beginnings.append(list(islice(indices, 64)))
+        except (AttributeError, KeyError):  # The state is another sampler's.
+            return False
+        finally:
+            outer.swap_in()
+    return same(*beginnings)
 
 
 def _plan_own_rank(job: Job, shape: Shape, live: Live) -> Plan:

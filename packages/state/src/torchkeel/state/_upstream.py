@@ -1,7 +1,8 @@
-"""All use of private names of torch and of Hugging Face `datasets`. Tests fail if they move."""
+"""All use of private names of torch and torchdata. Tests fail if they move."""
 
-import sys
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,30 +52,66 @@ def storage_location(path: str, offset: int, length: int) -> Any:
     return _StorageInfo(path, offset, length)
 
 
-def weights_only_is_unsafe() -> bool:
-    return bool(torch.__version__ < (2, 10))  # type: ignore[operator]
+def typed_storage(storage: Any, dtype: torch.dtype) -> Any:
+    """What a pickled tensor expects for its storage."""
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
-def has_shuffle_buffer(dataset: object) -> bool:
-    """Whether this is, or holds, a Hugging Face dataset whose state leaves out buffered rows."""
-    module = sys.modules.get("datasets.iterable_dataset")
-    if module is None:
-        return False
-    inner = (module.IterableDataset, module._BaseExamplesIterable)
-    seen: set[int] = set()
-
-    def walk(value: object, depth: int) -> Iterator[object]:
-        if id(value) not in seen and (depth or isinstance(value, inner)):
-            seen.add(id(value))
-            yield value
-            for child in _attributes(value):
-                yield from walk(child, max(depth - 1, 0))
-
-    return any(isinstance(part, module.BufferShuffledExamplesIterable) for part in walk(dataset, 3))
+def is_own_loader(loader: Any) -> bool:
+    """False for Accelerate's wrappers, which pass for the loader inside them."""
+    return "_iterator" in vars(loader)
 
 
-def _attributes(value: object) -> Iterator[object]:
-    for child in list(getattr(value, "__dict__", {}).values()):
-        if isinstance(child, dict):
-            child = list(child.values()) if len(child) <= 1024 else []
-        yield from child[:1024] if isinstance(child, list | tuple) else [child]
+def running_iterator(loader: Any) -> Any:
+    """The unfinished iterator that the loader has handed out, if any."""
+    iterator = loader._iterator
+    if iterator is None or loader._initial_iter_for_state_dict or iterator._finished:
+        return None
+    return iterator
+
+
+def redirect_iterator(old: Any, loader: Any) -> None:
+    """Make an iterator from before `load_state_dict` give the batches from after it."""
+    if hasattr(old, "_shutdown_workers"):
+        old._shutdown_workers()
+    new: list[Any] = []
+
+    def next_data() -> Any:
+        if not new:
+            new.append(running_iterator(loader) or iter(loader))
+        return next(new[0])
+
+    old._next_data = next_data
+
+
+def before_next_iterator(loader: Any, edit: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    """Pass the state that was just loaded through `edit`, as the loader comes to use it."""
+    inner = loader if is_own_loader(loader) else loader.base_dataloader
+    inner._get_iterator = partial(_edited_iterator, inner, inner.next_iter_state, edit)
+
+
+def _edited_iterator(loader: Any, state: Any, edit: Callable[[Any], Any]) -> Any:
+    if loader.next_iter_state is state:
+        loader.next_iter_state = edit(state)
+    del loader._get_iterator
+    return loader._get_iterator()
+
+
+def default_group_lookup() -> tuple[Any, str, tuple[str, ...]]:
+    """Where `get_rank` and `get_world_size` find the default group, and who calls it there."""
+    callers = ("get_rank", "_get_group_size")
+    return torch.distributed.distributed_c10d, "_get_default_group", callers
+
+
+@contextlib.contextmanager
+def replaced(holder: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute of a module or an instance for a while."""
+    had, before = name in vars(holder), vars(holder).get(name)
+    setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        if had:
+            setattr(holder, name, before)
+        else:
+            delattr(holder, name)

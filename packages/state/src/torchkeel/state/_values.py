@@ -114,9 +114,11 @@ def same(a: Any, b: Any) -> bool:
     if type(a) is not type(b):
         return False
     if hasattr(a, "shape") and hasattr(a, "all"):
-        return bool(a.shape == b.shape and (a == b).all())
+        return bool(a.shape == b.shape and ((a == b) | ((a != a) & (b != b))).all())
+    if type(a).__eq__ is object.__eq__ and hasattr(a, "__dict__") and not callable(a):
+        return same(vars(a), vars(b))
     try:
-        return bool(a == b)
+        return bool(a == b or (a != a and b != b))
     except (RuntimeError, ValueError):  # A record that holds tensors.
         return False
 

@@ -1,29 +1,31 @@
 """Replay old and new states through real samplers, and count what becomes of each sample.
 
 Nothing here uses the arithmetic of `reshard`: the new states are loaded, unmended, into stock
-loaders. Which order the samplers draw changes no count, so distributed ones run unshuffled.
+loaders. Which order the samplers draw changes no count, so distributed ones run unshuffled,
+and each lists only its own rank's share.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, Literal, cast
 
 import numpy as np
 from torch.utils import data
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import RandomSampler, StatefulDistributedSampler
 
-from torchkeel.state._errors import StateError
-from torchkeel.state._indexed.position import is_unbatched, rank_position
-from torchkeel.state._indexed.repair import mend
-from torchkeel.state._indexed.sampler import ElasticSampler
-from torchkeel.state._model.job import Job, Saved, read_job
-from torchkeel.state._model.loader import LoaderState, WorkerState
+from torchkeel.state._errors import StateError, out_of_memory, spelt_call
+from torchkeel.state._map_style.position import is_unbatched, rank_position
+from torchkeel.state._map_style.repair import mend
+from torchkeel.state._map_style.sampler import ElasticSampler
+from torchkeel.state._reshard import checked_order
+from torchkeel.state._schema.facts import DISTRIBUTED
+from torchkeel.state._schema.job import Job, Saved, read_job
+from torchkeel.state._schema.loader import LoaderState, WorkerState
 from torchkeel.state._values import checked, optional
 
 MAX_SIZE = 10**8
-MAX_WORK = 10**10
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,11 +44,25 @@ class Verification:
     """Left out by the sampler's or the loader's `drop_last`."""
     steps: tuple[int, ...]
     """What each new rank has left. Unless they are equal, DDP hangs."""
+    assumed: str | None = None
+    """Set if the counts rest on an order that the states do not show. It gives the remedy."""
 
     @property
     def ok(self) -> bool:
-        """Nothing is lost or repeated, and all ranks end together."""
-        return not self.lost and not self.repeated and len(set(self.steps)) == 1
+        """Nothing is lost, repeated or assumed, and all ranks end together."""
+        return not (self.lost or self.repeated or self.assumed) and len(set(self.steps)) == 1
+
+
+class _Strided(data.DistributedSampler[int]):
+    """The stock sampler lists the whole dataset on each rank, which costs samples times ranks."""
+
+    def __iter__(self) -> Iterator[int]:
+        size = len(cast(Sized, self.dataset))
+        return (index % size for index in range(self.rank, self.total_size, self.num_replicas))
+
+
+class _StatefulStrided(StatefulDistributedSampler, _Strided):
+    pass
 
 
 def verify(
@@ -60,18 +76,57 @@ def verify(
     old_world_size: int | None = None,
     sampler_drop_last: bool = False,
     drop_last: bool = False,
+    sampler: Literal["distributed"] | None = None,
     progress: Callable[[int, int], object] | None = None,
 ) -> Verification:
     """What a stock loader would lose or repeat if the job that saved `old` went on from `new`.
 
     For map-style datasets. `batch_size` and `drop_last` are the new loader's. `world_size` says
-    how many ranks load a single new state. `progress` is told the ranks done, and their number.
+    how many ranks load a single new state. `sampler` is as in `reshard`: where neither it
+    nor the states tell the order, the result is not `ok`. `progress` is told the ranks done, and
+    their number.
     """
     size = checked("dataset_size", dataset_size, most=MAX_SIZE)
     batch_size = checked("batch_size", batch_size)
     before = read_job(old, old_world_size, old_batch_size)
+    call = spelt_call(
+        *("verify", "old", "new"),
+        dataset_size=size,
+        batch_size=batch_size,
+        old_batch_size=old_batch_size,
+        world_size=world_size,
+        old_world_size=old_world_size,
+        sampler_drop_last=sampler_drop_last,
+        drop_last=drop_last,
+        sampler=sampler,
+    )
+    before.require_count(call)
     after = _read_new(new, optional("world_size", world_size))
     _check_supported(before, after, size)
+    sampler_drop_last = sampler_drop_last or any(j.first.facts.drop_last for j in (before, after))
+    try:
+        found = _count(before, after, size, batch_size, sampler_drop_last, drop_last, progress)
+    except MemoryError:
+        raise out_of_memory(f"replay {size} samples") from None
+    shown = before.shows_order or after.first.facts.order or before.first.sampler.kind == "shuffle"
+    if checked_order(sampler) or shown:
+        return found
+    return replace(
+        found,
+        assumed="the states do not show their order, so these counts hold only for "
+        f"DistributedSampler's. If that is the job's, say so: {call(sampler=DISTRIBUTED)}",
+    )
+
+
+def _count(
+    before: Job,
+    after: Job,
+    size: int,
+    batch_size: int,
+    sampler_drop_last: bool,
+    drop_last: bool,
+    progress: Callable[[int, int], object] | None,
+) -> Verification:
     ranks = before.world_size + after.world_size
     seen = np.zeros(size, np.int32)
     excused = np.zeros(size, bool)
@@ -130,6 +185,8 @@ def _read_new(new: Saved, world_size: int | None) -> Job:
         raise StateError(
             f"`world_size` is {world_size}, but there are {len(job.states)} new states"
         )
+    if job.unconfirmed and world_size is None:
+        world_size = len(job.states)  # No more ranks than these can load them.
     if not (world_size or job.known_world_size):
         raise StateError("one new state does not tell how many ranks load it", "pass `world_size`")
     return replace(job, known_world_size=world_size or job.known_world_size)
@@ -145,11 +202,12 @@ def _check_supported(before: Job, after: Job, size: int) -> None:
             )
         if kind == "shuffle" and job.world_size > 1:
             raise StateError("with shuffle=True the ranks share no order", "verify one at a time")
-    if size * (before.world_size + after.world_size) > MAX_WORK:
-        raise StateError(
-            f"each rank's sampler lists all {size} samples, which would take hours",
-            f"keep samples times ranks below {MAX_WORK:.0e}",
-        )
+        if job.first.facts.size not in (None, size):
+            raise StateError(
+                f"`dataset_size` is {size}, but the state records {job.first.facts.size}",
+                "pass that",
+                job.places[0],
+            )
 
 
 def _sampler(state: LoaderState, rank: int, world: int, size: int, drop_last: bool) -> Any:
@@ -157,9 +215,7 @@ def _sampler(state: LoaderState, rank: int, world: int, size: int, drop_last: bo
     kind = state.sampler.kind
     if kind == "shuffle":
         return RandomSampler(samples)
-    cls: Any = {"elastic": ElasticSampler, "distributed": StatefulDistributedSampler}.get(
-        kind, data.DistributedSampler
-    )
+    cls: Any = {"elastic": ElasticSampler, "distributed": _StatefulStrided}.get(kind, _Strided)
     return cls(samples, num_replicas=world, rank=rank, shuffle=False, drop_last=drop_last)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from torchkeel.state._errors import StateError
-from torchkeel.state._model.loader import LoaderState, WorkerState, parse, with_workers
+from torchkeel.state._schema.loader import LoaderState, WorkerState, parse, with_workers
 from torchkeel.state._values import MAX_WORKERS, brief, checked, same
 
 

@@ -1,23 +1,18 @@
 """What the commands do to a checkpoint. Each returns what `--json` prints."""
 
-import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torchkeel.state import _inspect, _reshard
-from torchkeel.state._containers.checkpoint import write
-from torchkeel.state._containers.files import warn_if_unsafe
-from torchkeel.state._containers.ranks import lone_rank, states_of
-from torchkeel.state._containers.search import Checkpoint, Loader, Progress, choose, search
-from torchkeel.state._indexed.repair import mend
-from torchkeel.state._model.job import Job, Loaded, read_job
+from torchkeel.state._checkpoints.checkpoint import write
+from torchkeel.state._checkpoints.ranks import lone_rank, states_of
+from torchkeel.state._checkpoints.search import Checkpoint, Loader, Progress, choose
+from torchkeel.state._errors import StateError
+from torchkeel.state._map_style.repair import mend
+from torchkeel.state._schema.job import Job, Loaded, read_job
 
 Report = dict[str, Any]
-
-
-def open_checkpoint(paths: list[Path], trust: bool, progress: Progress) -> Checkpoint:
-    warn_if_unsafe(trust)
-    return search(paths, trust, progress)
 
 
 def _named(checkpoint: Checkpoint, keys: list[str] | None) -> list[Loader]:
@@ -47,10 +42,11 @@ def reshard(
     out: Path,
     link: bool,
     progress: Progress,
-    **options: Any,
+    **given: Any,
 ) -> Report:
     changes, reports = {}, []
-    for loader in _named(checkpoint, keys) or [choose(checkpoint, None)]:
+    loaders = _named(checkpoint, keys) or checkpoint.loaders
+    for loader, options in zip(loaders, _by_loader(loaders, bool(keys), given), strict=True):
         states = states_of(checkpoint, loader)
         changes[loader] = _reshard.reshard(states, **options)
         job = read_job(states, options["old_world_size"], options["old_batch_size"])
@@ -60,28 +56,33 @@ def reshard(
                 "key": loader.key,
                 "old_world_size": job.known_world_size,
                 "world_size": world_size,
-                "assumptions": _assumptions(job, loader, world_size, options["dataset_size"]),
+                "assumptions": _assumptions(read_job(changes[loader]), job),
             }
         )
     write(checkpoint, changes, out, link, progress)
-    if any(report["world_size"] != report["old_world_size"] for report in reports):
-        for other in checkpoint.loaders:
-            if other not in changes:
-                warnings.warn(
-                    f"{other.key} was not resharded, and its states do not fit the new ranks; "
-                    "name it in another `key`, or do not load it",
-                    stacklevel=1,
-                )
     return {"out": str(out), "loaders": reports}
 
 
-def _assumptions(job: Job, loader: Loader, world_size: int | None, size: int | None) -> list[str]:
-    assumed = _inspect.assumptions(job)
-    first = job.first
-    if not (size or first.iterable or first.finished or first.sampler.elastic):
+def _by_loader(loaders: list[Loader], named: bool, given: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each loader's options. A size is given once for all that are named, or once for each."""
+    options = [dict(given) for _ in loaders]
+    for name in ("dataset_size", "batch_size", "old_batch_size"):
+        values = given[name] or [None]
+        if (given[name] and len(loaders) > 1 and not named) or len(values) not in (1, len(loaders)):
+            raise StateError(
+                f"it is not clear which of the {len(loaders)} loaders `{name}` is meant for",
+                f"give it once after each `key`: {', '.join(repr(each.key) for each in loaders)}",
+            )
+        for index, own in enumerate(options):
+            own[name] = values[index % len(values)]
+    return options
+
+
+def _assumptions(new: Job, old: Job) -> list[str]:
+    first, facts = old.first, new.first.facts
+    assumed = _inspect.assumptions(replace(old, states=(replace(first, facts=facts),)))
+    if not (facts.size or first.iterable or first.finished or first.sampler.elastic):
         assumed.append("the epoch's last batch is still to come: `dataset_size` checks that")
-    if world_size != job.known_world_size and loader.files.after is not None and loader.path:
-        assumed.append("all else in the ranks' files is alike: new ranks get copies of the old")
     return assumed
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -26,9 +26,15 @@ Keys = Annotated[
 Trust = Annotated[bool, typer.Option("--trust", help="Let the files run code as they load.")]
 Link = Annotated[bool, typer.Option("--link", help="Hard-link other files instead of copying.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, for scripts.")]
-OldBatchSize = Annotated[int | None, typer.Option(help="Needed where a state counts batches.")]
+Sizes = list[int] | None
+_OLD_BATCH_SIZE = "Needed where a state counts batches."
+OldBatchSize = Annotated[int | None, typer.Option(help=_OLD_BATCH_SIZE)]
 OldWorldSize = Annotated[
-    int | None, typer.Option(help="Checks the number of states, or how many ranks share one.")
+    int | None, typer.Option(help="The old data-parallel ranks, where they are not recorded.")
+]
+Sampler = Annotated[
+    str | None,
+    typer.Option(metavar="distributed", help="Says that the order is DistributedSampler's."),
 ]
 _SAMPLER_DROP_LAST = typer.Option(help="The distributed sampler's drop_last.")
 
@@ -61,9 +67,10 @@ def inspect(
 ) -> None:
     """Show each rank's and worker's progress, and what the states leave open."""
     with display.running() as progress:
+        from torchkeel.state._checkpoints.search import search
         from torchkeel.state._cli import actions
 
-        checkpoint = actions.open_checkpoint(paths, trust, progress)
+        checkpoint = search(paths, trust, progress)
         report = actions.inspect(checkpoint, key, old_world_size, old_batch_size)
     (display.emit if json else display.show_inspected)(report)
 
@@ -74,9 +81,11 @@ def reshard(
     out: Out,
     world_size: Annotated[int | None, typer.Option(help="New data-parallel ranks.")] = None,
     num_workers: Annotated[int | None, typer.Option(help="New workers per rank.")] = None,
-    batch_size: Annotated[int | None, typer.Option(help="New batch size per rank.")] = None,
-    dataset_size: Annotated[int | None, typer.Option(help="len(dataset).")] = None,
-    old_batch_size: OldBatchSize = None,
+    batch_size: Annotated[Sizes, typer.Option(help="New batch size per rank.")] = None,
+    dataset_size: Annotated[Sizes, typer.Option(help="len(dataset).")] = None,
+    old_batch_size: Annotated[Sizes, typer.Option(help=_OLD_BATCH_SIZE)] = None,
+    sampler: Sampler = None,
+    epoch: Annotated[int | None, typer.Option(help="The states' epoch, for the record.")] = None,
     old_world_size: OldWorldSize = None,
     sampler_drop_last: Annotated[bool | None, _SAMPLER_DROP_LAST] = None,
     allow_repeats: Annotated[
@@ -90,12 +99,16 @@ def reshard(
     trust: Trust = False,
     json: Json = False,
 ) -> None:
-    """Write the checkpoint for other ranks, workers or batch size. A size not given stays."""
+    """Write the checkpoint for other ranks, workers or batch size. A size not given stays.
+
+    All loaders in it are moved. For sizes that differ among them, give --key and the size for each.
+    """
     with display.running() as progress:
+        from torchkeel.state._checkpoints.search import search
         from torchkeel.state._cli import actions
 
         report = actions.reshard(
-            actions.open_checkpoint(paths, trust, progress),
+            search(paths, trust, progress, whole=True),
             key,
             out,
             link,
@@ -109,6 +122,8 @@ def reshard(
             sampler_drop_last=sampler_drop_last,
             allow_repeats=allow_repeats,
             drop_worker_states=drop_worker_states,
+            sampler=sampler,
+            epoch=epoch,
         )
     (display.emit if json else display.show_resharded)(report)
 
@@ -124,14 +139,15 @@ def verify(
     old_world_size: OldWorldSize = None,
     sampler_drop_last: Annotated[bool, _SAMPLER_DROP_LAST] = False,
     drop_last: Annotated[bool, typer.Option(help="The new loader's drop_last.")] = False,
+    sampler: Sampler = None,
     key: Key = None,
     trust: Trust = False,
     json: Json = False,
 ) -> None:
-    """Replay both through real samplers. Exit 1 if samples are lost or repeated, or a rank lags."""
+    """Replay both through real samplers. Exit 1 unless the new one is known to be exact."""
     with display.running() as progress:
         from torchkeel.state import _verify
-        from torchkeel.state._containers.checkpoint import load
+        from torchkeel.state._checkpoints.checkpoint import load
 
         result = _verify.verify(
             load(old, key=key, trust=trust),
@@ -143,6 +159,7 @@ def verify(
             old_world_size=old_world_size,
             sampler_drop_last=sampler_drop_last,
             drop_last=drop_last,
+            sampler=cast(Any, sampler),
             progress=lambda done, total: progress("replaying", done, total),
         )
     report = {"ok": result.ok, **dataclasses.asdict(result)}
@@ -161,8 +178,9 @@ def repair(
 ) -> None:
     """Write the checkpoint with the states mended that stock torchdata would resume wrongly."""
     with display.running() as progress:
+        from torchkeel.state._checkpoints.search import search
         from torchkeel.state._cli import actions
 
-        checkpoint = actions.open_checkpoint(paths, trust, progress)
+        checkpoint = search(paths, trust, progress, whole=True)
         report = actions.repair(checkpoint, key, out, link, progress)
     (display.emit if json else display.show_repaired)(report)

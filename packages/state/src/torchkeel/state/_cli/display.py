@@ -18,19 +18,30 @@ from rich.progress import Progress
 from rich.table import Column, Table
 from rich.text import Text
 
-from torchkeel.state._errors import StateError, printable
+from torchkeel.state._errors import StateError, out_of_memory, printable
 from torchkeel.state._values import spans
 
 # The arguments that are options here. Messages also put functions and keys in backticks.
 _OPTION = re.compile(
     r"`(key|trust|num_workers|dataset_size|(old_)?(world|batch)_size|(sampler_)?drop_last"
-    r"|allow_repeats|drop_worker_states)`"
+    r"|allow_repeats|drop_worker_states|sampler|epoch)`"
 )
+_CALL = re.compile(r"`(reshard\(states|verify\(old, new), (.*?)\)`")
+
+
+def _as_command(call: re.Match[str]) -> str:
+    words = ["reshard PATH --out DIR" if call[1].startswith("reshard") else "verify OLD NEW"]
+    for name, value in re.findall(r'(\w+)="?(\w+)', call[2]):
+        option = "--" + name.replace("_", "-")
+        words.append(option if value == "True" else f"{option} {value}")
+    return "torchkeel-state " + " ".join(words)
 
 
 def plain(text: object) -> str:
     """With arguments spelt as options, and control characters spelt out."""
-    options = _OPTION.sub(lambda m: "--" + m[1].replace("_", "-"), str(text))
+    options = _OPTION.sub(
+        lambda m: "--" + m[1].replace("_", "-"), _CALL.sub(_as_command, str(text))
+    )
     options = options.replace("--sampler-drop-last as true or false", "--[no-]sampler-drop-last")
     return printable(options)
 
@@ -70,6 +81,9 @@ def running() -> Iterator[Callable[[str, int, int], None]]:
         except StateError as error:
             complain(error)
             raise typer.Exit(2) from None
+        except MemoryError:
+            complain(out_of_memory("go on"))
+            raise typer.Exit(2) from None
     for message in dict.fromkeys(str(warning.message) for warning in caught):
         say(f"warning: {message}", "yellow", stderr=True)
 
@@ -89,13 +103,17 @@ def show_resharded(report: dict[str, Any]) -> None:
 
 def show_verified(report: dict[str, Any]) -> None:
     steps = set(report["steps"])
-    counts = {name: n for name, n in report.items() if name != "ok"} | {"steps": spans(steps)}
+    counts = {name: n for name, n in report.items() if name not in ("ok", "assumed")}
+    counts["steps"] = spans(steps)
     table = _table(*counts)
     table.add_row(*map(str, counts.values()))
     _show_table(table)
     if len(steps) > 1:
         say("the ranks have different numbers of steps left, which hangs DDP", "red")
-    say(*(("exact", "green") if report["ok"] else ("not exact", "red")))
+    if report["assumed"]:
+        say(f"not verified: {report['assumed']}", "red")
+    else:
+        say(*(("exact", "green") if report["ok"] else ("not exact", "red")))
 
 
 def show_repaired(report: dict[str, Any]) -> None:

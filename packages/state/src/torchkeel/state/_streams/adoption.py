@@ -2,11 +2,13 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 
 from torchkeel.state._errors import StateError
-from torchkeel.state._model.stream import Adopted, Origin
+from torchkeel.state._schema.stream import Adopted, Origin
+from torchkeel.state._streams import hugging_face, trials
 from torchkeel.state._streams.rng import Rng
-from torchkeel.state._streams.running import Recipe, Running
+from torchkeel.state._streams.running import Recipe, Running, describe
 from torchkeel.state._values import same
 
 logger = logging.getLogger("torchkeel.state")
@@ -16,13 +18,35 @@ _LONG_REPLAY = 100_000
 def open_adopted(recipe: Recipe, origin: Origin, adopted: Adopted) -> tuple[Running, Adopted]:
     """The running dataset, and the record with what had to be found out, for the next time."""
     running = Running(recipe, origin, adopted.base_seed)
-    if has_state(adopted) and running.resumable and not _looks_restarted(recipe, origin, adopted):
-        running.start(adopted.dataset_state, adopted.iterator_state)
+    states = adopted.dataset_state, adopted.iterator_state
+    usable = has_state(adopted) and not _looks_restarted(recipe, origin, adopted)
+    if usable and _is_complete(recipe, running, origin, adopted):
+        running.start(*states)
         return running, adopted
     rows = _count_rows(recipe, origin, adopted) if adopted.rows is None else adopted.rows
     _start_as_before(running, origin, adopted)
-    replay(running, origin, rows)
+    whole = replay(running, origin, rows) == rows and rows % (adopted.batch_size or 1) == 0
+    if usable and rows and whole and not running.from_hugging_face:
+        with running.active():
+            reached = same(running.states(), states)
+        if not reached:
+            raise StateError(
+                f"the state of {describe(origin)} leaves something out, such as a buffer, and a "
+                "replay from the epoch's start does not lead to that state",
+                "seed the dataset and call set_epoch as before, or start a new epoch",
+            )
     return running, replace(adopted, dataset_state=None, iterator_state=None, rows=rows)
+
+
+def _is_complete(recipe: Recipe, running: Running, origin: Origin, adopted: Adopted) -> bool:
+    """A stock state has no fingerprints, so we try how the dataset resumes, early on and there."""
+    if hugging_face.has_shuffle_buffer(running.dataset):
+        return False
+    if not recipe.check_rows:
+        return True
+    states = adopted.dataset_state, adopted.iterator_state
+    complete = partial(trials.state_is_complete, recipe, origin, adopted.base_seed)
+    return complete() and complete(states)
 
 
 def has_state(adopted: Adopted) -> bool:
@@ -35,11 +59,6 @@ def replay(running: Running, origin: Origin, rows: int) -> int:
             "replaying %d rows of %s, whose state cannot be used", rows, describe(origin)
         )
     return running.skip(rows)
-
-
-def describe(origin: Origin) -> str:
-    worker = f", worker {origin.worker}" if origin.num_workers else ""
-    return f"the stream of rank {origin.rank} of {origin.world_size}{worker}"
 
 
 def _start_as_before(running: Running, origin: Origin, adopted: Adopted) -> None:

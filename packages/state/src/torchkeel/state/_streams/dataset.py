@@ -4,9 +4,9 @@ import contextlib
 import gc
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,8 +16,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torchkeel.state._blocks import BlockIterator
 from torchkeel.state._epochs import Epoch
 from torchkeel.state._errors import StateError
-from torchkeel.state._model.stream import Consumer, Origin, Share, read_consumer
+from torchkeel.state._schema.stream import Consumer, Origin, Share, read_consumer
 from torchkeel.state._streams.plan import deal
+from torchkeel.state._streams.ranks import global_place
 from torchkeel.state._streams.reader import Reader
 from torchkeel.state._streams.running import MakeDataset, Recipe
 from torchkeel.state._values import MAX_RANKS, brief, checked, optional
@@ -25,6 +26,14 @@ from torchkeel.state._values import MAX_RANKS, brief, checked, optional
 T = TypeVar("T")
 Indices = NDArray[np.int64]
 _NONE: Indices = np.empty(0, np.int64)
+_INIT_PROBLEM = (
+    "the loader's worker_init_fn finds the ElasticStream in place of your dataset, and tried"
+)
+_INIT_REMEDY = "give it to the stream instead: ElasticStream(..., worker_init_fn=function)"
+
+
+class _HiddenDatasetError(StateError, AttributeError):
+    """Also an AttributeError, so that `hasattr` works."""
 
 
 class ElasticStream(IterableDataset[T]):
@@ -35,8 +44,11 @@ class ElasticStream(IterableDataset[T]):
     as `make_dataset(i, n)` for each of n streams, which see no worker info. After a resume it
     is called with the old job's numbers, until that epoch ends.
 
+    A dataset that asks `torch.distributed` or the environment for its rank is shown the stream's.
+    One that is split by a `worker_init_fn` needs that function here, in place of the loader's.
+
     Each stream has its own state of Python's, numpy's and torch's global generators. Given that,
-    the dataset must repeat its rows; a violation that shows raises `StateError`. Turn
+    the dataset must repeat its rows; one that does not raises `StateError` at its first rows. Turn
     `check_rows` off if only their content differs, as with unseeded augmentation.
 
     Every worker gets the same fraction of the streams, and so may read rows that another
@@ -54,6 +66,7 @@ class ElasticStream(IterableDataset[T]):
         seed: int = 0,
         check_rows: bool = True,
         balance: bool = True,
+        worker_init_fn: Callable[[int], object] | None = None,
     ) -> None:
         if not callable(make_dataset):
             raise StateError(
@@ -67,8 +80,17 @@ class ElasticStream(IterableDataset[T]):
         self.seed = checked("seed", seed, None, 2**64 - 1)
         self.check_rows = check_rows
         self.balance = bool(balance)
-        # Shared, so that `set_epoch` reaches persistent workers.
-        self._epoch = Epoch(torch.zeros(3, dtype=torch.int64, device="cpu").share_memory_())
+        self.worker_init_fn = worker_init_fn
+        self._epoch = Epoch(torch.zeros(3, dtype=torch.int64, device="cpu"))
+        self._share_epoch()
+
+    def _share_epoch(self) -> None:
+        """So that `set_epoch` reaches persistent workers. Without workers, it may well fail."""
+        self._sharing_error: str | None = None
+        try:
+            self._epoch.cells.share_memory_()
+        except RuntimeError as error:
+            self._sharing_error = str(error)
 
     @property
     def epoch(self) -> int:
@@ -84,7 +106,49 @@ class ElasticStream(IterableDataset[T]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._epoch.cells.share_memory_()  # A copy has memory of its own.
+        self._share_epoch()  # A copy has memory of its own.
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if self._in_worker_init():
+                raise _HiddenDatasetError(_INIT_PROBLEM + f" to read {name!r}", _INIT_REMEDY)
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if self._in_worker_init():
+                vars(self)["_set_in_worker"] = name
+            super().__setattr__(name, value)
+
+    def _in_worker_init(self) -> bool:
+        info = get_worker_info()
+        return info is not None and info.dataset is self
+
+    def _recipe(self, epoch: int, place: Origin) -> Recipe:
+        if name := vars(self).get("_set_in_worker"):
+            raise StateError(_INIT_PROBLEM + f" to set {name!r}", _INIT_REMEDY)
+        if self._sharing_error and place.num_workers:
+            raise StateError(
+                f"loader workers need shared memory, and /dev/shm has none ({self._sharing_error})",
+                "free or enlarge /dev/shm (docker's --shm-size), or use num_workers=0",
+            )
+        return Recipe(
+            self.make_dataset,
+            self.seed,
+            epoch,
+            self.check_rows,
+            place,
+            self.worker_init_fn,
+            pretends_rank=global_place() == (self.rank, self.world_size),
+            invents_group=self.streams is None,
+        )
+
+    def _fresh_shares(self, place: Origin) -> Iterator[Share]:
+        if self.streams is None:
+            yield Share(place)
+        else:
+            for index, slots in deal(self.streams, place, self.balance):
+                yield Share(Origin(index, self.streams), slots)
 
     def state_dict(self) -> None:
         """Nothing: the position is the iterator's, and part of the loader's state."""
@@ -140,21 +204,14 @@ class _Pass:
 
     def _begin(self, consumer: Consumer) -> None:
         if consumer.shares is None:
-            shares = tuple(self._fresh_shares())
+            shares = tuple(self._stream._fresh_shares(self._place))
             cursors, balance = (0,) * len(shares), self._stream.balance
             consumer = replace(consumer, shares=shares, cursors=cursors, balance=balance)
         self._saved = replace(consumer, shares=()).to_dict()
         self._epoch, self._rows = consumer.epoch, consumer.rows
-        self._readers = [Reader(share) for share in consumer.shares or ()]
+        self._readers = [Reader(share, len(consumer.cursors)) for share in consumer.shares or ()]
         self._cursors = list(consumer.cursors)
         self._set_block([], _NONE, _NONE, 0)
-
-    def _fresh_shares(self) -> Iterator[Share]:
-        if (count := self._stream.streams) is None:
-            yield Share(self._place)
-        else:
-            for index, slots in deal(count, self._place, self._stream.balance):
-                yield Share(Origin(index, count), slots)
 
     def _set_block(self, rows: list[Any], indices: Indices, owners: Indices, horizon: int) -> None:
         self._rest, self._horizon = iter(rows), horizon
@@ -164,7 +221,7 @@ class _Pass:
         stream = self._stream
         epoch = stream._epoch.start()
         epoch = self._epoch = epoch if self._epoch is None else self._epoch
-        recipe = Recipe(stream.make_dataset, stream.seed, epoch, stream.check_rows)
+        recipe = stream._recipe(epoch, self._place)
         for number in itertools.count():
             # Not when loading: torchdata loads a finished state only to discard it.
             stream._epoch.require(epoch)

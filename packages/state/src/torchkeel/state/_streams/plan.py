@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from torchkeel.state._errors import StateError
-from torchkeel.state._model.job import Job, Plan, Shape
-from torchkeel.state._model.loader import LoaderState, WorkerState, with_workers
-from torchkeel.state._model.stream import (
+from torchkeel.state._schema.job import Job, Plan, Shape
+from torchkeel.state._schema.loader import LoaderState, WorkerState, with_workers
+from torchkeel.state._schema.stream import (
     WHOLE,
     Adopted,
     Consumer,
@@ -55,8 +55,18 @@ def deal(streams: int, place: Origin, balance: bool) -> Iterator[tuple[int, Slot
         yield stream, WHOLE if slots.stop - slots.first == modulus else slots
 
 
-def plan(job: Job, shape: Shape, seed: int | None = None, balance: bool | None = None) -> Plan:
-    """Plan from stock states or an ElasticStream's, with the new stream's settings where known."""
+def plan(
+    job: Job,
+    shape: Shape,
+    seed: int | None = None,
+    balance: bool | None = None,
+    *,
+    may_idle: bool = False,
+) -> Plan:
+    """Plan from stock states or an ElasticStream's, with the new stream's settings where known.
+
+    With `may_idle`, an unchanged job keeps its dealing even if a rank has run out.
+    """
     if len(job.states) == 1 and not is_elastic(job.first) and job.world_size > 1:
         raise StateError(
             f"one rank's state of a stream does not tell where the other {job.world_size - 1} were",
@@ -94,7 +104,7 @@ def plan(job: Job, shape: Shape, seed: int | None = None, balance: bool | None =
         and world == len(old)
         and (balance == first.balance or not is_elastic(job.first))
         and all(state.num_workers == num_workers for state in job.states)
-        and all(any(not h.ended for c in rank for h in c) for rank in held)
+        and (may_idle or all(any(not h.ended for c in rank for h in c) for rank in held))
     )
 
     def consumer(place: Origin) -> Consumer:

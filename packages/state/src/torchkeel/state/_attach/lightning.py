@@ -1,0 +1,362 @@
+"""`attach` for a Lightning trainer.
+
+Lightning ends an epoch by its own counters. At a resume we set them from the position: to the
+epoch's length less the batches that are left, or to the start of the next epoch.
+"""
+
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torchkeel.state._attach import position, schedule
+from torchkeel.state._attach.counted import length_of
+from torchkeel.state._attach.feed import Feed, log_resume
+from torchkeel.state._attach.hooks import wrap
+from torchkeel.state._attach.lightning_loaders import adopted, source_for
+from torchkeel.state._attach.loaders import FedLoader, mean_length, own_source
+from torchkeel.state._attach.map_style import MapSource
+from torchkeel.state._attach.options import Options
+from torchkeel.state._attach.position import Position, Saved
+from torchkeel.state._errors import StateError
+from torchkeel.state._lockstep import Ranks
+
+KEY = "torchkeel_position"
+_BATCHES = "epoch_loop.batch_progress"
+
+
+def make_callback(package: str, options: Options) -> Any:
+    return _callback_class(package)(package, options)
+
+
+@functools.cache
+def _callback_class(package: str) -> Any:
+    """Lightning comes under two names, each with a `Callback` of its own."""
+    return type("ResumeExactly", (_Hooks, importlib.import_module(package).Callback), {})
+
+
+class _Loader(FedLoader):
+    hooks: "_Hooks"
+
+    def __iter__(self) -> Iterator[Any]:
+        # Lightning starts the loader before it has restored the checkpoint, or set the epoch.
+        if self.hooks.awaits_position:
+            return iter(())
+        epoch = self.hooks.trainer.current_epoch
+        if isinstance(source := self.feed.source, MapSource):
+            for sampler in (
+                source.shuffling.sampler,
+                getattr(source.shuffling.sampler, "sampler", None),
+            ):
+                if hasattr(sampler, "set_epoch"):
+                    sampler.set_epoch(epoch)
+        return self.batches(epoch)
+
+    # With these Lightning knows that the loader resumes. The state goes under our own key.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+
+class _Hooks:
+    trainer: Any
+
+    def __init__(self, package: str, options: Options) -> None:
+        self._package, self._options = package, options
+        self._loaders: list[_Loader] = []
+        self._checkpoint: list[Saved] | None = None
+        self._stock: tuple[int, int] | None = None
+        """The epoch of a checkpoint from before `attach`, and its batches in that epoch."""
+        self._epoch, self._batches = 0, 0
+        """After the last optimizer step, in Lightning's own count."""
+        self._stretched: tuple[Any, Any] | None = None
+        self.awaits_position = False
+
+    def __reduce__(self) -> Any:
+        """Spawned processes get the trainer by pickle."""
+        return make_callback, (self._package, self._options)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit":
+            return
+        self.trainer, self._loaders, self._checkpoint, self._stock = trainer, [], None, None
+        self.awaits_position = trainer.ckpt_path is not None
+        self._originals: dict[int, Any] = {}
+        self._epoch, self._batches = trainer.current_epoch, 0
+        self._unwrap()
+        wrap(trainer._data_connector, "_prepare_dataloader", self._note_original)
+        wrap(trainer.fit_loop, "_load_combined_loader_states", self._put_feeds_in)
+
+    def _unwrap(self) -> None:
+        vars(self.trainer._data_connector).pop("_prepare_dataloader", None)
+        vars(self.trainer.fit_loop).pop("_load_combined_loader_states", None)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._unwrap()
+            for loader in self._loaders:
+                loader.feed.source.close()
+
+    def _note_original(self, stock: Any, dataloader: Any, *args: Any, **options: Any) -> Any:
+        if isinstance(dataloader, _Loader):  # A CombinedLoader of the user's, from an earlier fit.
+            dataloader = dataloader.stock
+        loader = stock(dataloader, *args, **options)
+        self._originals[id(loader)] = dataloader
+        return loader
+
+    @property
+    def _ranks(self) -> Ranks:
+        place = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        return Ranks(place["rank"], place["num_replicas"])
+
+    def _put_feeds_in(self, stock: Any) -> None:
+        """Lightning has its loaders ready, and is about to start them."""
+        combined, ranks, check_rows = (
+            self.trainer.fit_loop._combined_loader,
+            self._ranks,
+            self._options.check_rows,
+        )
+        earlier, self._loaders = self._loaders, []
+        for index, loader in enumerate(combined.flattened):
+            if len(combined.flattened) == 1:
+                source = source_for(
+                    self._originals.get(id(loader), loader), loader, ranks, check_rows
+                )
+            else:
+                source = own_source(loader, ranks, "it trains on several loaders", check_rows)
+            is_stream = source.kind == "stream"
+            length = mean_length(loader, ranks) if is_stream else length_of(loader)
+            fed = _Loader(loader, Feed(source, ranks), length, is_stream and length is not None)
+            fed.hooks = self
+            if index < len(earlier):  # `reload_dataloaders_every_n_epochs`
+                fed.feed.take_over(earlier[index].feed)
+            elif index == 0:
+                fed.feed.warn_if_fixed()
+            self._loaders.append(fed)
+        combined.flattened, self._originals = self._loaders, {}
+        for config in self.trainer.lr_scheduler_configs:
+            if type(config.scheduler) is schedule.Paced:
+                vars(config.scheduler)["feed"] = self._loaders[0].feed
+
+    def _ticks(self) -> schedule.Ticks:
+        trainer, accumulation = self.trainer, self.trainer.accumulate_grad_batches
+        per_epoch = None
+        if self._loaders[0].length is not None or trainer.num_training_batches != float("inf"):
+            per_epoch = -(-int(self._full_length) // accumulation)
+        return schedule.Ticks(per_epoch, self._loaders[0].feed.source.per_step * accumulation)
+
+    @property
+    def _full_length(self) -> Any:
+        return (
+            length_of(self.trainer.fit_loop._combined_loader) or self.trainer.num_training_batches
+        )
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if not self._loaders or self.awaits_position:
+            return
+        checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
+        own = {"epoch": self._epoch, "batches": self._batches, "device_rng": None}
+        if (device := trainer.strategy.root_device).type != "cpu":
+            own["device_rng"] = torch.get_device_module(device).get_rng_state(device)
+        saved = Saved(
+            trainer.world_size,
+            tuple(loader.feed.saved() for loader in self._loaders),
+            [schedule.record(c.scheduler, self._ticks()) for c in trainer.lr_scheduler_configs],
+            own,
+        )
+        # As tensors of bytes, which Lightning loads whatever a dataset's state holds.
+        parts = Ranks(trainer.global_rank, trainer.world_size).gather(saved.to_bytes())
+        checkpoint[KEY] = [torch.frombuffer(bytearray(raw), dtype=torch.uint8) for raw in parts]
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn != "fit" or "loops" not in checkpoint:
+            return
+        loop, place = checkpoint["loops"]["fit_loop"], f"{trainer.ckpt_path}[{KEY}]"
+        loop["state_dict"].pop("combined_loader", None)
+        if KEY in checkpoint:
+            parts = (part.cpu().numpy().tobytes() for part in checkpoint[KEY])
+            self._checkpoint = [Saved.from_bytes(raw, self._options.trust, place) for raw in parts]
+            epoch, batches = (self._checkpoint[0].trainer[name] for name in ("epoch", "batches"))
+        else:
+            epoch, batches = self._stock = self._read_stock(loop)
+        self._epoch, self._batches = epoch, batches
+        begun = epoch + bool(batches)
+        counts = {"ready": begun, "started": begun, "processed": epoch, "completed": epoch}
+        loop["epoch_progress"] = {"total": dict(counts), "current": dict(counts)}
+        loop[_BATCHES]["is_last_batch"] = False
+
+    def _read_stock(self, loop: dict[str, Any]) -> tuple[int, int]:
+        epochs, progress = loop["epoch_progress"]["current"], loop[_BATCHES]
+        batches, limit = progress["current"]["processed"], self.trainer.limit_train_batches
+        if progress["is_last_batch"] or (type(limit) is int and batches == limit) or not batches:
+            return epochs["started"] - (not batches and epochs["started"] > epochs["processed"]), 0
+        if self._options.old_world_size is None or self._options.old_batch_size is None:
+            raise StateError(
+                "the checkpoint is from before attach(), and records neither the number of ranks "
+                "nor the batch size",
+                "pass `old_world_size` and `old_batch_size`, as in "
+                "`attach(trainer, old_world_size=8, old_batch_size=32)`",
+                str(self.trainer.ckpt_path),
+            )
+        return epochs["started"] - 1, batches
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if not self.awaits_position:
+            return
+        self.awaits_position, loop = False, trainer.fit_loop
+        if self._checkpoint:
+            text = self._restore(self._checkpoint)
+        else:
+            text = self._adopt(*(self._stock or (trainer.current_epoch, 0)))
+        log_resume(trainer.global_rank, f"{text}, at step {trainer.global_step}")
+        progress, feed = loop.epoch_loop.batch_progress, self._loaders[0].feed
+        if self._batches and feed.delivered.epoch > self._epoch and len(self._loaders) == 1:
+            # `drop_last` takes all that was left.
+            loop.epoch_progress.increment_processed()
+            loop.epoch_progress.increment_completed()
+            self._epoch, self._batches = self._epoch + 1, 0
+        if not self._batches:
+            for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
+                each.on_iteration_done()
+            progress.total.completed = progress.total.processed
+            # In later epochs Lightning starts the loader by itself, after the user's hooks.
+            if trainer.current_epoch > 0:
+                return
+        else:
+            self._batches = self._batches_done()
+            late = loop.epoch_loop.restarted_on_train_batch_end
+            for name in ("ready", "started", "processed", "completed"):
+                setattr(progress.current, name, self._batches - (late and name == "completed"))
+        iter(loop._data_fetcher)
+
+    def _batches_done(self) -> int:
+        """As many as leave Lightning just the batches that are left."""
+        loader, limit = self._loaders[0], self.trainer.num_training_batches
+        at, accumulation = loader.feed.delivered, self.trainer.accumulate_grad_batches
+        if len(self._loaders) > 1:
+            return self._batches
+        left = loader.feed.source.steps_left(at)
+        if left is None or loader.length is None:
+            done = at.steps + loader.feed.skip
+            done += -done % accumulation
+        else:
+            done = loader.length - left + loader.feed.skip
+        return int(max(min(done, limit - 1), 0))
+
+    def _restore(self, checkpoint: list[Saved]) -> str:
+        trainer, first = self.trainer, checkpoint[0]
+        if len(first.loaders) != len(self._loaders):
+            raise StateError(
+                f"the checkpoint is of {len(first.loaders)} training loaders, not {len(self._loaders)}"
+            )
+        texts = [
+            loader.feed.restore(position.by_rank(checkpoint, index))
+            for index, loader in enumerate(self._loaders)
+        ]
+        self._follow(first.schedules)
+        if trainer.global_rank < len(checkpoint):
+            own, device = checkpoint[trainer.global_rank], trainer.strategy.root_device
+            own.rng.swap_in()
+            if own.trainer["device_rng"] is not None and device.type != "cpu":
+                torch.get_device_module(device).set_rng_state(own.trainer["device_rng"], device)
+        return texts[0]
+
+    def _follow(self, saved: list[dict[str, Any] | None]) -> None:
+        if self.trainer.max_steps != -1:
+            return
+        feed, by_hand = (
+            self._loaders[0].feed,
+            not self.trainer.lightning_module.automatic_optimization,
+        )
+        for config, record in zip(self.trainer.lr_scheduler_configs, saved, strict=False):
+            if by_hand or (config.interval == "step" and config.frequency == 1):
+                config.scheduler = schedule.followed(config.scheduler, record, self._ticks(), feed)
+
+    def _adopt(self, epoch: int, batches: int) -> str:
+        loader = self._loaders[0]
+        feed, source = loader.feed, loader.feed.source
+        ranks = self._options.old_world_size or feed.ranks.world_size
+        size = self._options.old_batch_size or source.batch_size
+        unchanged = (ranks, size) == (feed.ranks.world_size, source.batch_size)
+        if not batches:
+            for each in self._loaders:
+                each.feed.start_at(Position(epoch))
+        elif isinstance(source, MapSource) and not feed.fixed:
+            feed.start_at(adopted(source, epoch, batches * ranks * size, ranks))
+        elif unchanged and len(self._loaders) == 1 and source.kind == "stream":
+            feed.start_at(Position(epoch), skip=batches)
+        else:
+            raise StateError(
+                "the checkpoint is from before attach(), and does not tell this loader's position",
+                f"use one from the end of an epoch, or for a stream, resume once on {ranks} ranks "
+                f"with batches of {size} and save again",
+            )
+        if isinstance(source, MapSource) and not unchanged and self.trainer.global_step:
+            # The old accumulation shows in how many batches the steps took.
+            taken = self.trainer.fit_loop.epoch_loop.batch_progress.total.processed
+            accumulation = max(-(-taken // self.trainer.global_step), 1)
+            step = ranks * size * accumulation
+            ticks = schedule.Ticks(-(-source.epoch_length // step), step)
+            schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
+            self._follow([schedule.stock_record(each, ticks) for each in schedulers])
+        return feed.describe(ranks, size)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._loaders[0].length is not None and self._stretched:
+            trainer.fit_loop.max_batches, trainer.val_check_batch = self._stretched
+        self._stretched = None
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
+        loop, loader = trainer.fit_loop, self._loaders[0]
+        if len(self._loaders) == 1 and loader.feed.source.kind == "stream" and loader.length:
+            self._end_with_stream(loader)
+        self._deliver(loop.epoch_loop._num_ready_batches_reached())
+
+    def _end_with_stream(self, loader: _Loader) -> None:
+        """A stream's length is an estimate, and Lightning would end the epoch by it."""
+        trainer, loop = self.trainer, self.trainer.fit_loop
+        if self._full_length != loader.length:  # `limit_train_batches` decides.
+            return
+        progress = loop.epoch_loop.batch_progress
+        progress.is_last_batch = loop._data_fetcher.done = last = loader.is_drained
+        if last or progress.current.ready >= loop.max_batches:
+            self._stretched = self._stretched or (loop.max_batches, trainer.val_check_batch)
+            length = progress.current.ready + (not last)
+            if trainer.val_check_batch == loop.max_batches:
+                trainer.val_check_batch = length
+            loop.max_batches = length
+
+    def _deliver(self, last: bool) -> None:
+        waiting = len(getattr(self.trainer.fit_loop._data_fetcher, "batches", ()))
+        for loader in self._loaders:
+            while loader.feed.ahead > waiting + loader.held:
+                loader.feed.deliver(last=False)
+            if last and (loader.feed.delivered.steps or loader.feed.restored is not None):
+                loader.feed.end_epoch()
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        epoch_loop = trainer.fit_loop.epoch_loop
+        last = epoch_loop._num_ready_batches_reached()
+        self._deliver(last)
+        if last or not epoch_loop._should_accumulate():
+            self._commit(last)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        # An epoch that `should_stop` or `max_steps` cut short is not over.
+        stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        if trainer.fit_loop.epoch_loop._num_ready_batches_reached() or not stopped:
+            self._deliver(last=True)
+            self._commit(last=True)
+
+    def _commit(self, last: bool) -> None:
+        loop = self.trainer.fit_loop
+        epoch = loop.epoch_progress.current.started - 1
+        self._epoch, self._batches = epoch, loop.epoch_loop.batch_progress.current.ready
+        if last:
+            self._epoch, self._batches = epoch + 1, 0
+        for loader in self._loaders:
+            loader.feed.commit()

@@ -1,0 +1,158 @@
+"""What `attach` saves for each process, and how it lies in a checkpoint's folder."""
+
+import io
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchkeel.state import _pickles
+from torchkeel.state._checkpoints.files import reading
+from torchkeel.state._checkpoints.search import POSITION_PREFIX
+from torchkeel.state._errors import StateError
+from torchkeel.state._streams.rng import Rng
+from torchkeel.state._values import MAX_RANKS, Fields
+
+_FORMAT = "torchkeel.attach"
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    """One rank's loader, after some batch."""
+
+    epoch: int = 0
+    steps: int = 0
+    """Batches of this rank in this epoch."""
+    samples: int = 0
+    """Of all ranks in this epoch. A stream's batches count as full."""
+    total: int = 0
+    """The same over all epochs."""
+    cursor: dict[str, Any] | None = None
+    """Where the source is, or None before its first batch."""
+    fetch_rng: Rng | None = None
+    """The global generators under which the next batch was read, if it was read ahead."""
+
+
+@dataclass(frozen=True, slots=True)
+class SavedLoader:
+    position: Position
+    kind: str
+    rank: int
+    world_size: int
+    batch_size: int
+    fixed: str | None
+    """Why the ranks cannot change, if so."""
+    later_epochs: dict[str, Any]
+    """What the source needs to draw the orders of an uninterrupted run."""
+
+    def to_dict(self) -> dict[str, Any]:
+        position = {name: getattr(self.position, name) for name in Position.__slots__}
+        position["fetch_rng"] = self.position.fetch_rng and self.position.fetch_rng.pack()
+        return {**{name: getattr(self, name) for name in self.__slots__}, "position": position}
+
+    @classmethod
+    def read(cls, fields: Fields) -> "SavedLoader":
+        at = fields.child("position")
+        position = Position(
+            epoch=at.count("epoch"),
+            steps=at.count("steps"),
+            samples=at.count("samples"),
+            total=at.count("total"),
+            cursor=None if at.any("cursor") is None else at.typed("cursor", dict),
+            fetch_rng=at.any("fetch_rng") and Rng.unpack(at.typed("fetch_rng", list)),
+        )
+        return cls(
+            position,
+            fields.typed("kind", str),
+            fields.count("rank"),
+            fields.count("world_size", 1, MAX_RANKS),
+            fields.count("batch_size", 1),
+            fields.any("fixed"),
+            fields.typed("later_epochs", dict),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    """One process's part of a checkpoint."""
+
+    processes: int
+    loaders: tuple[SavedLoader, ...]
+    schedules: list[dict[str, Any] | None]
+    trainer: dict[str, Any] = field(default_factory=dict)
+    """What one trainer needs beyond that."""
+    rng: Rng = field(default_factory=Rng.current)
+
+    def to_bytes(self) -> bytes:
+        content = {
+            "format": _FORMAT,
+            "version": 1,
+            "processes": self.processes,
+            "loaders": [loader.to_dict() for loader in self.loaders],
+            "schedules": self.schedules,
+            "trainer": self.trainer,
+            "rng": self.rng.pack(),
+        }
+        torch.save(content, buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    @classmethod
+    def from_bytes(cls, raw: bytes, trust: bool, place: str) -> "Saved":
+        with reading(place):
+            top = Fields(dict(_pickles.torch_load(io.BytesIO(raw), trust)), place)
+            if top.data.get("format") != _FORMAT:
+                top.refuse("format", repr(_FORMAT))
+            top.check_version("attach", 1)
+            loaders = [Fields(each, place, "loaders.") for each in top.typed("loaders", list)]
+            return cls(
+                top.count("processes", 1, MAX_RANKS),
+                tuple(map(SavedLoader.read, loaders)),
+                top.typed("schedules", list),
+                top.typed("trainer", dict),
+                Rng.unpack(top.typed("rng", list)),
+            )
+
+
+Checkpoint = Sequence[Saved | None]
+"""By process. The first is always there."""
+
+
+def by_rank(checkpoint: Checkpoint, index: int) -> list[SavedLoader | None]:
+    """One loader's records by data-parallel rank."""
+    found = [saved.loaders[index] for saved in checkpoint if saved]
+    ranks = {loader.rank: loader for loader in reversed(found)}
+    return [ranks.get(rank) for rank in range(found[0].world_size)]
+
+
+def _path(folder: str | os.PathLike[str], process: int) -> Path:
+    return Path(folder, f"{POSITION_PREFIX}{process}.pt")
+
+
+def write(folder: str | os.PathLike[str], process: int, saved: Saved) -> None:
+    """Each process writes its own file, so that a save on one alone waits for nobody."""
+    path = _path(folder, process)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(saved.to_bytes())
+    partial.replace(path)
+
+
+def read(folder: str | os.PathLike[str], trust: bool) -> Checkpoint | None:
+    def one(process: int) -> Saved | None:
+        path = _path(folder, process)
+        with reading(path):
+            return Saved.from_bytes(path.read_bytes(), trust, str(path)) if path.exists() else None
+
+    def stamp(saved: Saved) -> object:
+        return saved.processes, [(at.position.epoch, at.position.total) for at in saved.loaders]
+
+    if (first := one(0)) is None:
+        if any(Path(folder).glob(f"{POSITION_PREFIX}*")):
+            raise StateError("it is missing", "use another checkpoint", str(_path(folder, 0)))
+        return None
+    # A folder that is saved to again may still hold the file of an earlier save.
+    others = map(one, range(1, first.processes))
+    return [first, *(each if each and stamp(each) == stamp(first) else None for each in others)]

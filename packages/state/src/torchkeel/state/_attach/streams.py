@@ -1,0 +1,256 @@
+"""An iterable dataset under `attach`: an `ElasticStream` over copies of the user's dataset."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from torchkeel.state._attach.feed import (
+    Source,
+    Steps,
+    draw_base_seed,
+    loader_options,
+    missing_ranks,
+)
+from torchkeel.state._attach.position import Position
+from torchkeel.state._lockstep import Lockstep, Ranks
+from torchkeel.state._schema.job import Shape, read_job
+from torchkeel.state._schema.stream import Origin, Share, Slots
+from torchkeel.state._streams import hugging_face, plan, trials
+from torchkeel.state._streams.dataset import ElasticStream
+from torchkeel.state._streams.rng import Rng
+from torchkeel.state._streams.running import Recipe, Seeding
+from torchkeel.state._values import derived_seed
+
+Split = Callable[[Any, int, int], Any]
+"""Gives one rank's part of a Hugging Face stream."""
+_LARGE = 1000
+
+
+def copy_of(dataset: Any) -> Any:
+    """A deep copy that shares the rows of large containers, and what cannot be copied."""
+    if hugging_face.is_stream(dataset):
+        return hugging_face.clone(dataset)
+    if not hasattr(dataset, "__dict__"):
+        return copy.deepcopy(dataset)
+    new = object.__new__(type(dataset))
+    memo = {id(dataset): new}
+    memo |= {id(each): hugging_face.clone(each) for each in hugging_face.streams_in(dataset)}
+    for name, value in vars(dataset).items():
+        if isinstance(value, list | dict | set) and len(value) > _LARGE:
+            value = copy.copy(value)
+        elif not (isinstance(value, np.ndarray | torch.Tensor) and value.nbytes > _LARGE**2 * 64):
+            with suppress(TypeError, RuntimeError):  # Locks, files and connections.
+                value = copy.deepcopy(value, memo)
+        vars(new)[name] = value
+    return new
+
+
+class _Builder:
+    """`make_dataset` for a dataset that the user has built already.
+
+    The first stream reads that very object, since it may change itself from epoch to epoch.
+    """
+
+    def __init__(self, dataset: Any, split: Split | None, lends: bool) -> None:
+        self._dataset, self._split, self._lends = dataset, split, lends
+        self.unread: Any = None
+
+    def __call__(self, rank: int, world_size: int) -> Any:
+        dataset = self._dataset
+        if hugging_face.is_stream(dataset):
+            part = self._split(dataset, rank, world_size) if self._split else dataset
+            (part := hugging_face.clone(part)).set_epoch(dataset.epoch)
+            return part
+        if self._lends and self.unread is None:
+            self.unread = copy_of(dataset)
+            return dataset
+        return copy_of(dataset if self.unread is None else self.unread)
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """How the trainer shares a stream among its ranks."""
+
+    readers: Ranks
+    """The ranks whose streams are dealt anew at a resize."""
+    lockstep: Ranks
+    """Those that must end together."""
+    split: Split | None = None
+    in_turns: bool = False
+    """All readers read the whole stream, and take its batches in turns."""
+    pretends_rank: bool = False
+
+
+class _Stream(ElasticStream[Any]):
+    seeding: dict[int, Seeding]
+    turn: Slots | None
+    pretends_rank: bool
+
+    def _recipe(self, epoch: int, place: Origin) -> Recipe:
+        recipe = super()._recipe(epoch, place)
+        pretends = self.pretends_rank and recipe.pretends_rank
+        return replace(recipe, trainers_seeding=self.seeding, pretends_rank=pretends)
+
+    def _fresh_shares(self, place: Origin) -> Iterator[Share]:
+        if self.turn is None:
+            yield Share(place)
+        else:
+            yield Share(place._replace(rank=0, world_size=1), self.turn)
+
+
+def _beginning(dataset: Any, origin: Origin, place: Origin, pretends: bool) -> list[int]:
+    builder = _Builder(dataset, None, lends=False)
+    recipe = Recipe(builder, 0, 0, True, place, None, pretends, pretends, {})
+    return trials.beginning(recipe, origin, rng=Rng.seeded(0))
+
+
+def asks_for_its_rank(dataset: Any, ranks: Ranks) -> bool:
+    """Whether it begins differently under two pretended ranks."""
+    place = Origin(ranks.rank, ranks.world_size)
+    first, second = (_beginning(dataset, Origin(r, 2), place, True) for r in range(2))
+    return first != second
+
+
+class StreamSource(Source):
+    kind = "stream"
+
+    def __init__(
+        self,
+        loader: Any,
+        layout: Layout,
+        batch_size: int | None,
+        length: int | None,
+        check_rows: bool,
+        fixed: str | None = None,
+    ) -> None:
+        """`length` is the steps that the dataset claims for an epoch."""
+        self._stock, self._layout, self._batch_size = loader, layout, batch_size
+        self._length, self._check_rows, self.fixed = length, check_rows, fixed
+        self.batch_size = batch_size or 1
+        self.per_step = self.batch_size * layout.lockstep.world_size
+        self._builder: _Builder | None = None
+        self._exhausted = self._restored = False
+        self._read = 0
+
+    def check(self, ranks: Sequence[Position | None]) -> None:
+        first = ranks[0]
+        assert first is not None
+        assert first.cursor is not None
+        if None in (needed := ranks if self.fixed else ranks[: first.cursor["readers"]]):
+            raise missing_ranks(needed)
+
+    def restore(self, later_epochs: dict[str, Any]) -> None:
+        self._restored = True
+        if later_epochs.get("generator") is not None and self._stock.generator:
+            self._stock.generator.set_state(later_epochs["generator"])
+
+    def later_epochs(self) -> dict[str, Any]:
+        generator = self._stock.generator
+        return {"generator": generator and generator.get_state()}
+
+    def goes_on(self) -> bool:
+        dataset, unread = self._stock.dataset, self._builder and self._builder.unread
+        if self._exhausted or unread is None or not hasattr(dataset, "state_dict"):
+            return False
+        place = Origin(0, 1)
+        return _beginning(dataset, place, place, False) != _beginning(unread, place, place, False)
+
+    def _rewind(self) -> None:
+        """Undo what an unfinished pass has read of the user's dataset."""
+        if self._builder and self._builder.unread is not None and not self._exhausted:
+            dataset, epoch = self._stock.dataset, getattr(self._stock.dataset, "epoch", None)
+            vars(dataset).clear()
+            vars(dataset).update(vars(self._builder.unread))
+            _set_epoch(dataset, epoch)
+
+    def open(self, start: Position, ranks: Sequence[Position | None]) -> Steps:
+        stock, readers = self._stock, self._layout.readers
+        if start.cursor is not None or self._read <= 1:
+            self._rewind()
+        lives_on = stock.persistent_workers and (self._builder or self._restored)
+        generator = draw_base_seed(stock, advance=start.cursor is None and not lives_on)
+        cursors = []
+        if start.cursor is None:
+            shared = self._shared(start.epoch, generator, bool(lives_on))
+        else:
+            everyones = [at.cursor for at in ranks if at and at.cursor]
+            cursors = [start.cursor] if self.fixed else everyones
+            cursors = cursors[: cursors[0]["readers"]]
+            shared = cursors[0]["shared"]
+            _set_epoch(stock.dataset, shared["epoch"])
+        loader = self._loader(shared, generator)
+        if cursors:
+            job = read_job([cursor["state"] for cursor in cursors])
+            shape = Shape(readers.world_size, loader.num_workers, self.batch_size)
+            moved = plan.plan(job, shape, may_idle=True)
+            loader.load_state_dict(moved.state_for(readers.rank).to_dict())
+        self._exhausted, self._read, self.padding = False, 0, 0
+        steps = self._steps(loader, shared if readers.rank == 0 else None)
+        if self._length is None:
+            return steps
+        return self._cut(steps, max(self._length - start.samples // self.per_step, 1))
+
+    def _shared(self, epoch: int, generator: torch.Generator, reseed: bool) -> dict[str, Any]:
+        """What all streams of this epoch are built from. They are seeded as stock's would be."""
+        own = torch.Generator(generator.device).set_state(generator.get_state())
+        seed = int(torch.empty((), dtype=torch.int64, device=own.device).random_(generator=own))
+        # Without workers, stock draws from the process's generators. Ours never advance those.
+        rng = Rng.current().pack() if not (epoch or self._stock.num_workers) else None
+        if reseed:  # Persistent workers draw no new seed, but their generators move on.
+            seed = derived_seed("epoch", seed, epoch)
+        seeds = self._layout.readers.gather([seed, rng])
+        dataset_epoch = getattr(self._stock.dataset, "epoch", None)
+        return {"seeds": seeds, "epoch": dataset_epoch if isinstance(dataset_epoch, int) else None}
+
+    def _loader(self, shared: dict[str, Any], generator: torch.Generator) -> Any:
+        stock, layout = self._stock, self._layout
+        rank, world_size = layout.readers.rank, layout.readers.world_size
+        self._builder = _Builder(stock.dataset, layout.split, lends=not stock.num_workers)
+        stream = _Stream(
+            self._builder,
+            rank=rank,
+            world_size=world_size,
+            check_rows=self._check_rows,
+            worker_init_fn=stock.worker_init_fn,
+        )
+        stream.seeding = {r: Seeding(*seeds) for r, seeds in enumerate(shared["seeds"])}
+        stream.pretends_rank, stream.turn = layout.pretends_rank, None
+        if layout.in_turns and world_size > 1:
+            size = self.batch_size
+            stream.turn = Slots(world_size * size, rank * size, (rank + 1) * size)
+        return StatefulDataLoader(
+            stream,
+            self._batch_size,
+            drop_last=stock.drop_last,
+            generator=generator,
+            **loader_options(stock),
+        )
+
+    def _steps(self, loader: Any, shared: dict[str, Any] | None) -> Steps:
+        layout = self._layout
+        steps = Lockstep(iter(loader), layout.lockstep)
+        for batch in steps:
+            self._read += 1
+            self.padding = steps.padding * self.batch_size
+            readers = layout.readers.world_size
+            yield batch, {"state": loader.state_dict(), "readers": readers, "shared": shared}
+        self._exhausted = True
+
+    def _cut(self, steps: Steps, length: int) -> Steps:
+        """End where the dataset's length says, unless only workers' short batches are left."""
+        yield from islice(steps, length)
+        rest = list(islice(steps, 8 + 2 * self._stock.num_workers))
+        if self._exhausted:
+            yield from rest
+
+
+def _set_epoch(dataset: Any, epoch: object) -> None:
+    if isinstance(epoch, int) and hasattr(dataset, "set_epoch"):
+        dataset.set_epoch(epoch)

@@ -1,0 +1,76 @@
+"""Short readings that test what a dataset cannot be asked."""
+
+from contextlib import closing
+from typing import Any
+
+from torchkeel.state._errors import StateError
+from torchkeel.state._schema.stream import Origin
+from torchkeel.state._streams.fingerprint import BLANK
+from torchkeel.state._streams.rng import Rng
+from torchkeel.state._streams.running import Recipe, Running, describe
+
+ROWS = 8
+_GAPS = (1, 6, 13)
+
+
+def beginning(
+    recipe: Recipe,
+    origin: Origin,
+    base_seed: int | None = None,
+    rng: Rng | None = None,
+    states: tuple[Any, Any] = (None, None),
+) -> list[int]:
+    """Fingerprints of the first rows of a new build."""
+    with closing(Running(recipe, origin, base_seed)) as running:
+        running.rng = rng or running.rng
+        running.start(*states)
+        return running.fingerprints(ROWS)
+
+
+def state_is_complete(
+    recipe: Recipe, origin: Origin, base_seed: int | None, states: tuple[Any, Any] = (None, None)
+) -> bool:
+    """Whether a new build goes on from the dataset's state as the one that saved it does.
+
+    It is tried at several points, since a buffer may be empty at one.
+    """
+    with closing(Running(recipe, origin, base_seed)) as running:
+        running.start(*states)
+        for gap in _GAPS:
+            if running.skip(gap) < gap:
+                break
+            with running.active():
+                states = running.states()
+            if states[0] is None and states[1] is None:
+                return False
+            rng, expected = running.rng, running.fingerprints(ROWS)
+            try:
+                found = beginning(recipe, origin, base_seed, rng, states)
+            except LookupError:
+                return False
+            if found != expected or set(expected) == {BLANK}:
+                return False
+    return True
+
+
+def require_own_part(recipe: Recipe, origin: Origin, same_rng: bool) -> None:
+    """Refuse a dataset that reads the same whichever rank or worker it is built as.
+
+    With `same_rng`, random rows do not count as a difference.
+    """
+    siblings, place = {}, recipe.place
+    if origin.world_size > 1 and origin[:2] != place[:2]:
+        sibling = origin._replace(rank=(origin.rank + 1) % origin.world_size)
+        siblings[sibling] = "build it from the rank and world size that make_dataset is given"
+    if origin.num_workers > 1 and origin[2:] != place[2:]:
+        sibling = origin._replace(worker=(origin.worker + 1) % origin.num_workers)
+        siblings[sibling] = "split it by get_worker_info(), or pass ElasticStream(worker_init_fn=)"
+    if not siblings:
+        return
+    rng = Rng.seeded(0) if same_rng else None
+    own = beginning(recipe, origin, rng=rng)
+    for sibling, remedy in siblings.items():
+        if len(set(own)) > 1 and beginning(recipe, sibling, rng=rng) == own:
+            raise StateError(
+                f"{describe(origin)} begins like {describe(sibling)}, so rows would be lost", remedy
+            )
