@@ -46,8 +46,8 @@ def nothing_is_left():
 def test_the_public_names():
     assert " ".join(debuginfo.__all__) == (
         "INFERENCE_CONTEXT DebugInfoError Handle InferenceContext Key LogFilter NonFiniteError "
-        "Scope annotate_profiler bind bind_loader current export include_dir install instrument "
-        "peek pop push record scope span_processor"
+        "Report Scope Suspect annotate_profiler bind bind_loader current export include_dir "
+        "install instrument peek pop push record scope span_processor status"
     )
     assert all(hasattr(debuginfo, name) for name in debuginfo.__all__)
 

@@ -115,7 +115,7 @@ def exit_block(
     if frame.thread != get_ident():  # A generator that moved, with its context, between threads.
         torch_tls.restore(None)
     elif hidden is None:
-        # Freeing a stashed object when its thread ends needs the GIL, and can deadlock.
+        # Freeing an object in the TLS when its thread ends needs the GIL, and can deadlock.
         tls_remove(TLS_KEY)
     else:
         tls_set(TLS_KEY, hidden)

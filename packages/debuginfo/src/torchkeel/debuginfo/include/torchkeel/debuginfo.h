@@ -67,12 +67,12 @@ inline bool any_is_set(PyObject* flags) {
 
 // A value is a one-letter tag and its text; the innermost scope with that name has it.
 inline std::optional<std::string_view> find(std::string_view name) {
-  using Stash = at::impl::ThreadLocalPythonObjects;
+  using Tls = at::impl::ThreadLocalPythonObjects;
   static const std::string key = "tk.debuginfo.1";
-  if (!Stash::contains(key)) {
+  if (!Tls::contains(key)) {
     return std::nullopt;
   }
-  const auto& held = Stash::get(key);
+  const auto& held = Tls::get(key);
   PyObject* link = held->ptr(&held->pyinterpreter());
   for (; PyTuple_Check(link); link = PyTuple_GET_ITEM(link, 1)) {
     if (auto value = find_in(PyTuple_GET_ITEM(link, 0), name)) {
