@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import signal
 import tempfile
 import threading
 from pathlib import Path
@@ -40,6 +41,11 @@ def tls(folder, name, signer, trusted=None):
     signer.issue_cert("worker.test").private_key_and_cert_chain_pem.write_to_path(folder / name)
     (trusted or signer).cert_pem.write_to_path(folder / f"{name}.ca")
     return {"transport": "tcp", "tls_cert": folder / name, "tls_ca": folder / f"{name}.ca"}
+
+
+def stop(process):
+    os.kill(process, signal.SIGSTOP)
+    harness.wait_until(lambda: psutil.Process(process).status() == "stopped", "it to stop")
 
 
 def post(where, flag):
@@ -82,4 +88,4 @@ def serving_thread():
 
 
 def open_dedicated_connection(to):
-    harness.wait_until(lambda: rpc.rpc_sync(to, serving_thread).endswith("lane"), "a lane")
+    harness.wait_until(lambda: rpc.rpc_sync(to, serving_thread).endswith("dedicated"), "it")

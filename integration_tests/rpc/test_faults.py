@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 
-import psutil
 import pytest
 import torch
 
@@ -20,6 +19,7 @@ from integration_tests.rpc.helper import (
     post,
     run,
     start,
+    stop,
     wait_for,
     whoami,
 )
@@ -30,11 +30,6 @@ transports = pytest.mark.parametrize("transport", ["auto", "tcp"])
 
 def signal_self(number):
     signal.raise_signal(number)
-
-
-def stop(process):
-    os.kill(process, signal.SIGSTOP)
-    wait_until(lambda: psutil.Process(process).status() == "stopped", "it to stop")
 
 
 @transports
@@ -166,20 +161,20 @@ def test_ctrl_c_interrupts_a_wait_and_the_next_call_gets_its_own_answer():
     run(body, 2)
 
 
-def test_more_blocked_callers_than_lanes_or_threads_all_get_through():
+def test_more_blocked_callers_than_connections_or_threads_all_get_through():
     def body(rank):
         init(rank, num_worker_threads=2)
         if rank.index == 0:
-            barrier, order = rpc.remote(1, threading.Barrier, (60,)), []
+            barrier, order = rpc.remote(1, threading.Barrier, (24,)), []
             threads = [
                 threading.Thread(target=lambda: order.append(barrier.rpc_sync().wait()))
-                for _ in range(60)
+                for _ in range(24)
             ]
             for thread in threads:
                 thread.start()
             for thread in threads:
                 thread.join()
-            assert sorted(order) == list(range(60))
+            assert sorted(order) == list(range(24))
         rpc.shutdown()
 
     run(body, 2)

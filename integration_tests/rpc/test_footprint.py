@@ -23,7 +23,7 @@ def measure():
 def is_settled():
     agent = current.agent()
     gc.collect()
-    return len(agent.refcounts.values) <= 4 and not agent.training.table
+    return len(agent.refcounts.values()) <= 4 and not agent.training.table
 
 
 def work(module, optimizer, batches):

@@ -60,7 +60,7 @@ def fail_in_a_cycle(expected, call):
         call(value)
     except Exception as error:  # `pytest.raises` would break the cycle at a harmless place.
         kept = error
-    assert type(kept) is expected
+    assert isinstance(kept, expected)
     return weakref.ref(value[0])
 
 

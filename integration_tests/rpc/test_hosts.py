@@ -9,7 +9,6 @@ import subprocess
 import psutil
 import pytest
 import torch
-import trustme
 
 from integration_tests.rpc.helper import (
     echo,
@@ -18,7 +17,6 @@ from integration_tests.rpc.helper import (
     open_dedicated_connection,
     post,
     run,
-    tls,
     wait_for,
     whoami,
 )
@@ -61,8 +59,8 @@ def cut_the_cable(rank):
 
 
 @pytest.mark.parametrize("encrypted", [False, True], ids=["plain", "tls"])
-def test_hosts_listen_towards_the_master_and_notice_a_cable_cut_in_mid_call(tmp_path, encrypted):
-    options = tls(tmp_path, "worker", trustme.CA()) if encrypted else TCP
+def test_hosts_listen_towards_the_master_and_notice_a_cable_cut_in_mid_call(encrypted):
+    options = TCP if encrypted else TCP | {"tls": "off"}
 
     def body(rank):
         if not become_a_host(rank):
@@ -76,8 +74,8 @@ def test_hosts_listen_towards_the_master_and_notice_a_cable_cut_in_mid_call(tmp_
         open_dedicated_connection(other)
         assert torch.equal(rpc.rpc_sync(other, echo, (tensor,)), tensor)
         assert psutil.net_io_counters(pernic=True)[f"cable{rank.index}"].bytes_recv > tensor.nbytes
-        links = current.agent().backend._links.copy()
-        assert {isinstance(link.sock, ssl.SSLSocket) for link in links} == {encrypted}
+        streams = current.agent().endpoint.backend._streams.open.copy()
+        assert {isinstance(stream.sock, ssl.SSLSocket) for stream in streams} == {encrypted}
         meet(rank, "talked")
         # Rank 0 loses its peer during a call, and rank 1 between two.
         call = (cut_the_cable, (rank,)) if rank.index == 0 else (whoami,)

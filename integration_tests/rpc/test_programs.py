@@ -103,9 +103,9 @@ torchkeel.rpc.patch_torch()
 """
 
 
-def test_run_patches_an_unedited_script_and_the_processes_that_it_spawns(tmp_path):
+def test_run_patches_an_unedited_module_and_the_processes_that_it_spawns(tmp_path):
     (tmp_path / "old.py").write_text(WRITTEN_FOR_TORCH.replace("METHOD", "'spawn'"))
-    argv = [sys.executable, "-m", "torchkeel.rpc", "run", "old.py", (tmp_path / "s").as_uri()]
+    argv = [sys.executable, "-m", "torchkeel.rpc", "run", "-m", "old", (tmp_path / "s").as_uri()]
     done = run_command([*argv, "--help", "-x"], cwd=tmp_path)
     assert done.stdout == "True 8 torchkeel.rpc._api ['--help', '-x']\n"
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import trustme
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from integration_tests.harness import wait_until
 from integration_tests.rpc.helper import (
@@ -25,6 +26,7 @@ from integration_tests.rpc.helper import (
     whoami,
 )
 from torchkeel import rpc
+from torchkeel.rpc._backends import process_group
 from torchkeel.rpc._backends.socket import connector, frames, handshake
 from torchkeel.rpc._core import current, wire
 
@@ -59,11 +61,11 @@ def shake(sock, key, me, peer):
 
 def test_strangers_are_dropped_run_nothing_and_disturb_no_call():
     def body(rank):
-        init(rank)
+        init(rank, backend_options={"tls": "off"})
         if rank.index == 0:
-            agent = current.agent()
+            agent = current.agent().endpoint
             peer, marker = agent.peers.find(1).peer, rank.directory / "unpickled"
-            call = wire.HEADER.pack(wire.CALL, agent.me.key, 1, 0) + pickle.dumps(Touch(marker))
+            call = wire.HEADER.pack(wire.CALL, 0, agent.me.key, 1, 0) + pickle.dumps(Touch(marker))
             rpc.rpc_sync(1, whoami)
             before = rpc.rpc_sync(1, holdings)
             silent = [connect(peer) for _ in range(connector.MAX_HANDSHAKES + 50)]
@@ -137,7 +139,7 @@ def test_the_store_has_no_key_and_local_things_are_the_users_alone():
         init(rank)
         kept = rpc.rpc_sync(1 - rank.index, echo, (torch.ones(1 << 18),))
         store = (rank.directory / "store.rendezvous").read_bytes()
-        key = current.agent().backend.config.key
+        key = current.agent().endpoint.backend.config.key
         for secret in (key, key.hex().encode(), os.environ["TORCHKEEL_RPC_KEY"].encode()):
             assert secret not in store
         segments = list(modes_of_segments())
@@ -151,13 +153,17 @@ def test_the_store_has_no_key_and_local_things_are_the_users_alone():
     run(body, 2)
 
 
+def cipher_with_a_wrong_key(channel):
+    return Cipher(algorithms.AES(bytes(32)), modes.GCM(bytes(12)))
+
+
 def test_a_forged_gloo_message_is_not_unpickled():
     def body(rank):
         init(rank, "process_group")
         marker = rank.directory / "unpickled"
         meet(rank, "started")
         if rank.index == 0:
-            current.agent().backend._mac = lambda *_: bytes(32)
+            process_group._Channel._cipher = cipher_with_a_wrong_key
             rpc.rpc_async(1, echo, (Touch(marker),))
         else:
             wait_until(lambda: len(rpc.list_workers()) == 1, "the forger to be dropped")
@@ -176,7 +182,10 @@ def test_tls_carries_calls_and_a_wrong_set_up_is_named(tmp_path):
     unsigned, foreign = tls(tmp_path, "unsigned", theirs, ours), tls(tmp_path, "foreign", theirs)
 
     def body(rank):
-        for options, text in (({}, "uses TLS"), (unsigned, "cannot use the certificate")):
+        for options, text in (
+            ({"tls": "off"}, "uses TLS"),
+            (unsigned, "cannot use the certificate"),
+        ):
             with pytest.raises(rpc.InitError, match=text):
                 init(rank, backend_options=options if rank.index else good[0])
         init(rank, backend_options=good[rank.index])
@@ -185,7 +194,9 @@ def test_tls_carries_calls_and_a_wrong_set_up_is_named(tmp_path):
         futures = [rpc.rpc_async(other, echo, (value,)) for value in [tensor, *range(200)]]
         assert torch.equal(rpc.rpc_sync(other, echo, (tensor,)), futures[0].wait())
         assert torch.futures.wait_all(futures[1:]) == list(range(200))
-        assert {s.sock.version() for s in current.agent().backend._links} == {"TLSv1.3"}
+        assert {
+            s.sock.version() for s in current.agent().endpoint.backend._streams.open.copy()
+        } == {"TLSv1.3"}
         meet(rank, "looked")
         rpc.shutdown()
         init(rank, backend_options=foreign if rank.index else good[0])

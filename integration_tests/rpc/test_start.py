@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import time
 from unittest import mock
 
 import psutil
@@ -18,7 +19,7 @@ STEPS = [
     "torchkeel.rpc._registry.load",
     "torchkeel.rpc._rendezvous.key.find",
     "torchkeel.rpc._rendezvous.address.listening_host",
-    f"{SOCKET}.connector.Connector._load_tls",
+    f"{SOCKET}.tls.load",
     "pathlib.Path.chmod",
     f"{SOCKET}.backend.SocketBackend.address",
     "torchkeel.rpc._rendezvous.static.Round.publish",
@@ -160,6 +161,19 @@ def test_a_rank_that_is_killed_while_starting_is_named(url, victim):
         assert job.results({0, 1, 2} - {victim}) == [victim] * 2
 
 
+def test_a_short_rpc_timeout_does_not_limit_the_start():
+    def body(rank):
+        if rank.index == 1:
+            wait_for(rank, "waiting")
+        with mock.patch("torchkeel.rpc._rendezvous.launch.time") as clock:
+            clock.monotonic = lambda: time.monotonic() - 100  # As if it had begun long ago.
+            post(rank, "waiting")
+            init(rank, rpc_timeout=1)
+        rpc.shutdown()
+
+    run(body, 2)
+
+
 def test_a_frozen_store_does_not_hang_the_start(tcp_url):
     def body(rank):
         if rank.index == 0:
@@ -229,12 +243,26 @@ def test_a_bad_rendezvous_is_explained(url, text, monkeypatch):
         rpc.init_rpc("w0", None, 0, 2, rpc.RpcBackendOptions(init_method=url))
 
 
-def test_workers_that_torchrun_restarts_do_not_inherit_the_failure(tcp_url):
+def test_workers_that_torchrun_restarts_ignore_the_entries_of_the_last_attempt(tcp_url):
     port = int(tcp_url.rpartition(":")[2])
     agents_store = dist.TCPStore(
         "127.0.0.1", port, is_master=True, master_listen_fd=listener(tcp_url)
     )
     env = {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
-    run(lambda rank: failure(rank, "sockt", tcp_url, size=2).rank, 1, env=env)
-    run(lambda rank: works(rank, url=tcp_url), 2, env=env | {"TORCHELASTIC_RESTART_COUNT": "1"})
-    assert agents_store.num_keys() > 0
+
+    def on_its_own_host(rank, body):
+        """It cannot see that a process is dead. Its agent has counted no restart."""
+        with mock.patch("torchkeel.rpc._rendezvous.worker_record.process_space", str):
+            body(rank)
+
+    def rank_0_comes_last(rank):
+        if rank.index == 0:
+            wait_until(
+                lambda: int(dist.TCPStore("127.0.0.1", port).add("torchkeel.rpc/tickets", 0)) > 1,
+                "rank 1",
+            )
+        works(rank, url=tcp_url)
+
+    with start(on_its_own_host, 2, lambda rank: init(rank, url=tcp_url, size=3), env=env):
+        wait_until(lambda: agents_store.num_keys() > 12, "both to have arrived")
+    run(on_its_own_host, 2, rank_0_comes_last, env=env)

@@ -1,10 +1,16 @@
 import contextlib
+import copy
 import os
 import signal
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable.replicate import replicate
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from integration_tests.rpc.helper import init, run, start
@@ -47,24 +53,72 @@ def test_ddp_gives_the_gradients_in_a_context_that_it_gives_outside():
                     torch.testing.assert_close(found[mine].to_dense(), reference.grad.to_dense())
 
     def each(rank):
-        forward = DistributedDataParallel.forward
+        before = {**vars(DistributedDataParallel), **vars(torch.autograd)}
         init(rank)
         for settings in ({}, {"find_unused_parameters": True}, {"gradient_as_bucket_view": True}):
             body(rank, settings)
         rpc.shutdown()
-        assert DistributedDataParallel.forward is forward
+        assert before.items() <= {**vars(DistributedDataParallel), **vars(torch.autograd)}.items()
 
     run(each, 2, process_group=True)
 
 
-def test_ddp_with_a_static_graph_averages_too():
+def clip(state, bucket):
+    flat = bucket.buffer().clamp_(-1, 1).div_(2)
+    return dist.all_reduce(flat, async_op=True).get_future().then(lambda done: done.value()[0])
+
+
+def wrapped(how):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1))
+    if how == "replicate":
+        return replicate(module)
+    model = DistributedDataParallel(module, static_graph=how == "static graph")
+    if how in HOOKS:
+        model.register_comm_hook(None, HOOKS[how])
+    return copy.deepcopy(model) if how == "copied" else model
+
+
+HOOKS = {"clipping hook": clip, "fp16 hook": default_hooks.fp16_compress_hook}
+REDUCERS = [*HOOKS, "static graph", "join", "replicate", "copied"]
+
+
+def test_every_reducer_trains_in_a_context_as_it_does_outside():
+    def train(rank, how, in_context):
+        model = wrapped(how)
+        with model.join() if how == "join" else contextlib.nullcontext():
+            for step in range(3 + (rank.index if how == "join" else 0)):
+                x = torch.full((1, 3), 10.0 * rank.index + step, requires_grad=True)
+                if in_context:
+                    with autograd.context() as context_id:
+                        y = model(rpc.rpc_sync(1 - rank.index, torch.neg, (x,)))
+                        autograd.backward(context_id, [y.sum()])
+                        gradients = autograd.get_gradients(context_id)
+                    assert x.grad is None
+                else:
+                    model.zero_grad()
+                    model(-x).sum().backward()
+                    gradients = {p: p.grad for p in (x, *model.parameters())}
+                for parameter in model.parameters():
+                    parameter.data -= 0.01 * gradients[parameter]
+        return [gradients[x], *model.parameters()]
+
     def body(rank):
         init(rank)
-        model = DistributedDataParallel(nn.Linear(1, 1, bias=False), static_graph=True)
-        for _ in range(3):
-            with autograd.context() as context_id:
-                autograd.backward(context_id, [model(torch.tensor([rank.index + 1.0])).sum()])
-                assert autograd.get_gradients(context_id)[model.module.weight] == 1.5
+        for how in REDUCERS:
+            torch.testing.assert_close(train(rank, how, True), train(rank, how, False), msg=how)
+        delayed = nn.Linear(2, 2)
+        refused = {
+            "FSDP": fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,))),
+            "delay_all_reduce": DistributedDataParallel(
+                delayed,
+                delay_all_reduce_named_params=[("bias", delayed.bias)],
+                param_to_hook_all_reduce=delayed.weight,
+            ),
+        }
+        for name, model in refused.items():
+            with autograd.context() as context_id, pytest.raises(rpc.RpcError, match=name):
+                autograd.backward(context_id, [model(torch.ones(2)).sum()])
         rpc.shutdown()
 
     run(body, 2, process_group=True)

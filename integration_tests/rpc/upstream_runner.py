@@ -1,6 +1,6 @@
 """Runs tests from torch's wheel on our RPC: a line of stdin names one, a line of stdout answers.
 
-Importing them takes many seconds, so this process does it once, and forks four ranks per test.
+Importing them takes many seconds, so this process does it once, and forks the ranks for each test.
 """
 
 import faulthandler
@@ -54,12 +54,12 @@ def rank_main(names, rank, folder):
 
 def run(names):
     """Returns None, or the ranks' output if one failed."""
-    case_class(*names[:2])
+    size = case(*names).world_size
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         tempfile.tempdir = name
-        ranks = [context.Process(target=rank_main, args=(names, i, folder)) for i in range(4)]
+        ranks = [context.Process(target=rank_main, args=(names, i, folder)) for i in range(size)]
         for rank in ranks:
             rank.start()
         tempfile.tempdir = None
@@ -72,7 +72,7 @@ def run(names):
         for rank in ranks:
             rank.kill()
             rank.join()
-        if codes == [0] * 4:
+        if codes == [0] * size:
             return None
         return "\n".join(f"{file.name}:\n{file.read_text()}" for file in folder.glob("*.output"))
 

@@ -1,6 +1,7 @@
 import asyncio
 import contextvars
 import gc
+import json
 import pickle
 import threading
 import weakref
@@ -12,6 +13,7 @@ import torch
 from packages.rpc.tests.helper import Box, echo, eventually, throw, whoami
 from torchkeel import rpc
 from torchkeel.rpc import testing
+from torchkeel.rpc._core import agent, current, shutdown
 
 variable = contextvars.ContextVar("variable", default="unset")
 
@@ -95,18 +97,33 @@ def test_an_exception_keeps_its_type_and_attributes_though_one_cannot_travel(clu
         ModuleNotFoundError("no module", name="m"),
         UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"),
         ExceptionGroup("several", [KeyError(1)]),
-        StopIteration(3),
+        json.JSONDecodeError("bad", "{", 1),
     ],
     ids=repr,
 )
-def test_an_exception_crosses_two_hops_unchanged(cluster, error):
+def test_an_exception_keeps_its_type_over_two_hops_and_is_a_runtime_error_as_in_torch(
+    cluster, error
+):
     with pytest.raises(type(error), match=r"(?s)'worker1'.*'worker2'") as caught:
         rpc.rpc_sync(1, rpc.rpc_sync, (2, throw, (error,)))
-    assert type(caught.value) is type(error)
+    assert isinstance(caught.value, RuntimeError) == (type(error) is not ValueError)
+    assert isinstance(pickle.loads(pickle.dumps(caught.value)), type(error))
     for name in ("errno", "filename", "name", "value", "reason", "message"):
         assert getattr(caught.value, name, None) == getattr(error, name, None)
     assert isinstance(error, ExceptionGroup) or caught.value.args == error.args
     assert len(rpc.list_workers()) == 3
+
+
+def test_a_remote_stop_iteration_ends_no_loop(cluster):
+    fetches = (
+        lambda error: rpc.rpc_sync(1, throw, (error,)),
+        lambda error: rpc.rpc_async(1, throw, (error,)).wait(),
+        lambda error: rpc.remote(1, throw, (error,)).to_here(),
+        lambda error: rpc.remote(0, throw, (error,)).local_value(),
+    )
+    for fetch in fetches:
+        with pytest.raises(RuntimeError, match=r"StopIteration\(3\)"):
+            list(map(fetch, [StopIteration(3)]))
 
 
 def test_system_exit_ends_neither_worker(cluster):
@@ -249,6 +266,34 @@ def test_shutdown_names_the_worker_that_it_waits_for(cluster):
         rpc.shutdown(timeout=0.05)
     with pytest.raises(rpc.RpcError, match="not been initialized"):
         rpc.get_worker_info()
+
+
+def test_shutdown_waits_for_a_function_whose_call_timed_out(monkeypatch):
+    monkeypatch.setattr(agent, "_LINGER", 0)
+    with testing.Cluster(2) as cluster:
+        with cluster.on("worker1"):
+            reference = rpc.RRef(box := Box())
+            with pytest.raises(rpc.RpcTimeoutError):
+                rpc.rpc_sync(1, wait_and_finish, (reference,), timeout=0.01)
+        threading.Timer(0.3, box.open).start()
+    assert box.content == "finished"
+
+
+def wait_and_finish(box):
+    box.local_value().put(box.local_value().wait("finished"))
+
+
+def test_shutdown_names_a_function_that_it_cannot_wait_for(monkeypatch):
+    monkeypatch.setattr(shutdown, "MIN_PATIENCE", 0)
+    monkeypatch.setattr(agent, "_LINGER", 0)
+    with testing.Cluster(1, options=rpc.RpcBackendOptions(rpc_timeout=0.05)):
+        box = Box()
+        with pytest.raises(rpc.RpcTimeoutError):
+            rpc.rpc_sync(0, wait_and_finish, (rpc.RRef(box),))
+        eventually(lambda: any(c.func for c in current.agent().callee.running()), "it to start")
+        with pytest.raises(rpc.RpcTimeoutError, match="still ran wait_and_finish, called by"):
+            rpc.shutdown()
+        box.open()
 
 
 def test_a_cluster_leaves_no_thread():

@@ -12,7 +12,7 @@ from torch import nn
 from packages.rpc.tests.helper import echo, eventually
 from torchkeel import rpc
 from torchkeel.rpc import autograd, testing
-from torchkeel.rpc._core import agent, current
+from torchkeel.rpc._core import current, endpoint
 
 WORKERS = [f"worker{rank}" for rank in range(3)]
 optimizers = importlib.import_module("torch.optim.optimizer")
@@ -166,13 +166,41 @@ def test_gradients_are_safe_to_change_in_place(cluster):
         assert gradients[b].tolist() == [2, 2, 2]
 
 
-def test_parameters_that_travel_get_their_gradients_at_home(cluster):
-    model, x = nn.Linear(3, 2), torch.rand(4, 3)
-    expected = torch.autograd.grad(model(x).sum(), list(model.parameters()))
+def test_a_bare_parameter_carries_its_gradient_and_a_module_is_a_copy(cluster):
+    model, x = nn.Linear(3, 2, bias=False), torch.rand(4, 3)
+    [expected] = torch.autograd.grad(model(x).sum(), model.weight)
     with autograd.context() as context_id:
-        autograd.backward(context_id, [rpc.rpc_sync(1, model, (x,)).sum()])
+        bare = rpc.rpc_sync(1, nn.functional.linear, (x, model.weight))
+        copy = rpc.remote(1, echo, ({"model": model},)).to_here()["model"]
+        autograd.backward(
+            context_id, [bare.sum(), rpc.rpc_sync(1, model, (x,)).sum(), copy(x).sum()]
+        )
         found = autograd.get_gradients(context_id)
-    torch.testing.assert_close([found[p] for p in model.parameters()], list(expected))
+    torch.testing.assert_close([found[model.weight], found[copy.weight]], [expected, expected])
+
+
+def test_local_grad_is_refused_only_if_a_path_to_its_inputs_crosses_a_call(cluster):
+    x, head = torch.tensor(2.0, requires_grad=True), torch.tensor(5.0, requires_grad=True)
+    with autograd.context():
+        inner = x * 1
+        far = rpc.rpc_sync(1, torch.pow, (inner + 0, 3))
+        y = far * head + inner**2
+        for wanted in (x, inner):
+            with pytest.raises(rpc.RpcError, match=r"cannot follow a call to worker 'worker1'"):
+                torch.autograd.grad(y, wanted)
+            with pytest.raises(rpc.RpcError, match="cannot follow"):
+                y.backward(inputs=[wanted])
+        assert torch.autograd.grad(y, (head, far), retain_graph=True) == (8, 5)
+        assert torch.autograd.grad(inner**2, x) == (4,)
+    with pytest.raises(rpc.RpcError, match="detach"):
+        torch.autograd.grad(y, x)
+
+
+def test_a_hook_that_waits_for_dot_grad_is_refused(cluster):
+    weight = nn.Parameter(torch.ones(1))
+    weight.register_post_accumulate_grad_hook(lambda parameter: parameter.grad.div_(2))
+    with autograd.context() as context_id, pytest.raises(rpc.RpcError, match="is accumulated"):
+        autograd.backward(context_id, [weight.sum()])
 
 
 def fail():
@@ -367,6 +395,31 @@ def test_a_scheduler_sees_the_steps(cluster, recwarn):
     assert not [warning for warning in recwarn if "scheduler" in str(warning.message)]
 
 
+def test_an_optimizers_state_and_learning_rate_can_be_read_and_set(cluster):
+    far, near = rpc.RemoteModule("worker1", nn.Linear, (1, 1)), nn.Parameter(torch.ones(1))
+    parameters = [rpc.RRef(near), *far.remote_parameters()]
+    first, second = (
+        rpc.DistributedOptimizer(torch.optim.SGD, parameters, lr=1, momentum=0.5) for _ in range(2)
+    )
+
+    def step(optimizer):
+        with autograd.context() as context_id:
+            autograd.backward(context_id, [near.sum() + far(torch.ones(1)).sum()])
+            optimizer.step(context_id)
+
+    step(first)
+    first.set_lr(2)
+    state = first.state_dict()
+    assert state["worker1"]["state"][0]["momentum_buffer"] == 1
+    second.load_state_dict(state)
+    assert second.get_lr() == {"worker0": [2], "worker1": [2]}
+    step(second)
+    assert near.item() == 1 - 1 - 2 * 1.5
+    assert state["worker0"]["state"][0]["momentum_buffer"] == 1
+    with pytest.raises(ValueError, match=r"expected the states of the workers \['worker0', 'work"):
+        second.load_state_dict({"worker1": state["worker1"]})
+
+
 def test_an_optimizer_of_another_worker_is_refused(cluster):
     far = rpc.RemoteModule("worker1", nn.Linear, (1, 1))
     optimizer = rpc.DistributedOptimizer(torch.optim.SGD, far.remote_parameters(), lr=1)
@@ -403,7 +456,7 @@ def test_concurrent_trainers_lose_no_update_and_fail_no_backward(cluster):
 def test_a_lone_trainers_backward_through_stepped_weights_raises(cluster, monkeypatch):
     far = rpc.RemoteModule("rank:2", nn.Linear, (1, 1))
     optimizer = rpc.DistributedOptimizer(torch.optim.SGD, far.remote_parameters(), lr=1)
-    monkeypatch.setattr(agent, "_NOTE_DELAY", 60)
+    monkeypatch.setattr(endpoint, "_NOTE_DELAY", 60)
     with autograd.context():  # Its release stays with the relay, and is no other trainer.
         rpc.rpc_sync(1, far, (torch.ones(1, 1),))
     with autograd.context() as context_id:
@@ -431,8 +484,9 @@ def test_a_remote_module_nests_travels_and_follows_the_mode(cluster):
     assert len(list(model.parameters())) == 2
     assert rpc.rpc_sync(2, model[0], (torch.ones(2),)).tolist() == [0, 0]
     assert copy.deepcopy(model).eval()[0](torch.ones(2)).tolist() == [1, 1]
-    with pytest.raises(ValueError, match="get_module_rref"):
-        model.state_dict()
+    for skipping in (model.state_dict, model.requires_grad_, model.double, model.share_memory):
+        with pytest.raises(ValueError, match="get_module_rref"):
+            skipping()
     with pytest.raises(ValueError, match="remote_parameters"):
         model[0].parameters()
     with pytest.raises(ValueError, match="NAME/DEVICE"):

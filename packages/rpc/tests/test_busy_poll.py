@@ -1,4 +1,5 @@
 import itertools
+import select
 import socket
 
 import pytest
@@ -9,6 +10,9 @@ from torchkeel.rpc._backends.socket import busy_poll
 @pytest.mark.parametrize("miss", ["nothing comes", "another thread runs"])
 def test_polling_grows_rare_while_it_misses_and_returns_once_it_pays(miss, monkeypatch):
     watch, clock, (near, far) = busy_poll.BusyPoll(), itertools.count(), socket.socketpair()
+
+    poller = select.poll()
+    poller.register(near, select.POLLIN)
 
     def polled(answered, disturbed):
         """The peer answers just as the polling begins, if at all."""
@@ -21,7 +25,7 @@ def test_polling_grows_rare_while_it_misses_and_returns_once_it_pays(miss, monke
             return readings[-1]
 
         monkeypatch.setattr(busy_poll, "_switches", switches)
-        watch.wait(near)
+        watch.wait(poller)
         if readings and answered:
             assert near.recv(2) == b"!"
         return bool(readings)
@@ -32,9 +36,3 @@ def test_polling_grows_rare_while_it_misses_and_returns_once_it_pays(miss, monke
         assert all([polled(True, False) for _ in range(1500)][1024:])
         polled(False, False)
         assert polled(True, False)
-
-
-def test_a_closed_socket_is_left_to_the_read():
-    with socket.socket() as sock:
-        pass
-    assert busy_poll.BusyPoll().wait(sock) is None

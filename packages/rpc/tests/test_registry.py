@@ -84,7 +84,13 @@ def test_a_broken_plug_in_harms_only_itself(install, alone):
 
 
 @pytest.mark.parametrize(
-    "argv", [["check", "nope"], ["check", "socket", "--option", "x"], ["run", "missing.py"]]
+    "argv",
+    [
+        ["check", "nope"],
+        ["check", "socket", "--option", "x"],
+        ["run", "missing.py"],
+        ["run", "-m", "no.such"],
+    ],
 )
 def test_bad_input_to_the_command_exits_2(argv):
     done = CliRunner().invoke(_cli.app, argv)

@@ -51,7 +51,7 @@ def test_a_value_lives_exactly_as_long_as_its_rrefs_under_reordering(seed):
         eventually(lambda: not Box.alive, "the values to be freed")
         for rank in range(4):
             with cluster.on(f"worker{rank}"):
-                eventually(lambda: not current.agent().refcounts.values, "the refcounts to empty")
+                eventually(lambda: not current.agent().refcounts.values(), "the refcounts to empty")
 
 
 def test_a_dead_holder_keeps_nothing_alive(cluster):

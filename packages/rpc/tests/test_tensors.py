@@ -55,6 +55,19 @@ def test_memory_format_is_kept_and_a_small_view_leaves_its_storage_behind(trip):
     ] * 2
 
 
+def storages(*tensors):
+    found = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+    return [found.index(each) for each in found], [tensor.tolist() for tensor in tensors]
+
+
+@pytest.mark.parametrize("size", [8, 40_000])
+def test_tensors_that_share_a_storage_arrive_tied(trip, size):
+    flat = torch.arange(float(size))
+    views = (flat[1:], flat.view(2, -1).T, flat.view(torch.int32), flat.clone(), flat)
+    for sent in (views, (*views, torch.nn.Parameter(flat))):
+        assert rpc.rpc_sync(1, storages, sent) == storages(*trip(sent)[0]) == storages(*sent)
+
+
 def test_sending_leaves_the_tensor_resizable(trip):
     tensor = torch.rand(100_000)
     trip(tensor)

@@ -11,11 +11,12 @@ import torch
 from torchkeel.rpc import _options
 from torchkeel.rpc._core import current, rref
 from torchkeel.rpc._core.agent import Agent
+from torchkeel.rpc._core.future import collected
 from torchkeel.rpc._core.peers import Contact, WorkerInfo
 from torchkeel.rpc._core.rref import RRef
 from torchkeel.rpc._errors import RpcError
 from torchkeel.rpc._rendezvous.launch import Launch
-from torchkeel.rpc._training.contexts import Contexts
+from torchkeel.rpc._training import api as training
 
 T = TypeVar("T")
 
@@ -42,7 +43,7 @@ def init_rpc(
         InitError: With the rank at fault and the cause. Nothing is left behind; retry at will.
     """
     options = _options.adopt(rpc_backend_options, backend)
-    Launch(name, backend, options, Contexts).run(rank, world_size)
+    Launch(name, backend, options, training.attach).run(rank, world_size)
 
 
 def shutdown(graceful: bool = True, timeout: float = 0) -> None:
@@ -51,32 +52,33 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     Args:
         graceful: First serve calls until every live worker is in `shutdown` and no call is in
             flight. In a dynamic group, finish only the calls that this worker makes or serves.
-        timeout: Seconds to wait for that; 0 means for as long as the others are alive.
+        timeout: Seconds to wait for that; 0 means for as long as the others are alive. Then a
+            function that nobody awaits any more gets `rpc_timeout`, but at least 30 s.
 
     Raises:
-        RpcTimeoutError: The time ran out. The worker has stopped all the same.
+        RpcTimeoutError: The time ran out, or such a function still runs. The worker has stopped
+            all the same.
     """
     agent = current.agent()
     seconds = 0 if timeout == -1 else _options.seconds("timeout", timeout)
     if graceful and current.served.get():
         raise RpcError(
-            f"{agent.me}: shutdown() inside a served call would wait for itself; "
+            f"{agent.endpoint.me}: shutdown() inside a served call would wait for itself; "
             "let the call tell the main thread to shut down"
         )
-    try:
-        if graceful:
-            agent.shutdown.run(seconds or math.inf)
-    except BaseException:
-        agent.close(linger=0)
-        raise
-    agent.close(linger=5 if graceful else 0.5)
+    if graceful:
+        agent.shut_down(seconds or math.inf)
+    else:
+        agent.close(linger=0.5)
 
 
 def _address(to: To, func: object, args: Any) -> tuple[Agent, Contact, Sequence[Any]]:
     agent = current.agent()
     if not callable(func):
         raise TypeError(f"func: expected a callable, found {func!r:.100}")
-    callee = (type(to) is str and agent.peers.named.get(to)) or agent.peers.find(to)
+    callee = (type(to) is str and agent.endpoint.peers.named.get(to)) or agent.endpoint.peers.find(
+        to
+    )
     return agent, callee, () if args is None else args if type(args) is tuple else _positional(args)
 
 
@@ -103,7 +105,7 @@ def rpc_sync(
         PeerLostError: The worker is gone.
     """
     agent, callee, args = _address(to, func, args)
-    return agent.call(callee, func, args, kwargs, timeout)
+    return agent.caller.call(callee, func, args, kwargs, timeout)
 
 
 def rpc_async(
@@ -116,9 +118,10 @@ def rpc_async(
     """As `rpc_sync`, but return a future at once. It can also be awaited.
 
     The callee sees the arguments as they are now. Calls may run in any order, and in parallel.
+    If that worker has yet to start 64 MiB of earlier calls, this first waits, up to the timeout.
     """
     agent, callee, args = _address(to, func, args)
-    return agent.start(callee, func, args, kwargs, timeout)
+    return collected(agent.caller.start(callee, func, args, kwargs, timeout))
 
 
 def remote(
@@ -136,7 +139,7 @@ def remote(
 def get_worker_info(worker_name: str | int | None = None) -> WorkerInfo:
     """The name and rank of that worker, or of this one."""
     agent = current.agent()
-    contact = agent.me if worker_name is None else agent.peers.find(worker_name)
+    contact = agent.endpoint.me if worker_name is None else agent.endpoint.peers.find(worker_name)
     if contact.lost and agent.dynamic:
         raise contact.error()
     return contact.info
@@ -144,7 +147,7 @@ def get_worker_info(worker_name: str | int | None = None) -> WorkerInfo:
 
 def get_rpc_timeout() -> float:
     """The seconds that a call may take unless it says otherwise."""
-    return current.agent().rpc_timeout
+    return current.agent().endpoint.rpc_timeout
 
 
 def list_workers() -> list[WorkerInfo]:
@@ -152,4 +155,4 @@ def list_workers() -> list[WorkerInfo]:
 
     In a fixed group, a worker learns of a loss only if it has had dealings with that peer.
     """
-    return [contact.info for contact in current.agent().peers.members()]
+    return [contact.info for contact in current.agent().endpoint.peers.members()]

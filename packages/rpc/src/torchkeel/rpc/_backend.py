@@ -44,6 +44,15 @@ class Inbox(Protocol):
     def exchange(self, peer: Peer, message: Message, timeout: float) -> Message:
         """Send through `Backend.send`, and wait for the reply. This is the default `request`."""
 
+    def truncated(self, start: bytes, error: Exception) -> Message:
+        """What to hand over in place of a message that there was no room for. Its call fails.
+
+        `start` is the message's first part, or its first 64 KiB.
+        """
+
+    def call_later(self, delay: float, job: Callable[[], object]) -> None:
+        """Run a job that does not block on the worker's timer thread, after `delay` seconds."""
+
     def heard(self, incarnation: int) -> None:
         """Say that a peer is alive, though its long message is still under way."""
 
@@ -86,6 +95,8 @@ class Backend(abc.ABC):
     """`add_peer` works after `start`, as dynamic groups need."""
     in_process: bool = False
     """Workers are threads of one process, so no key is needed."""
+    interrupt_safe: bool = False
+    """An exception at any point of `send` does no harm. If not, the main thread never calls it."""
     option_names: Collection[str] = ()
     """The `backend_options` that it knows. Any other is an error."""
 
@@ -107,14 +118,27 @@ class Backend(abc.ABC):
         """Get the message to the peer's `inbox.deliver` exactly once, or report the peer lost.
 
         Order is free. The buffers may change once this returns, so copy what is still unsent.
-        It should not wait for the peer. Raising an OSError reports the peer lost.
+        It should not wait for the peer. Raising a MemoryError fails this message alone, and any
+        other error reports the peer lost.
         """
+
+    def withdraw(self, peer: Peer, first_part: object) -> bool:
+        """Forget a message whose call has timed out, if it is still unsent. Returns whether it was.
+
+        `first_part` is the very object that began the message given to `send` or `request`.
+        """
+        return False
+
+    def backlog(self, peer: Peer) -> int:
+        """The bytes that are queued for a peer. While they are many, its calls are not started."""
+        return 0
 
     def request(self, peer: Peer, message: Message, timeout: float) -> Message:
         """Send a message and return its reply. `timeout` is in seconds, and may be infinite.
 
         Override this to save thread hand-offs, with `inbox.serve` at the other end. Raise
-        TimeoutError when time is up, and pass the late reply to `inbox.deliver`.
+        TimeoutError when time is up, and pass the late reply to `inbox.deliver`. The main thread
+        calls it too, so a signal handler may raise at any point of it.
         """
         return self.config.inbox.exchange(peer, message, timeout)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import io
 import json
 import os
@@ -130,13 +131,22 @@ def check(
 def run(
     script: Annotated[str, typer.Argument(help="A Python file written for torch's RPC.")],
     args: Annotated[list[str] | None, typer.Argument(help="Its own arguments.")] = None,
+    as_module: Annotated[
+        bool, typer.Option("-m", "--module", help="SCRIPT names a module, as in `python -m`.")
+    ] = False,
 ) -> None:
     """Run a script, and every Python process that it starts, as if each called patch_torch()."""
-    if not (Path(script).is_file() or Path(script, "__main__.py").is_file()):
+    if as_module:
+        # Only the top package is looked for, since finding a submodule would import it here.
+        top = script.partition(".")[0]
+        sys.path.insert(0, "")
+        if not top.isidentifier() or importlib.util.find_spec(top) is None:
+            _refuse(f"{script}: expected a module, found none of that name; check PYTHONPATH")
+    elif not (Path(script).is_file() or Path(script, "__main__.py").is_file()):
         _refuse(f"{script}: expected a Python script, found no such file; check the path")
     site = str(Path(__file__).with_name("_site"))
     path = os.pathsep.join(filter(None, (site, os.environ.get("PYTHONPATH"))))
-    argv = [sys.executable, "--", script, *(args or ())]
+    argv = [sys.executable, "-m" if as_module else "--", script, *(args or ())]
     os.execve(sys.executable, argv, {**os.environ, "PYTHONPATH": path})
 
 

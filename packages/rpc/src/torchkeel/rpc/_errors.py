@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class RpcError(RuntimeError):
-    """The base of this package's errors. What a remote function raises keeps its own type."""
+    """The base of this package's errors. What a remote function raises is not one of them."""
 
 
 class InitError(RpcError):
@@ -32,6 +32,10 @@ class PeerLostError(RpcError):
 
 class RpcTimeoutError(RpcError, TimeoutError):
     """A worker did not answer in time. The function is not interrupted, and may yet finish."""
+
+
+class RpcMemoryError(RpcError, MemoryError):
+    """A message did not fit in a worker's memory. Only its call has failed."""
 
 
 def choices(wrong: str, known: Iterable[str]) -> str:

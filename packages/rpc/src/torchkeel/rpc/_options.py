@@ -74,14 +74,14 @@ class RpcBackendOptions:
         rpc_timeout: Seconds that a call may take unless it says otherwise; 0 means no limit.
         init_method: The rendezvous: `env://`, `tcp://HOST:PORT` or `file:///PATH`.
         init_timeout: Seconds to wait for the other ranks. By default
-            `TORCHKEEL_RPC_INIT_TIMEOUT`, or else `rpc_timeout`, but at least 3.
+            `TORCHKEEL_RPC_INIT_TIMEOUT`, or else 600.
         heartbeat_timeout: Seconds of silence after which a peer is lost; 0 means never. By
             default `TORCHKEEL_RPC_HEARTBEAT_TIMEOUT`, or else 60.
         key: The secret that all workers share. By default `TORCHKEEL_RPC_KEY`, or else a file in
             the user's configuration folder, made on first use.
         host: The address to listen on. By default `TORCHKEEL_RPC_HOST`, or else that of the
             interface that reaches the master.
-        num_worker_threads: Threads that serve asynchronous calls. More start if all are blocked.
+        num_worker_threads: How many asynchronous calls run at once, at each depth of nesting.
         device_maps: For each callee's name, the device on which it gets each of our devices.
         devices: Accepted for torch's sake; every device can be used without it.
         backend_options: Settings that only the chosen backend knows.

@@ -9,13 +9,13 @@ import sys
 import threading
 import types
 import warnings
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from torchkeel.rpc import _api, _upstream
-from torchkeel.rpc._core import barrier, current, future
+from torchkeel.rpc import _private_names as private
+from torchkeel.rpc._core import future
 from torchkeel.rpc._core.async_execution import async_execution
 from torchkeel.rpc._core.peers import WorkerInfo
 from torchkeel.rpc._core.rref import RRef
@@ -23,9 +23,14 @@ from torchkeel.rpc._errors import RpcError
 from torchkeel.rpc._options import RpcBackendOptions, TensorPipeRpcBackendOptions
 from torchkeel.rpc._training import api as autograd
 from torchkeel.rpc._training.optimizer import DistributedOptimizer
-from torchkeel.rpc._training.remote_module import RemoteModule
+from torchkeel.rpc._training.remote_module import PICKLED_ATTRIBUTES, RemoteModule
 
 _RPC = "torch.distributed.rpc"
+_NATIVE = "torch._C._distributed_rpc"
+_CHILDREN = (
+    *("api", "internal", "options", "backend_registry", "rref_proxy", "_utils"),
+    "server_process_global_profiler",
+)
 _lock = threading.RLock()
 _patched = False
 
@@ -57,30 +62,30 @@ def _patch_rpc() -> None:
     functions = (_api.rpc_sync, _api.rpc_async, _api.remote, _api.shutdown, _api.get_worker_info)
     api: dict[str, Any] = {function.__name__: function for function in functions}
     api |= {"RRef": RRef, "PyRRef": RRef, "WorkerInfo": WorkerInfo}
-    api |= {"get_rpc_timeout": _api.get_rpc_timeout}
+    api |= {"get_rpc_timeout": _api.get_rpc_timeout, **private.AGENT}
     options = {"TensorPipeRpcBackendOptions": TensorPipeRpcBackendOptions}
-    # Private in torch, but used by its tutorials and by libraries.
-    private = {
-        "_is_current_rpc_agent_set": lambda: current.find() is not None,
-        "_get_current_rpc_agent": _AgentView,
-        "_set_rpc_timeout": lambda seconds: setattr(current.agent(), "rpc_timeout", seconds),
-    }
-    package = _module(_RPC)
-    backends = getattr(package, "BackendType", BackendType)
+    backends = getattr(_module(_RPC), "BackendType", BackendType)
+    for name in (_RPC, *(f"{_RPC}.{child}" for child in _CHILDREN), _NATIVE):
+        private.refuse_the_rest(_module(name))
+    base = {"RpcBackendOptions": RpcBackendOptions, **private.RREFS}
+    base["_TensorPipeRpcBackendOptionsBase"] = TensorPipeRpcBackendOptions
+    in_native = ("PyRRef", "WorkerInfo", "get_rpc_timeout", *private.AGENT)
+    _put(_NATIVE, **base, **{name: api[name] for name in in_native})
     _put(
         _RPC,
         **api,
+        **base,
         **options,
-        **private,
         init_rpc=_api.init_rpc,
         is_available=lambda: True,
-        RpcBackendOptions=RpcBackendOptions,
         BackendType=backends,
+        _get_debug_info=private.debug_info,
     )
-    collectives = {"_barrier": _barrier, "_wait_all_workers": _barrier, "_all_gather": _all_gather}
-    _put(f"{_RPC}.api", **api, **private, **collectives)
+    _put(f"{_RPC}.api", **api, **private.API)
     _put(f"{_RPC}.options", **options)
     _put(f"{_RPC}.functions", async_execution=async_execution)
+    private.guard_pickler(_module(f"{_RPC}.api"), _module(f"{_RPC}.internal"))
+    vars(torch.nn.parallel.distributed).update(RRef=RRef, RPC_AVAILABLE=True)
     _put(
         f"{_RPC}.constants",
         DEFAULT_RPC_TIMEOUT_SEC=60.0,
@@ -98,22 +103,24 @@ def _patch_rpc() -> None:
 
 
 def _patch_training() -> None:
-    _put(
-        "torch.distributed.autograd",
-        context=autograd.context,
-        backward=autograd.backward,
-        get_gradients=autograd.get_gradients,
-        is_available=lambda: True,
-    )
-    for package, home, value in (
-        ("torch.distributed.optim", "optimizer", DistributedOptimizer),
-        ("torch.distributed.nn", "api.remote_module", RemoteModule),
+    passes = {"backward": autograd.backward, "get_gradients": autograd.get_gradients}
+    for name in ("torch.distributed.autograd", "torch._C._distributed_autograd"):
+        private.refuse_the_rest(_module(name))
+        _put(name, **passes, **private.AUTOGRAD)
+    _put("torch.distributed.autograd", context=autograd.context, is_available=lambda: True)
+    module_names = {
+        "_RemoteModule": RemoteModule,
+        "_REMOTE_MODULE_PICKLED_ATTRIBUTES": PICKLED_ATTRIBUTES,
+    }
+    for package, home, value, others in (
+        ("torch.distributed.optim", "optimizer", DistributedOptimizer, {}),
+        ("torch.distributed.nn", "api.remote_module", RemoteModule, module_names),
     ):
         # torch's own would compile TorchScript against its RPC when imported.
         if f"{package}.{home}" not in sys.modules or sys.modules[f"{package}.{home}"] is None:
             vars(_supply(f"{package}.{home}"))[value.__name__] = value
         _put(package, **{value.__name__: value})
-        _put(f"{package}.{home}", **{value.__name__: value})
+        _put(f"{package}.{home}", **{value.__name__: value}, **others)
 
 
 def _put(module: str, /, **values: object) -> None:
@@ -128,7 +135,7 @@ def _module(name: str) -> types.ModuleType:
     parent_name, _, child = name.rpartition(".")
     parent = _module(parent_name) if parent_name != "torch" else torch
     try:
-        module = importlib.import_module(name)
+        module = sys.modules.get(name) or importlib.import_module(name)
     except (ImportError, AttributeError):
         module = _supply(name)
     setattr(parent, child, module)
@@ -150,18 +157,3 @@ def _construct_options(
 
 def _refuse_torchs_registry(*args: object, **kwargs: object) -> None:
     raise RpcError("torch's agents cannot run here; use torchkeel.rpc.register_backend")
-
-
-def _all_gather(
-    obj: object, worker_names: Iterable[str] | None = None, timeout: float = -1
-) -> dict[str, Any]:
-    return barrier.all_gather(current.agent(), obj, worker_names, timeout)
-
-
-def _barrier(worker_names: Iterable[str] | None = None, timeout: float = 0) -> None:
-    _all_gather(None, worker_names, timeout)
-
-
-class _AgentView:
-    get_worker_info: Callable[..., WorkerInfo] = staticmethod(_api.get_worker_info)
-    get_worker_infos: Callable[..., list[WorkerInfo]] = staticmethod(_api.list_workers)

@@ -1,17 +1,22 @@
-"""Every private name of torch that this package uses."""
+"""Every private name of torch that this package uses.
+
+Apart from the classes at the top, each is looked up on use, so a change in torch can break the one
+feature that needs it, and not the import of the package.
+"""
 
 import contextlib
 import datetime
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import gc
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.nn.parallel import DistributedDataParallel
 
 _Future = torch._C.Future
-_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 SCRIPTED: tuple[type, ...] = tuple(
     kind
@@ -85,6 +90,17 @@ def gradients(
     )
 
 
+def accumulate(
+    starts: Sequence[tuple[torch.Tensor, torch.Tensor]],
+    leaves: Sequence[torch.Tensor],
+    retain_graph: bool,
+) -> None:
+    """As `gradients`, but into `.grad`, through the nodes on which DDP has its hooks."""
+    torch.autograd.Variable._execution_engine.run_backward(
+        *zip(*starts, strict=True), retain_graph, False, tuple(leaves), True, True
+    )
+
+
 def priority(node: Any) -> int:
     """Of the nodes that are ready, autograd's engine runs the one with the highest first."""
     return node._sequence_nr()  # type: ignore[no-any-return]
@@ -94,33 +110,82 @@ def set_priority(node: Any, value: int) -> None:
     node._set_sequence_nr(value)
 
 
-def step(optimizer: Any, args: Sequence[object]) -> None:
-    """`optimizer.step(*args)`, without torch's costly wrapper if no hook or profiler needs it."""
-    method = optimizer.step
-    optimizer = getattr(method, "__self__", None)  # A wrapper may lend another optimizer's method.
-    if getattr(method, "__code__", None) is _HOOKED_STEP and not (
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-        or torch.autograd.profiler._is_profiler_enabled
-    ):
-        method.__wrapped__(optimizer, *args)
-    else:
-        method(*args)
+def set_multithreading(enabled: bool) -> None:
+    """Unlike `set_multithreading_enabled`, it is one call to C, as clean-up must be."""
+    torch._C._set_multithreading_enabled(enabled)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view() or tensor.untyped_storage().nbytes() != tensor.nbytes
 
 
 @contextlib.contextmanager
-def static_graph_asleep(module: Any) -> Iterator[None]:
-    """A DDP module with a static graph would otherwise reduce `.grad` in its first backward."""
-    before = module._static_graph_delay_allreduce_enqueued if module.static_graph else None
-    if before is False:
-        module._static_graph_delay_allreduce_enqueued = True
+def _wrapped(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, ours := wrap(original))
     try:
         yield
     finally:
-        if before is False:
-            module._static_graph_delay_allreduce_enqueued = False
+        if getattr(owner, name) is ours:
+            setattr(owner, name, original)
+
+
+def wrapped_engine(wrap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
+    """Wrap the function through which `torch.autograd.grad` and `backward` start the engine."""
+    return _wrapped(torch.autograd, "_engine_run_backward", wrap)
+
+
+def engine_inputs(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The `inputs` among the arguments that follow the outputs."""
+    return args[3] if len(args) > 3 else kwargs.get("inputs")
+
+
+def wrapped_ddp_set_up(wrap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
+    """Wrap the method that makes DDP's reducer, for a new module or an unpickled one."""
+    return _wrapped(DistributedDataParallel, "_ddp_init_helper", wrap)
+
+
+def existing_ddp_modules() -> list[Any]:
+    if not (dist.is_available() and dist.is_initialized()):
+        return []
+    kinds: list[type] = [DistributedDataParallel]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()  # The collector would not show us a frozen module.
+    try:
+        return [found for found in gc.get_referrers(*kinds) if type(found) in kinds]
+    finally:
+        if was_frozen:
+            gc.freeze()
+
+
+def ddp_parameters(module: Any) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
+    """Those that its reducer has, and those that it reduces in a buffer of its own."""
+    found = vars(module)
+    return found.get("_module_parameters", ()), found.get("_delay_all_reduce_params", ())
+
+
+def has_accumulation_hooks(leaf: torch.Tensor) -> bool:
+    return bool(leaf._post_accumulate_grad_hooks) or "_in_backward_optimizers" in leaf.__dict__
+
+
+def any_is_fsdp(leaves: Collection[torch.Tensor]) -> bool:
+    """Whether one is what FSDP puts in a parameter's place during forward, in either version."""
+    if "torch.distributed.fsdp" not in sys.modules:
+        return False
+    if any(getattr(leaf, "_is_flat_param", False) for leaf in leaves):
+        return True
+    from torch.distributed._composable_state import _module_state_mapping
+
+    unsharded = set()
+    for ref in list(_module_state_mapping.values()):
+        state = ref()
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
+            for parameter in getattr(group, "fsdp_params", ()):
+                unsharded.add(id(getattr(parameter, "_unsharded_param", None)))
+    return not unsharded.isdisjoint(map(id, leaves))
 
 
 def gloo_group(store: Any, rank: int, size: int, host: str | None, timeout: float) -> Any:

@@ -1,23 +1,31 @@
 """Messages over a gloo group of our own.
 
-gloo has only blocking receives of known size, so each peer has a reading thread, and a message is a
-header of fixed size and then a body. gloo authenticates nothing, so both carry a MAC that covers
-sender, receiver and the message's number; the header's is checked before anything is allocated.
+gloo has only blocking transfers of known size, so each peer has a reading and a writing thread. A
+message is a *record* of fixed size, which holds its length and its first bytes, and then as many
+records as the rest needs. gloo neither encrypts nor authenticates, so each record is sealed with
+AES-GCM, under a key for that sender and receiver, and with its number as the nonce.
+
+gloo does not fail a receive that is under way when the peer dies, but only those that have not
+begun. So the tag of a long record follows as a transfer of its own, and is waited for first.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import datetime
 import hmac
+import itertools
 import os
-import queue
 import struct
 import threading
 import time
 from typing import Any
 
+import numpy as np
 import torch
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from torchkeel.rpc import _upstream
 from torchkeel.rpc._backend import Backend, BackendConfig, Message, Peer
@@ -25,18 +33,80 @@ from torchkeel.rpc._backend import Backend, BackendConfig, Message, Peer
 if not (torch.distributed.is_available() and torch.distributed.is_gloo_available()):
     raise ImportError("this torch was built without gloo; use the backend 'socket'")
 
-_HEADER = struct.Struct("<QQ32s")
-"""Number of parts, bytes in the body, and the body's MAC."""
-_MAC = 32
-_ALIGN = 64
+_PREFIX = struct.Struct("<QQ")
+"""The bytes of the whole message, and its number of parts. Their lengths follow."""
+_FIRST, _RECORD, _TAG, _ALIGN = 1 << 10, 1 << 20, 16, 64
 _DATA, _NEVER_SENT = 0, 1
 _NO_LIMIT = datetime.timedelta(days=3650)
 
-_Outbox = queue.SimpleQueue[tuple[int, bytearray] | None]
-
 
 def _padded(size: int) -> int:
-    return -(-size // _ALIGN) * _ALIGN
+    return size + -size % _ALIGN
+
+
+class _Channel:
+    """The records from one worker to another, at either end."""
+
+    def __init__(self, transfer: Any, rank: int, key: bytes, sender: int, receiver: int) -> None:
+        self._transfer = transfer
+        self._rank = rank
+        route = struct.pack("<4sQQ", b"gloo", sender, receiver)
+        self._key = algorithms.AES(hmac.digest(key, route, "sha256"))
+        self._numbers = itertools.count()
+        self._sealed = np.empty(_RECORD + 2 * _TAG, np.uint8)
+
+    def send(self, plain: memoryview) -> None:
+        size = len(plain)
+        sealer = self._cipher().encryptor()
+        sealer.update_into(plain, self._sealed.data)
+        sealer.finalize()
+        self._sealed.data[size : size + _TAG] = sealer.tag
+        self._move(size)
+
+    def receive(self, size: int, target: memoryview | None) -> None:
+        """`target` has 16 bytes to spare. Without one, the record is discarded."""
+        self._move(size)
+        opener, sealed = self._cipher().decryptor(), self._sealed.data
+        if target is not None:
+            opener.update_into(sealed[:size], target)
+            opener.finalize_with_tag(bytes(sealed[size : size + _TAG]))
+
+    def _cipher(self) -> Cipher[modes.GCM]:
+        return Cipher(self._key, modes.GCM(next(self._numbers).to_bytes(12)))
+
+    def _move(self, size: int) -> None:
+        cuts = (0, size + _TAG) if size <= _FIRST else (0, size, size + _TAG)
+        pieces = [torch.from_numpy(self._sealed[a:b]) for a, b in itertools.pairwise(cuts)]
+        for work in reversed([self._transfer([piece], self._rank, _DATA) for piece in pieces]):
+            work.wait(_NO_LIMIT)
+
+
+class _Outbox:
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.queue: collections.OrderedDict[int, tuple[bytearray, object]]
+        self.queue = collections.OrderedDict()
+        self.closed = False
+
+    def put(self, body: bytearray, first_part: object) -> None:
+        with self.changed:
+            if not self.closed:
+                self.queue[id(first_part)] = (body, first_part)
+                self.changed.notify()
+
+    def get(self) -> bytearray | None:
+        with self.changed:
+            while True:
+                with contextlib.suppress(KeyError):  # `withdraw` takes no lock.
+                    return self.queue.popitem(last=False)[1][0]
+                if self.closed:
+                    return None
+                self.changed.wait()
+
+    def close(self) -> None:
+        with self.changed:
+            self.closed = True
+            self.changed.notify()
 
 
 class ProcessGroupBackend(Backend):
@@ -49,11 +119,10 @@ class ProcessGroupBackend(Backend):
         self._outboxes: dict[int, _Outbox] = {}
         self._readers: list[threading.Thread] = []
         self._writers: list[threading.Thread] = []
-        self._lock = threading.Lock()
-        self._closed = False
 
     def add_peer(self, peer: Peer) -> None:
         self._peers.append(peer)
+        self._outboxes[peer.incarnation] = _Outbox()
 
     def start(self) -> None:
         config = self.config
@@ -64,30 +133,35 @@ class ProcessGroupBackend(Backend):
                 config.store, config.rank, size, host, config.timeout
             )
         for peer in self._peers:
-            self._readers.append(self._thread(self._read, peer))
+            me, other = config.incarnation, peer.incarnation
+            incoming = _Channel(self._group.recv, peer.rank, config.key, other, me)
+            outgoing = _Channel(self._group.send, peer.rank, config.key, me, other)
+            self._readers.append(_thread(self._read, peer, incoming))
+            self._writers.append(_thread(self._write, self._outboxes[other], outgoing))
 
     def send(self, peer: Peer, message: Message) -> None:
         sizes = [len(part) for part in message]
-        table = struct.pack(f"<{len(sizes)}Q", *sizes)
-        pieces = (x for part in (table, *message) for x in (part, bytes(-len(part) % _ALIGN)))
-        body = bytearray().join(pieces)
-        with self._lock:
-            if self._closed:
-                return
-            if peer.incarnation not in self._outboxes:
-                outbox = self._outboxes[peer.incarnation] = _Outbox()
-                self._writers.append(self._thread(self._write, peer, outbox))
-            self._outboxes[peer.incarnation].put((len(sizes), body))
+        total = _padded(_PREFIX.size + 8 * len(sizes)) + sum(map(_padded, sizes))
+        table = _PREFIX.pack(total, len(sizes)) + struct.pack(f"<{len(sizes)}Q", *sizes)
+        pieces = [x for part in (table, *message) for x in (part, bytes(-len(part) % _ALIGN))]
+        body = bytearray().join([*pieces, bytes(max(_FIRST - total, 0))])
+        self._outboxes[peer.incarnation].put(body, message[0] if message else body)
+
+    def withdraw(self, peer: Peer, first_part: object) -> bool:
+        return self._outboxes[peer.incarnation].queue.pop(id(first_part), None) is not None
+
+    def backlog(self, peer: Peer) -> int:
+        return sum(len(body) for body, _ in list(self._outboxes[peer.incarnation].queue.values()))
 
     def remove_peer(self, peer: Peer) -> None:
         # gloo cannot close one connection. A message of no parts tells a peer that thaws.
+        self._outboxes[peer.incarnation].queue.clear()
         self.send(peer, [])
+        self._outboxes[peer.incarnation].close()
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
         for outbox in self._outboxes.values():
-            outbox.put(None)
+            outbox.close()
         deadline = time.monotonic() + 2
         for thread in self._writers:
             thread.join(max(deadline - time.monotonic(), 0))
@@ -100,64 +174,63 @@ class ProcessGroupBackend(Backend):
             thread.join(max(deadline + 3 - time.monotonic(), 0))
         self._group = None
 
-    def _thread(self, target: Any, *args: object) -> threading.Thread:
-        thread = threading.Thread(target=target, args=args, name="torchkeel-rpc-gloo", daemon=True)
-        thread.start()
-        return thread
-
-    def _mac(self, sender: int, receiver: int, number: int, data: bytes | bytearray) -> bytes:
-        mac = hmac.new(
-            self.config.key, struct.pack("<4sQQQ", b"gloo", sender, receiver, number), "sha256"
-        )
-        mac.update(data)
-        return mac.digest()
-
-    def _transfer(self, operation: Any, data: bytearray, peer: Peer) -> None:
-        if data:
-            operation([torch.frombuffer(data, dtype=torch.uint8)], peer.rank, _DATA).wait(_NO_LIMIT)
-
-    def _write(self, peer: Peer, outbox: _Outbox) -> None:
-        route, number = (self.config.incarnation, peer.incarnation), 0
+    def _write(self, outbox: _Outbox, channel: _Channel) -> None:
         # The reader meets the same failure, and reports it after delivering what came before.
         with contextlib.suppress(RuntimeError):
-            while entry := outbox.get():
-                parts, body = entry
-                header = _HEADER.pack(parts, len(body), self._mac(*route, number + 1, body))
-                signed = bytearray(header + self._mac(*route, number, header))
-                self._transfer(self._group.send, signed, peer)
-                self._transfer(self._group.send, body, peer)
-                number += 2
-                del entry, body
+            while body := outbox.get():
+                with memoryview(body) as view:
+                    channel.send(view[:_FIRST])
+                    for start in range(_FIRST, len(view), _RECORD):
+                        channel.send(view[start : start + _RECORD])
+                del body
 
-    def _read(self, peer: Peer) -> None:
-        number, reason = 0, "it has given this worker up"
+    def _read(self, peer: Peer, channel: _Channel) -> None:
+        reason = "it has given this worker up"
         try:
-            while message := self._receive(peer, number):
+            while message := self._receive(peer, channel):
                 self.config.inbox.deliver(message)
-                number += 2
                 del message
-        except PermissionError as error:
-            reason = str(error)
-        except Exception:
+        except InvalidTag:
+            reason = "a message in its name failed authentication"
+        except RuntimeError:
             reason = "its gloo connection closed, so it has died or stopped"
+        except Exception as error:
+            reason = f"reading from it failed: {error!r}"
         self.config.inbox.lost(peer.incarnation, reason)
 
-    def _receive(self, peer: Peer, number: int) -> Message:
-        route = (peer.incarnation, self.config.incarnation)
-
-        def verify(number: int, data: bytearray, mac: bytes | bytearray) -> None:
-            if not hmac.compare_digest(mac, self._mac(*route, number, data)):
-                raise PermissionError("a message in its name failed authentication")
-
-        signed = bytearray(_HEADER.size + _MAC)
-        self._transfer(self._group.recv, signed, peer)
-        verify(number, signed[:-_MAC], signed[-_MAC:])
-        parts, size, mac = _HEADER.unpack_from(signed)
-        body = bytearray(size)
-        self._transfer(self._group.recv, body, peer)
-        verify(number + 1, body, mac)
-        view, start, message = memoryview(body), _padded(8 * parts), []
-        for length in struct.unpack_from(f"<{parts}Q", body):
-            message.append(view[start : start + length])
+    def _receive(self, peer: Peer, channel: _Channel) -> Message:
+        first = memoryview(bytearray(_FIRST + _TAG))
+        channel.receive(_FIRST, first)
+        total, count = _PREFIX.unpack_from(first)
+        start = _padded(_PREFIX.size + 8 * count)
+        try:
+            body, shortage = _allocate(total), None
+        except MemoryError as error:  # Keep enough for the core to know which call to fail.
+            body, shortage = _allocate(min(total, start + (1 << 16)), whole_records=True), error
+        body[:_FIRST] = first[:_FIRST]
+        for done in range(_FIRST, total, _RECORD):
+            size = min(total - done, _RECORD)
+            fits = done + size + _TAG <= len(body)
+            channel.receive(size, body[done:] if fits else None)
+            self.config.inbox.heard(peer.incarnation)
+        message = []
+        for length in struct.unpack_from(f"<{count}Q", body, _PREFIX.size):
+            if shortage is not None:
+                kept = bytes(body[start : start + min(length, 1 << 16)])
+                return self.config.inbox.truncated(kept, shortage)
+            message.append(body[start : start + length])
             start += _padded(length)
         return message
+
+
+def _allocate(size: int, whole_records: bool = False) -> memoryview:
+    rest = max(size - _FIRST, 0)
+    if whole_records:
+        rest += -rest % _RECORD
+    return np.empty(_FIRST + rest + _TAG, np.uint8).data
+
+
+def _thread(target: Any, *args: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, name="torchkeel-rpc-gloo", daemon=True)
+    thread.start()
+    return thread

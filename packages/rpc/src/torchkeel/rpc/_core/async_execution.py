@@ -1,8 +1,8 @@
-"""The mark of a function that answers with a future."""
+"""Served functions that answer later, and hold no thread meanwhile."""
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -29,3 +29,21 @@ def is_async(fn: object) -> bool:
     while type(fn) is functools.partial:
         fn = fn.func
     return hasattr(fn, _MARK)
+
+
+class Later:
+    """Returned by a served function: answer with this future's value."""
+
+    __slots__ = ("future",)
+
+    def __init__(self, future: Any) -> None:
+        self.future = future
+
+
+class Unready:
+    """Returned by a served function: run it again when this future is done."""
+
+    __slots__ = ("future",)
+
+    def __init__(self, future: Any) -> None:
+        self.future = future

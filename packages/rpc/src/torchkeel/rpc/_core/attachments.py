@@ -1,4 +1,4 @@
-"""What travels beside a message's body: large buffers, RRefs, and links for autograd."""
+"""What travels beside a message's body: tensors, large buffers, RRefs, and links for autograd."""
 
 import pickle
 from typing import Any, Protocol
@@ -17,6 +17,9 @@ class Reference:
 class Linker(Protocol):
     """Ties tensors to their copies on one other worker, for distributed autograd."""
 
+    def describe(self) -> Any:
+        """The context, for the callee. Call this once, as the call is sent."""
+
     def sending(self, tensor: Tensor) -> int | None: ...
 
     def received(self, tensor: Tensor, link: int, leaf: bool) -> Tensor: ...
@@ -25,13 +28,17 @@ class Linker(Protocol):
 class Attachments:
     """What one message needs besides its pickle."""
 
-    __slots__ = ("buffers", "devices", "linker", "references")
+    __slots__ = ("buffers", "devices", "linker", "references", "table", "tensors")
 
     def __init__(self, devices: tensors.DeviceMap | None, linker: Linker | None) -> None:
         self.devices = devices
         self.linker = linker
         self.references: list[Any] = []
         self.buffers: list[memoryview] = []
+        self.table: tensors.TableWriter | None = None
+        """The tensors that are being sent."""
+        self.tensors: list[Tensor] | None = None
+        """The tensors that have arrived."""
 
     def keeps_in_band(self, buffer: pickle.PickleBuffer) -> bool:
         view = buffer.raw()
@@ -39,3 +46,14 @@ class Attachments:
             return True
         self.buffers.append(tensors.shielded(view).data)
         return False
+
+
+class Parts(list[Any]):
+    """A message that keeps alive the tensors into which its buffers point."""
+
+    __slots__ = ("_table",)
+
+    def __init__(self, first: bytes, attachments: Attachments) -> None:
+        self.append(first)
+        self.extend(attachments.buffers)
+        self._table = attachments.table

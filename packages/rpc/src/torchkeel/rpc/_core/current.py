@@ -6,13 +6,11 @@ A process has one worker, except with an in-process backend, where the context d
 from __future__ import annotations
 
 import os
+import threading
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
-from torchkeel.rpc._errors import RpcError
-
-if TYPE_CHECKING:
-    from torchkeel.rpc._core.agent import Agent
+from torchkeel.rpc._core.agent import Agent
+from torchkeel.rpc._errors import InitError, RpcError
 
 bound: ContextVar[Agent | None] = ContextVar("torchkeel.rpc.agent", default=None)
 served: ContextVar[bool] = ContextVar("torchkeel.rpc.served", default=False)
@@ -20,19 +18,22 @@ served: ContextVar[bool] = ContextVar("torchkeel.rpc.served", default=False)
 default: Agent | None = None
 """The agent of threads that are bound to none."""
 running: list[Agent] = []
+_lock = threading.Lock()
+
+ALREADY = "RPC is already initialized in this process; call shutdown() first"
 
 
 def find() -> Agent | None:
     found = bound.get()
     if found is not None:
         # What still runs for a closed agent must not act as a later one.
-        return None if found.closed else found
+        return None if found.endpoint.closed else found
     return default or (running[0] if len(running) == 1 else None)
 
 
 def agent() -> Agent:
     found = bound.get() or default or find()
-    if found is not None and not found.closed:
+    if found is not None and not found.endpoint.closed:
         return found
     if running and bound.get() is None:
         raise RpcError(
@@ -45,10 +46,32 @@ def agent() -> Agent:
     )
 
 
+def register(new: Agent) -> None:
+    """Make it the agent of all that it serves, and of the process unless it is one of several."""
+    global default
+    new.endpoint.context.run(bound.set, new)
+    new.endpoint.context.run(served.set, True)
+    with _lock:
+        if not new.endpoint.backend.in_process:
+            if default is not None:
+                raise InitError(ALREADY)
+            default = new
+        running.append(new)
+    new.on_stop.append(lambda: _forget(new))
+
+
+def _forget(closed: Agent) -> None:
+    global default
+    if closed in running:
+        running.remove(closed)
+    if default is closed:
+        default = None
+
+
 def _forget_in_child() -> None:
     global default
     for inherited in running:
-        inherited.closed = True
+        inherited.endpoint.closed = True
     running.clear()
     default = None
     bound.set(None)

@@ -3,19 +3,23 @@
 An exception is taken apart and built anew without calling its constructor, whose signature is
 unknown. Each `raise` gets a new copy: a stored one would keep the raiser's frames, and the tensors
 and RRefs in them, in a cycle through torch's future that the collector cannot see.
+
+torch's RPC turns most remote exceptions into a `RuntimeError`, and programs catch that. So ours are
+raised as a subclass of both their own class and `RuntimeError`.
 """
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import pickle
 import traceback
 import types
 from typing import Any
 
-from torchkeel.rpc._core.pickling import dumps_plainly
-from torchkeel.rpc._core.threads import log
+from torchkeel.rpc._core.clock import log
+from torchkeel.rpc._core.pickling import dumps_plainly, loads_plainly
 from torchkeel.rpc._errors import RpcError
+from torchkeel.rpc._interrupts import Suppress, from_signal_handler
 
 _MAX_TRACEBACK = 200_000
 _FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
@@ -53,16 +57,58 @@ def _state(error: BaseException) -> dict[str, Any]:
 def _build(kind: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> Any:
     error = None
     for base in kind.__mro__[:-1]:
-        with contextlib.suppress(Exception):
+        with Suppress(Exception):
             error = base.__new__(kind, *args)
             break
     if error is None:
         raise TypeError(f"cannot make a {kind.__name__}")
     object.__setattr__(error, "args", args)
     for name, value in state.items():
-        with contextlib.suppress(AttributeError, TypeError):
+        with Suppress(AttributeError, TypeError):
             object.__setattr__(error, name, list(value) if name == "__notes__" else value)
     return error
+
+
+@functools.lru_cache(maxsize=256)
+def _torch_keeps(kind: type[BaseException]) -> bool:
+    """Whether torch's call raises this class, and no `RuntimeError` in its place."""
+    if issubclass(kind, ValueError | TypeError):
+        with Suppress(Exception):
+            kind("it must be possible to make one from a text")
+            return True
+    return False
+
+
+@functools.lru_cache(maxsize=256)
+def _also_runtime_error(kind: type[BaseException]) -> type[BaseException]:
+    if issubclass(kind, RuntimeError):
+        return kind
+    members = {
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        "__remote_class__": kind,
+        "__reduce_ex__": lambda self, _: (_build_runtime_error, (kind, self.args, _state(self))),
+    }
+    for bases in ((kind, RuntimeError), (RuntimeError, kind)):  # The second is for `Exception`.
+        with Suppress(Exception):
+            return type(kind.__name__, bases, members)
+    return kind  # It forbids subclasses.
+
+
+def _build_runtime_error(kind: Any, args: tuple[Any, ...], state: dict[str, Any]) -> Any:
+    return _build(_also_runtime_error(kind), args, state)
+
+
+def as_runtime_error(error: Exception) -> BaseException:
+    """A copy that is a `RuntimeError` too, and stays one on other workers."""
+    if isinstance(error, StopIteration | StopAsyncIteration):
+        return RuntimeError(f"the function raised {error!r}")
+    copy: BaseException = _build_runtime_error(type(error), error.args, _state(error))
+    return copy.with_traceback(error.__traceback__)
+
+
+def _class_of(error: BaseException) -> type[BaseException]:
+    return vars(type(error)).get("__remote_class__", type(error))  # type: ignore[no-any-return]
 
 
 def _explain(error: BaseException, origin: str) -> None:
@@ -74,7 +120,7 @@ def _explain(error: BaseException, origin: str) -> None:
         return result
 
     args = error.args
-    with contextlib.suppress(Exception):
+    with Suppress(Exception):
         if isinstance(error, OSError) and isinstance(error.strerror, str):
             error.strerror = explained(error.strerror)
         elif isinstance(error, ImportError | SyntaxError) and isinstance(error.msg, str):
@@ -95,30 +141,47 @@ def _portable(value: object) -> bytes:
     try:
         return dumps_plainly(value)
     except Exception:
-        return pickle.dumps(f"<a {type(value).__name__} that could not be pickled>")
+        return dumps_plainly(f"<a {type(value).__name__} that could not be pickled>")
 
 
 def _load(data: bytes) -> Any:
     try:
-        return pickle.loads(data)
+        return loads_plainly(data)
     except Exception as error:
+        if from_signal_handler(error):
+            raise
         return f"<a value that could not be unpickled: {error}>"
+
+
+class _Seen:
+    text = ""
+
+
+class _Unseen(_Seen):
+    def __del__(self) -> None:
+        log.warning("%s", self.text)
 
 
 class Failure:
     """An exception to raise later, any number of times."""
 
-    __slots__ = ("_error", "origin", "unseen")
+    __slots__ = ("_error", "_warning", "origin")
 
     def __init__(self, error: BaseException, origin: str = "") -> None:
         self._error = error
+        self._warning: _Seen | None = None
         self.origin = origin
-        self.unseen = ""
-        """If set, this is logged as the failed work should nobody ever look at the error."""
 
-    def __del__(self) -> None:
-        if self.unseen:
-            log.warning("%s failed, and nobody looked: %s", self.unseen, self.origin or self._error)
+    def warn_if_unseen(self, work: str) -> None:
+        """Log it as the failure of this work, should nobody ever look at the error."""
+        self.mark_seen()
+        warning = _Unseen()
+        warning.text = f"{work} failed, and nobody looked: {self.origin or self._error}"
+        self._warning = warning
+
+    def mark_seen(self) -> None:
+        if self._warning is not None:
+            self._warning.__class__ = _Seen  # Even an idle `__del__` could swallow a Ctrl-C.
 
     @classmethod
     def caught(cls, error: BaseException, place: str) -> Failure:
@@ -129,6 +192,8 @@ class Failure:
         origin = f"raised {place}:\n{text}"
         if not isinstance(error, Exception):  # Another thread's SystemExit must not end this one.
             return cls(RpcError(f"the function raised {error!r}"), origin)
+        if isinstance(error, StopIteration | StopAsyncIteration):  # It would end the caller's loop.
+            return cls(as_runtime_error(error), origin)
         # The traceback holds what earlier workers added, so the rest need not.
         state = {name: _plain(value) for name, value in _state(error).items()}
         notes = [note for note in state.pop("__notes__", ()) if not note.startswith("raised ")]
@@ -139,10 +204,14 @@ class Failure:
         except TypeError:
             return cls(RpcError(repr(error)), origin)
 
-    def error(self) -> BaseException:
-        self.unseen = ""
+    def error(self, *, exact: bool = False) -> BaseException:
+        """A new copy. With `exact` it is of its own class alone, as from torch's `to_here()`."""
+        self.mark_seen()
         source = self._error
-        error: BaseException = _build(type(source), source.args, _state(source))
+        kind = _class_of(source)
+        if kind is not type(source) or (self.origin and not (exact or _torch_keeps(kind))):
+            kind = _also_runtime_error(kind)
+        error: BaseException = _build(kind, source.args, _state(source))
         if self.origin:
             _explain(error, self.origin)
         return error
@@ -151,7 +220,7 @@ class Failure:
         """Whether `error` is one of this failure's copies."""
         ours = self._error
         same = (a is b or isinstance(b, _Explained) for a, b in zip(ours.args, error.args))  # noqa: B905
-        return type(error) is type(ours) and all(same) and self.origin in _told(error)
+        return _class_of(error) is _class_of(ours) and all(same) and self.origin in _told(error)
 
     @staticmethod
     def came_from_afar(error: BaseException) -> bool:
@@ -162,19 +231,21 @@ class Failure:
 
     def pack(self) -> bytes:
         """Piece by piece, so that one attribute that cannot travel does not lose the rest."""
-        self.unseen = ""
-        error, kind = self._error, type(self._error)
+        self.mark_seen()
+        error, kind = self._error, _class_of(self._error)
         state = {name: _portable(value) for name, value in _state(error).items()}
         kinds = [_portable(base) for base in kind.__mro__ if issubclass(base, Exception)]
-        return pickle.dumps((kinds, [_portable(arg) for arg in error.args], state, self.origin))
+        args = [_portable(arg) for arg in error.args]
+        return pickle.dumps((kinds, kind is not type(error), args, state, self.origin))
 
     @classmethod
     def unpack(cls, data: bytes | memoryview) -> Failure:
         """If this worker lacks the exception's class, the nearest base that it has stands in."""
-        kinds, packed, state, origin = pickle.loads(data)
+        kinds, is_both, packed, state, origin = pickle.loads(data)
         kind = next(kind for kind in map(_load, kinds) if isinstance(kind, type))
         if kind is Exception and len(kinds) > 1:
             kind = RpcError
+        kind = _also_runtime_error(kind) if is_both else kind
         args = tuple(map(_load, packed))
         try:
             return cls(_build(kind, args, {k: _load(v) for k, v in state.items()}), origin)

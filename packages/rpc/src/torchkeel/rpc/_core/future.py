@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import queue
 import threading
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
@@ -12,9 +13,10 @@ from typing import Any, TypeVar
 import torch
 
 from torchkeel.rpc import _upstream
+from torchkeel.rpc._core.clock import FOREVER, log
 from torchkeel.rpc._core.failure import Failure
-from torchkeel.rpc._core.threads import FOREVER, log, wait_for_peer
 from torchkeel.rpc._errors import RpcError
+from torchkeel.rpc._interrupts import from_signal_handler
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -29,7 +31,8 @@ class Future(torch.futures.Future[T]):
     _value: Any = None
     _done = False
     _callbacks: list[_Callback] | None = None
-    _waiters: list[threading.Lock] | None = None
+    _waiters: tuple[queue.SimpleQueue[Any], ...] = ()
+    _failure_waiters: tuple[queue.SimpleQueue[Any], ...] = ()
 
     def __init__(self) -> None:
         _upstream.init_future(self)
@@ -52,16 +55,16 @@ class Future(torch.futures.Future[T]):
 
     def join(self, timeout: float) -> bool:
         """Wait without raising. Returns whether it is done."""
+        waiter: queue.SimpleQueue[Any] = queue.SimpleQueue()
         with self._lock:
             if self._done:
                 return True
-            waiter = threading.Lock()
-            waiter.acquire()
-            self._waiters = [*(self._waiters or ()), waiter]
-        if wait_for_peer(waiter, timeout):
-            return True
-        with self._lock:
-            self._waiters = [other for other in self._waiters or () if other is not waiter]
+            self._waiters += (waiter,)
+        try:
+            waiter.get(timeout=min(max(timeout, 0), FOREVER))
+        except queue.Empty:
+            with self._lock:
+                self._waiters = tuple(other for other in self._waiters if other is not waiter)
         return self._done
 
     def then(self, callback: Callable[[Any], S]) -> Future[S]:
@@ -94,16 +97,17 @@ class Future(torch.futures.Future[T]):
 
     def settle(self, value: Any, failure: Failure | None = None) -> bool:
         """Complete it and run the callbacks, unless it is done already."""
-        callbacks = self._mark(value, failure)
+        callbacks = self.mark(value, failure)
         if callbacks:
-            _run(self, callbacks)
+            run_callbacks(self, callbacks)
         return callbacks is not None
 
     def _set(self, value: Any, failure: Failure | None) -> None:
         if not self.settle(value, failure):
             raise RpcError("Future can only be marked completed once")
 
-    def _mark(self, value: Any, failure: Failure | None) -> list[_Callback] | None:
+    def mark(self, value: Any, failure: Failure | None) -> list[_Callback] | None:
+        """Complete it. Returns the callbacks that are to be run, or None if it was done."""
         with self._lock:
             if self._done:
                 return None
@@ -111,8 +115,8 @@ class Future(torch.futures.Future[T]):
         callbacks = self._callbacks
         if callbacks:
             self._callbacks = None
-        for waiter in self._waiters or ():
-            waiter.release()
+        for waiter in self._waiters if failure is None else self._waiters + self._failure_waiters:
+            waiter.put(failure)
         _upstream.complete_future(self, value, None if failure is None else failure.throw)
         return callbacks or []
 
@@ -126,10 +130,10 @@ class Future(torch.futures.Future[T]):
                     self._callbacks = []
                 self._callbacks.append(entry)
                 return
-        _run(self, [entry])
+        run_callbacks(self, [entry])
 
 
-def _run(first: Future[Any], callbacks: list[_Callback]) -> None:
+def run_callbacks(first: Future[Any], callbacks: list[_Callback]) -> None:
     # A loop, since a chain of `then` may be longer than the stack allows.
     work = [(first, entry) for entry in reversed(callbacks)]
     while work:
@@ -138,12 +142,31 @@ def _run(first: Future[Any], callbacks: list[_Callback]) -> None:
         try:
             value = context.run(callback, future)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if from_signal_handler(error):
+                raise
             if child is None:
                 log.exception("a future's callback failed")
             else:
                 failure = _callback_failure(error, future.failure)
         if child is not None:
-            work.extend((child, entry) for entry in reversed(child._mark(value, failure) or ()))
+            work.extend((child, entry) for entry in reversed(child.mark(value, failure) or ()))
+
+
+def fail_callbacks(callbacks: list[_Callback], failure: Failure) -> None:
+    """Fail the futures that `then` made, at any depth, and run nothing."""
+    while callbacks:
+        if (child := callbacks.pop()[2]) is not None:
+            callbacks += child.mark(None, failure) or ()
+
+
+collecting = threading.local()
+"""torch's private `_wait_all` gathers this thread's asynchronous calls in its `future_list`."""
+
+
+def collected(future: Future[T]) -> Future[T]:
+    if (futures := collecting.__dict__.get("future_list")) is not None:
+        futures.append(future)
+    return future
 
 
 def _callback_failure(error: BaseException, parent: Failure | None) -> Failure:
@@ -153,24 +176,35 @@ def _callback_failure(error: BaseException, parent: Failure | None) -> Failure:
         return parent
     if not isinstance(error, RuntimeError) and not Failure.came_from_afar(error):
         failure = Failure(RpcError(f"a callback raised {error!r}"), failure.origin)
-    failure.unseen = "a future's callback"
+    failure.warn_if_unseen("a future's callback")
     return failure
 
 
 def wait_all(futures: list[Any]) -> list[Any]:
     """As `torch.futures.wait_all`, but a failed call of ours ends the wait at once."""
     futures = list(futures)
-    over: Future[None] = Future()
-
-    def on_done(future: Future[Any]) -> None:
+    news: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    ours = [future for future in futures if type(future) is Future]
+    for future in ours:
+        with future._lock:
+            future._failure_waiters += (news,)
         if future.failure is not None:
-            over.settle(None, future.failure)
-
-    collected = torch.futures.collect_all(futures)
-    for future in futures:
-        if isinstance(future, Future):
-            future.add_done_callback(on_done)
-    collected.add_done_callback(lambda _: over.settle(None))  # type: ignore[arg-type]
-    over.wait()
-    collected.wait()
+            raise future.failure.error()
+    # The last is likely to finish last, so this thread is woken about once.
+    for future in reversed(ours):
+        with future._lock:
+            if future._done:
+                continue
+            future._waiters += (news,)
+        _await_news(news)
+    if len(ours) < len(futures):
+        theirs: Any = torch.futures.collect_all([f for f in futures if type(f) is not Future])
+        theirs.add_done_callback(news.put)
+        _await_news(news)
+        theirs.wait()
     return [future.wait() for future in futures]
+
+
+def _await_news(news: queue.SimpleQueue[Any]) -> None:
+    if isinstance(failure := news.get(), Failure):
+        raise failure.error()

@@ -54,15 +54,21 @@ class Contact:
         self.devices_back: dict[torch.device, torch.device] | None = None
         self.notes: collections.deque[Message] = collections.deque()
         """They wait for a call to ride with."""
-        self.notes_are_due = False
+        self.notes_due = 0.0
+        self._taking_notes = threading.Lock()
+        self.unstarted: dict[int, tuple[int, int]] = {}
+        """The depth and size of each call that we sent and it is not known to have started."""
+        self.unstarted_bytes = 0
+        """At least their sum."""
+        self.shortage = ("", 0.0)
+        """Why it last could not start a call of ours, and when."""
 
     def take_notes(self) -> list[Message]:
         taken = []
         while self.notes:
-            try:
-                taken.append(self.notes.popleft())
-            except IndexError:  # Another thread took it.
-                break
+            with self._taking_notes:
+                if self.notes:
+                    taken.append(self.notes.popleft())
         return taken
 
     def __str__(self) -> str:
@@ -93,9 +99,10 @@ class Peers:
                 raise ValueError(f"expected a worker's name, rank or WorkerInfo, found {to!r}")
         if contact := self.named.get(key):
             return contact
-        with self.changed:
-            if self.changed.wait_for(lambda: key in self.named, self.expected - time.monotonic()):
-                return self.named[key]
+        while time.monotonic() < self.expected:
+            time.sleep(0.005)
+            if contact := self.named.get(key):
+                return contact
         known = (str(name) for name in list(self.named) if type(name) is type(key))
         raise RpcError(f"could not find destination {key!r}; {choices(str(key), known)}")
 

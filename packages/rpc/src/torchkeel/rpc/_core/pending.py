@@ -1,153 +1,76 @@
-"""Calls that await an answer. Whoever pops one from the table completes it, so just one does."""
+"""Calls that await an answer, and their deadlines. Whoever pops one completes it."""
 
 from __future__ import annotations
 
 import math
-import threading
+import queue
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 from torchkeel.rpc._backend import Message
-from torchkeel.rpc._core import wire
-from torchkeel.rpc._core.failure import Failure
+from torchkeel.rpc._core.attachments import Linker
+from torchkeel.rpc._core.clock import Clock
 from torchkeel.rpc._core.future import Future
 from torchkeel.rpc._core.peers import Contact
-from torchkeel.rpc._core.threads import wait_for_peer
-
-if TYPE_CHECKING:
-    from torchkeel.rpc._core.agent import Agent
 
 
-class Waiting:
-    """An asynchronous call."""
-
-    __slots__ = ("callee", "deadline", "future", "linker", "timeout", "what")
+class AsyncCall:
+    __slots__ = ("callee", "deadline", "first", "future", "is_remote", "linker", "timeout", "what")
 
     def __init__(
-        self, callee: Contact, future: Future[Any], linker: Any, what: object, timeout: float
+        self, callee: Contact, first: Any, linker: Linker | None, what: object, timeout: float
     ) -> None:
         self.callee = callee
-        self.future = future
+        self.first = first
+        """The first part of its message."""
         self.linker = linker
         self.what = what
+        self.is_remote = False
+        """Whether it makes the value of an RRef."""
         self.timeout = timeout
         self.deadline = time.monotonic() + timeout
+        self.future: Future[Any] = Future()
 
 
-class _Blocked:
-    """A thread that unpickles its own reply."""
+class SyncCall:
+    """Its thread unpickles its own reply, or gets None if none will come."""
 
-    __slots__ = ("callee", "lock", "reply")
-    deadline = math.inf
+    __slots__ = ("callee", "reply")
 
     def __init__(self, callee: Contact) -> None:
         self.callee = callee
-        self.reply: Message | None = None
-        self.lock = threading.Lock()
-        self.lock.acquire()
+        self.reply: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
 
 
-class Pending:
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
-        self._table: dict[int, Waiting | _Blocked] = {}
-        self.open: set[int] = set()
-        """Calls that a graceful shutdown waits for."""
-        self.finishing: set[int] = set()
-        """Answered calls whose callbacks still run."""
-        # One alarm for the earliest deadline: one for each call would outlive it by a minute.
+class Pending(dict[int, AsyncCall | SyncCall]):
+    """One alarm serves the earliest deadline: one for each call would outlive it by a minute."""
+
+    def __init__(self, clock: Clock, expired: Callable[[int, AsyncCall], None]) -> None:
+        self._clock = clock
+        self._expired = expired
         self._alarm = math.inf
-        self._alarm_lock = threading.Lock()
 
-    def add(self, number: int, waiting: Waiting) -> None:
-        self.open.add(number)
-        self._table[number] = waiting
-        if waiting.callee.lost or self._agent.closed:
-            if self._table.pop(number, None):
-                self._fail(number, waiting, self._agent.gone(waiting.callee))
-        elif waiting.deadline < self._alarm:
-            self._set_alarm(waiting.deadline)
-
-    def block(self, number: int, callee: Contact, message: Message, timeout: float) -> Message:
-        blocked = self._table[number] = _Blocked(callee)
-        try:
-            if not (callee.lost or self._agent.closed):
-                self._agent.send(callee, message)
-                if not wait_for_peer(blocked.lock, timeout):
-                    if self._table.pop(number, None):
-                        raise TimeoutError
-                    blocked.lock.acquire()
-        finally:
-            self._table.pop(number, None)
-        if blocked.reply is None:
-            raise ConnectionError("it is gone")
-        return blocked.reply
-
-    def answered(self, sender: Contact, number: int, message: Message) -> None:
-        entry = self._table.pop(number, None)
-        if isinstance(entry, _Blocked):
-            entry.reply = message
-            entry.lock.release()
-        else:
-            self._agent.control_pool.submit(self._complete, sender, number, entry, message)
-
-    def fail(self, callee: Contact | None) -> None:
-        """End the calls to this worker, or to all."""
-        for number, entry in self._table.copy().items():
-            if callee in (None, entry.callee) and self._table.pop(number, None) is entry:
-                if isinstance(entry, _Blocked):
-                    entry.lock.release()
-                else:
-                    error = self._agent.gone(entry.callee)
-                    self._agent.control_pool.submit(self._fail, number, entry, error)
-
-    def _complete(
-        self, sender: Contact, number: int, entry: Waiting | None, message: Message
-    ) -> None:
-        if entry is None:
-            wire.unpack_reply(self._agent, sender, message, None, wanted=False)
-            return
-        try:
-            value, failure = wire.unpack_reply(self._agent, sender, message, entry.linker)
-        except BaseException as error:
-            value, failure = None, Failure.caught(error, f"unpickling the answer of {sender}")
-        if failure is not None:
-            failure.unseen = f"an asynchronous call to {sender}"
-        self._settle(number, entry, value, failure)
-
-    def _fail(self, number: int, entry: Waiting, error: Exception) -> None:
-        failure = Failure(error)
-        if isinstance(error, TimeoutError):  # A lost peer has had its warning.
-            failure.unseen = "an asynchronous call"
-        self._settle(number, entry, None, failure)
-
-    def _settle(self, number: int, entry: Waiting, value: Any, failure: Failure | None) -> None:
-        self.finishing.add(number)
-        self.open.discard(number)
-        try:
-            entry.future.settle(value, failure)
-        finally:
-            self.finishing.discard(number)
+    def add(self, number: int, call: AsyncCall) -> None:
+        self[number] = call
+        if call.deadline < self._alarm:
+            self._clock.post((self._set_alarm, call.deadline))
 
     def _set_alarm(self, deadline: float) -> None:
-        with self._alarm_lock:
-            if deadline < self._alarm:
-                # An alarm that an earlier one replaces stays in the clock, so none is far off.
-                deadline = min(deadline, time.monotonic() + 1)
-                self._alarm = deadline
-                delay = max(deadline - time.monotonic(), 0.002)
-                self._agent.clock.after(delay, lambda: self._ring(deadline))
+        if deadline < self._alarm:
+            # An alarm that an earlier one replaces stays in the clock, so none is far off.
+            self._alarm = min(deadline, time.monotonic() + 1)
+            self._clock.after(max(self._alarm - time.monotonic(), 0.002), self._ring, self._alarm)
 
     def _ring(self, alarm: float) -> None:
-        with self._alarm_lock:
-            if alarm != self._alarm:
-                return
-            self._alarm = math.inf
-        now, earliest = time.monotonic(), math.inf
-        for number, entry in self._table.copy().items():
-            if entry.deadline > now:
-                earliest = min(earliest, entry.deadline)
-            elif isinstance(entry, Waiting) and self._table.pop(number, None) is entry:
-                error = self._agent.timeout_error(entry.callee, entry.what, entry.timeout)
-                self._agent.control_pool.submit(self._fail, number, entry, error)
+        if alarm != self._alarm:
+            return
+        self._alarm = earliest = math.inf
+        now = time.monotonic()
+        for number, call in self.copy().items():
+            if isinstance(call, AsyncCall):
+                if call.deadline > now:
+                    earliest = min(earliest, call.deadline)
+                elif self.pop(number, None) is call:
+                    self._expired(number, call)
         self._set_alarm(earliest)

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import Any
 
-from torchkeel.rpc._core.threads import log
+from torchkeel.rpc._core.clock import log
+from torchkeel.rpc._interrupts import from_signal_handler
 
 GROUP = "torchkeel.rpc.propagators"
 _warned: set[str] = set()
@@ -41,6 +42,8 @@ def capture(propagators: Mapping[str, Any]) -> dict[str, bytes] | None:
             if type(data) is not bytes:
                 raise TypeError(f"capture() returned a {type(data).__name__}, not bytes or None")
         except Exception as error:
+            if from_signal_handler(error):
+                raise
             _warn(name, error)
             continue
         payloads = payloads or {}

@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 import functools
-import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
-from torchkeel.rpc._backend import Peer
 from torchkeel.rpc._core import current
-from torchkeel.rpc._core.async_execution import is_async
+from torchkeel.rpc._core.agent import Agent
+from torchkeel.rpc._core.async_execution import Later, Unready, is_async
 from torchkeel.rpc._core.attachments import Reference
-from torchkeel.rpc._core.future import Future
+from torchkeel.rpc._core.future import Future, collected
 from torchkeel.rpc._core.peers import Contact, WorkerInfo
-from torchkeel.rpc._core.refcounts import Change, Owned, ValueId
+from torchkeel.rpc._core.refcounts import Handle
+from torchkeel.rpc._core.threads import making_room
 from torchkeel.rpc._errors import RpcError
-
-if TYPE_CHECKING:
-    from torchkeel.rpc._core.agent import Agent
+from torchkeel.rpc._interrupts import from_signal_handler
 
 T = TypeVar("T")
 
-Loan = tuple[ValueId, int, str, int, int]
-"""An RRef in a message: its value, the owner's incarnation, name and rank, the sender's hold."""
-
-_lending = threading.Lock()
+_MAKING = "making the RRef's value"
 
 
 class RRef(Reference, Generic[T]):
@@ -35,28 +30,20 @@ class RRef(Reference, Generic[T]):
     an argument or a result of any call. Once the owner is lost, its use raises `PeerLostError`.
     """
 
-    _owned: Owned | None = None
-    _hold = -1
-    _lent: dict[int, int] | None = None
     _creation: Future[None] | None = None
     _creation_is_timed = False
     _methods: frozenset[str] = frozenset()
+    _type: type | None = None
 
     def __init__(self, value: T, type_hint: object = None) -> None:
         self._agent = agent = current.agent()
-        self._owner = agent.me
-        self._id = agent.refcounts.new_id()
-        self._owned = agent.refcounts.owned(self._id, arrived=True)
-        agent.refcounts.fill(self._owned, value, None)
-
-    def __del__(self) -> None:
-        if self._lent is not None and not self._agent.closed:
-            me, hold = self._agent.me.key, self._hold
-            loans = [(self._id, (me, hold, to), -count) for to, count in self._lent.items()]
-            self._agent.refcounts.report(self._owner, [*loans, (self._id, (me, hold, 0), -1)])
+        self._owner = agent.endpoint.me
+        self._handle = agent.refcounts.new(self._owner)
+        assert self._handle.owned is not None
+        agent.refcounts.fill(self._handle.owned, value, None)
 
     def __reduce__(self) -> NoReturn:
-        raise RpcError("Can not pickle rref in python pickler; an RRef travels only in a call")
+        self._serialize()
 
     def __copy__(self) -> RRef[T]:
         return self
@@ -65,11 +52,11 @@ class RRef(Reference, Generic[T]):
         return self
 
     def __repr__(self) -> str:
-        name = "GloballyUniqueId(created_on={}, local_id={})".format
-        if self._owned is not None:
-            return f"OwnerRRef({name(*self._id[1:])})"
-        hold = name(self._agent.me.peer.rank, self._hold)
-        return f"UserRRef(RRefId = {name(*self._id[1:])}, ForkId = {hold})"
+        name, handle = "GloballyUniqueId(created_on={}, local_id={})".format, self._handle
+        if handle.owned is not None:
+            return f"OwnerRRef({name(*handle.id[1:])})"
+        hold = name(handle.me.peer.rank, handle.hold)
+        return f"UserRRef(RRefId = {name(*handle.id[1:])}, ForkId = {hold})"
 
     def owner(self) -> WorkerInfo:
         """The worker that has the value."""
@@ -81,40 +68,43 @@ class RRef(Reference, Generic[T]):
 
     def is_owner(self) -> bool:
         """Whether this worker has the value."""
-        return self._owned is not None
+        return self._handle.owned is not None
 
     def confirmed_by_owner(self) -> bool:
         """Whether the owner has, or is making, the value. Use never needs to wait for this."""
-        if self._owned is not None:
+        if self.is_owner():
             return True
         if self._creation is not None:
             return self._creation.done() and self._creation.failure is None
         try:
-            return bool(self._agent.call(self._owner, _is_known, (self,), None, -1))
-        except RpcError:
+            return bool(self._agent.caller.call(self._owner, _is_known, (self,), None, -1))
+        except RpcError as error:
+            if from_signal_handler(error):
+                raise
             return False
 
     def local_value(self) -> T:
         """The value itself, on the owner only. Waits until it is made, up to the RPC timeout."""
-        if self._owned is None:
+        if self._handle.owned is None:
             if self._owner.lost:
                 raise self._owner.error()
             raise RpcError(
-                f"{self._agent.me}: local_value() works only on the owner, {self._owner}; "
+                f"{self._handle.me}: local_value() works only on the owner, {self._owner}; "
                 "call to_here() for a copy"
             )
         return self.to_here()
 
     def to_here(self, timeout: float = -1.0) -> T:
         """A copy of the value, or on the owner the value itself. Raises what making it raised."""
-        agent, owned = self._agent, self._owned
+        agent, owned = self._agent, self._handle.owned
         if owned is not None and owned.ready:
             return owned.get()  # type: ignore[no-any-return]
         timeout = self._await_creation(timeout)
         if owned is None:
-            return agent.call(self._owner, _fetch, (self,), None, timeout)  # type: ignore[no-any-return]
-        if not agent.refcounts.when_ready(owned).join(timeout):
-            raise agent.timeout_error(self._owner, "making the RRef's value", timeout)
+            return agent.caller.call(self._owner, _fetch, (self,), None, timeout, exact=True)  # type: ignore[no-any-return]
+        with making_room():
+            if not agent.refcounts.when_ready(owned).join(timeout):
+                raise agent.endpoint.timeout_error(self._owner, _MAKING, timeout)
         return owned.get()  # type: ignore[no-any-return]
 
     def rpc_sync(self, timeout: float = -1.0) -> Any:
@@ -132,23 +122,58 @@ class RRef(Reference, Generic[T]):
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
         """Run backward from the value, a scalar: in that context, or locally on the owner."""
         if dist_autograd_ctx_id != -1:
-            self._agent.training.backward_from(self, dist_autograd_ctx_id, retain_graph)
-        elif self._owned is None:
+            self._agent.backward_from(self, dist_autograd_ctx_id, retain_graph)
+        elif not self.is_owner():
             raise RpcError("backward() away from the RRef's owner needs an autograd context id")
         else:
             self.to_here().backward(retain_graph=retain_graph)  # type: ignore[attr-defined]
 
+    # These are private in torch, but libraries use them.
+
+    def _get_type(self, timeout: float = -1.0, blocking: bool = True) -> Any:
+        """The value's class, or a future for it."""
+        if self._type is None and not blocking:
+            return self._agent.caller.start(self._owner, _type_of, (self,), None, timeout)
+        if self._type is None:
+            timeout = self._await_creation(timeout)
+            self._type = self._agent.caller.call(self._owner, _type_of, (self,), None, timeout)
+        return self._type if blocking else _finished(self._type)
+
+    def _get_future(self) -> Future[Any]:
+        """It is done when the value has been made."""
+        if self._creation is not None:
+            return self._creation
+        if (owned := self._handle.owned) is not None:
+            return self._agent.refcounts.when_ready(owned)
+        return self._agent.caller.start(self._owner, _is_made, (self,), None, -1)
+
+    def _serialize(self) -> NoReturn:
+        self._check_open("fork an UserRRef")
+        raise RpcError("Can not pickle rref in python pickler; an RRef travels only in a call")
+
+    @staticmethod
+    def _deserialize(data: object) -> NoReturn:
+        raise RpcError("torchkeel.rpc cannot unpickle an RRef; it travels only in a call")
+
+    def _get_profiling_future(self, *_: object) -> NoReturn:
+        raise RpcError("torchkeel.rpc does not support the profiler's remote events")
+
+    _set_profiling_future = _get_profiling_future
+
+    def _check_open(self, action: str) -> None:
+        if self._agent.endpoint.closed:
+            raise RpcError(f"RPC was shut down. Cannot call {action} after deletion.")
+
     def _await_creation(self, timeout: float) -> float:
         """Raise if `remote` timed out. Returns the seconds that are left."""
-        if self._agent.closed:
-            raise RpcError("RPC was shut down. Cannot call to_here() on it after deletion.")
-        seconds, creation = self._agent.seconds(timeout), self._creation
+        self._check_open("to_here() on it")
+        seconds, creation = self._agent.endpoint.seconds(timeout), self._creation
         if creation is None:
             return seconds
         if self._creation_is_timed and not creation.done():
             start = time.monotonic()
             if not creation.join(seconds):
-                raise self._agent.timeout_error(self._owner, "making the RRef's value", seconds)
+                raise self._agent.endpoint.timeout_error(self._owner, _MAKING, seconds)
             seconds = max(seconds - (time.monotonic() - start), 1e-3)
         if creation.failure is not None:
             raise creation.failure.error()
@@ -156,15 +181,16 @@ class RRef(Reference, Generic[T]):
 
     def _call_method(self, timeout: float, name: str, /, *args: Any, **kwargs: Any) -> Any:
         timeout = self._await_creation(timeout)
-        return self._agent.call(self._owner, _invoke, (self, name, *args), kwargs, timeout)
+        return self._agent.caller.call(self._owner, _invoke, (self, name, *args), kwargs, timeout)
 
     def _start_method(self, timeout: float, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        return self._agent.start(self._owner, _invoke, (self, name, *args), kwargs, timeout)
+        caller = self._agent.caller
+        return collected(caller.start(self._owner, _invoke, (self, name, *args), kwargs, timeout))
 
     def _keep_method(self, timeout: float, name: str, /, *args: Any, **kwargs: Any) -> Any:
         # As in torch, this waits for the value once, so that a wrong name raises here.
         if name not in self._methods:
-            self._agent.call(self._owner, _check_method, (self, name), None, timeout)
+            self._agent.caller.call(self._owner, _check_method, (self, name), None, timeout)
             self._methods |= {name}
         return create(self._agent, self._owner, _invoke, (self, name, *args), kwargs, timeout)
 
@@ -179,113 +205,78 @@ class _Proxy:
         return functools.partial(self.__call, name)
 
 
-class Later:
-    """Returned by a served function: answer with this future's value."""
-
-    __slots__ = ("future",)
-
-    def __init__(self, future: Any) -> None:
-        self.future = future
+def _finished(value: object) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.settle(value)
+    return future
 
 
-class Unready:
-    """Returned by a served function: run it again when this future is done. No thread waits."""
+def _on_value(what: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Serve a function of an RRef's value, once there is one. `what` names it in errors."""
 
-    __slots__ = ("future",)
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def served(rref: RRef[Any], /, *args: Any, **kwargs: Any) -> Any:
+            owned = rref._handle.owned
+            assert owned is not None
+            if not owned.ready:
+                return Unready(rref._agent.refcounts.when_ready(owned))
+            return owned.failure or function(owned.value, *args, **kwargs)
 
-    def __init__(self, future: Future[None]) -> None:
-        self.future = future
+        vars(served)["_describe_rpc"] = lambda args: what.format(*args)
+        return served
 
-
-def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def served(rref: RRef[Any], /, *args: Any, **kwargs: Any) -> Any:
-        owned = rref._owned
-        assert owned is not None
-        if not owned.ready:
-            return Unready(rref._agent.refcounts.when_ready(owned))
-        return owned.failure or function(owned.value, *args, **kwargs)
-
-    return served
+    return decorate
 
 
-@_on_value
+@_on_value("fetching the RRef's value")
 def _fetch(value: Any) -> Any:
     return value
 
 
-@_on_value
+@_on_value("the RRef's method {1}")
 def _invoke(value: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     method = getattr(value, name)
     result = method(*args, **kwargs)
     return Later(result) if is_async(method) else result
 
 
-@_on_value
+@_on_value(_MAKING)
 def _check_method(value: Any, name: str) -> None:
     getattr(value, name)
 
 
+@_on_value(_MAKING)
+def _type_of(value: Any) -> type:
+    return type(value)
+
+
+@_on_value(_MAKING)
+def _is_made(value: Any) -> None:
+    pass
+
+
 def _is_known(rref: RRef[Any]) -> Any:
-    owned = rref._owned
+    owned = rref._handle.owned
     assert owned is not None
     return owned.arrived or (not owned.ready and Unready(rref._agent.refcounts.when_ready(owned)))
 
 
-def _new(agent: Agent, owner: Contact, value_id: ValueId) -> RRef[Any]:
+def from_handle(agent: Agent, handle: Handle) -> RRef[Any]:
     rref: RRef[Any] = RRef.__new__(RRef)
-    rref._agent, rref._owner, rref._id = agent, owner, value_id
+    rref._agent, rref._owner, rref._handle = agent, handle.owner, handle
     return rref
 
 
 def create(
     agent: Agent, owner: Contact, func: Any, args: Any, kwargs: Any, timeout: float
 ) -> RRef[Any]:
-    rref = _new(agent, owner, agent.refcounts.new_id())
-    if owner is agent.me:
-        rref._owned = agent.refcounts.owned(rref._id, arrived=True)
-        rref._creation = agent.start(owner, func, args, kwargs, timeout, (rref._id, None))
-    else:
-        rref._hold = next(agent.refcounts.serials)
-        rref._creation = agent.start(owner, func, args, kwargs, timeout, (rref._id, rref._hold))
-        rref._lent = {}
+    handle = agent.refcounts.new(owner)
+    rref = from_handle(agent, handle)
+    rref._creation = agent.caller.start(
+        owner, func, args, kwargs, timeout, (handle.id, handle.hold)
+    )
+    if handle.owned is None:
+        agent.refcounts.count_drop(handle)
     rref._creation_is_timed = timeout != -1
     return rref
-
-
-def lend(agent: Agent, references: list[RRef[Any]], to: Contact) -> list[Loan]:
-    """Count these RRefs as sent. Nothing may stop the message after this."""
-    for rref in references:
-        if rref._agent.closed:
-            raise RpcError("RPC was shut down. Cannot call fork an UserRRef after deletion.")
-        if rref._agent is not agent:
-            raise RpcError(f"{agent.me}: this RRef is {rref._agent.me}'s; pass it in a call")
-    for rref in references:
-        if rref._lent is None:
-            agent.refcounts.apply([(rref._id, (agent.me.key, -1, to.key), -1)])
-        else:
-            with _lending:
-                rref._lent[to.key] = rref._lent.get(to.key, 0) + 1
-    return [
-        (r._id, r._owner.key, r._owner.peer.name, r._owner.peer.rank, r._hold) for r in references
-    ]
-
-
-def borrow(agent: Agent, loans: list[Loan], sender: Contact) -> list[RRef[Any]]:
-    """The RRefs of a message. This must run for every message, even one that nobody awaits."""
-    references = []
-    for value_id, key, name, rank, parent in loans:
-        owner = agent.peers.live.get(key)
-        if owner is None:
-            owner = Contact(Peer(name=name, rank=rank, incarnation=key, address=""))
-            owner.lost = "it is no longer in the group"
-        rref = _new(agent, owner, value_id)
-        receipt: Change = (value_id, (sender.key, parent, agent.me.key), 1)
-        if owner is agent.me:
-            rref._owned = agent.refcounts.owned(value_id)
-            agent.refcounts.apply([receipt])
-        else:
-            rref._hold, rref._lent = next(agent.refcounts.serials), {}
-            agent.refcounts.report(owner, [(value_id, (agent.me.key, rref._hold, 0), 1), receipt])
-        references.append(rref)
-    return references

@@ -2,8 +2,8 @@
 
 In a fixed group, the lowest live rank leads. It asks everyone for the number of their last call,
 and each answers once it is in `shutdown` and awaits nothing. Two equal rounds prove that there was
-a moment without any call in flight, and so without anything that could start one. If the leader
-dies, the next takes over.
+a moment without any call in flight. A function whose call has timed out may still be running then,
+so the rounds go on while any worker says that it is busy. If the leader dies, the next takes over.
 """
 
 from __future__ import annotations
@@ -11,136 +11,160 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from torchkeel.rpc._core import current, wire
+from torchkeel.rpc._core import wire
+from torchkeel.rpc._core.callee import Callee
+from torchkeel.rpc._core.caller import Caller
+from torchkeel.rpc._core.clock import FOREVER
+from torchkeel.rpc._core.endpoint import Endpoint
 from torchkeel.rpc._core.peers import Contact
-from torchkeel.rpc._core.threads import FOREVER
 from torchkeel.rpc._errors import RpcTimeoutError
 
-if TYPE_CHECKING:
-    from torchkeel.rpc._core.agent import Agent
-
-_PATIENCE = 60.0
+MIN_PATIENCE = 30.0
 
 
 class Shutdown:
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
-        self._changed = agent.peers.changed
-        self._questions: list[int] = []
-        self._answers: dict[int, int] = {}
+    def __init__(self, endpoint: Endpoint, caller: Caller, callee: Callee) -> None:
+        self._endpoint = endpoint
+        self._caller = caller
+        self._callee = callee
+        self._changed = endpoint.peers.changed
+        self._questions: list[tuple[int, bool]] = []
+        self._answers: dict[int, tuple[int, bool]] = {}
         self._over = False
-        self.is_ending = False
-        """Peers may now close at any moment, and that deserves no warning."""
-        self._timeout = self._deadline = math.inf
+        self._timeout = self._deadline = self._patience = math.inf
+        self._quiet_since = 0.0
+        endpoint.note_handlers |= {
+            "shutdown.ask": self._asked,
+            "shutdown.answer": self._answered,
+            "shutdown.end": self._ended,
+        }
 
-    def run(self, timeout: float) -> None:
+    def run(self, timeout: float, dynamic: bool) -> None:
+        endpoint = self._endpoint
         self._timeout, self._deadline = timeout, time.monotonic() + timeout
-        agent = self._agent
-        if agent.dynamic:
+        if timeout == math.inf:
+            self._patience = max(endpoint.rpc_timeout, MIN_PATIENCE)
+        self._quiet_since = time.monotonic()
+        if dynamic:
             self._leave()
             return
-        while not (self._over or agent.closed):
-            leader = agent.peers.members()[0]
-            if leader is agent.me:
+        while not (self._over or endpoint.closed):
+            leader = endpoint.peers.members()[0]
+            if leader is endpoint.me:
                 self._lead()
             else:
                 self._follow(leader)
 
     def _leave(self) -> None:
-        agent = self._agent
+        endpoint = self._endpoint
         self._await_own_calls()
         # Peers may keep calling, so only what has begun by now is waited for.
-        begun = agent.serving.copy()
-        limit = min(self._deadline, time.monotonic() + (agent.rpc_timeout or _PATIENCE))
-        while begun & agent.serving and time.monotonic() < limit and not agent.closed:
+        begun = self._callee.incoming.copy()
+        limit = min(self._deadline, time.monotonic() + self._patience)
+        while begun & self._callee.incoming and time.monotonic() < limit and not endpoint.closed:
             time.sleep(0.005)
         self._await_own_calls()
-        self.is_ending = True
-        agent.refcounts.flush()
+        endpoint.expects_losses = True
         for contact in self._others():
-            agent.signal(contact, wire.GOODBYE)
+            endpoint.signal(contact, wire.GOODBYE)
 
     def _lead(self) -> None:
-        agent, before = self._agent, None
-        while not agent.closed:
-            self._await_own_calls()
+        endpoint, quiet, pause = self._endpoint, False, 0.001
+        before: dict[int, tuple[int, bool]] = {}
+        while not endpoint.closed:
             others = self._others()
-            self._answers = {agent.me.key: agent.last_call}
+            self._answers = answers = {endpoint.me.key: self._state(quiet)}
             for contact in others:
-                agent.notify(contact, _asked, agent.me.key)
+                endpoint.notify(contact, "shutdown.ask", endpoint.me.key, quiet)
 
             def missing(others: list[Contact] = others) -> list[Contact]:
                 return [c for c in others if not c.lost and c.key not in self._answers]
 
             self._wait(missing)
-            if self._answers == before:
+            quiet = answers == before
+            busy = [key for key, (_, is_busy) in answers.items() if is_busy]
+            if quiet and not busy:
                 break
-            before = self._answers
-        self._over = self.is_ending = True
+            if quiet:
+                if time.monotonic() > self._deadline:
+                    workers = (c for c in endpoint.peers.members() if c.key in busy)
+                    raise self._late(f"a function to end on {', '.join(map(str, workers))}")
+                time.sleep(pause := min(pause * 1.5, 0.2))
+            before = answers
+        self._over = endpoint.expects_losses = True
         for contact in self._others():
-            agent.notify(contact, _ended)
+            endpoint.notify(contact, "shutdown.end")
 
     def _follow(self, leader: Contact) -> None:
-        agent = self._agent
-        agent.membership.watch(leader)
+        endpoint = self._endpoint
+        endpoint.watch(leader)
+        if time.monotonic() > self._deadline:
+            raise self._late(f"a function to end, or for {leader}")
         self._wait(lambda: [] if self._questions or leader.lost else [leader])
         while self._questions and not self._over:
-            self._await_own_calls()
-            self.is_ending = True
-            if asker := agent.peers.live.get(self._questions.pop()):
-                agent.notify(asker, _answered, agent.me.key, agent.last_call)
+            key, quiet = self._questions.pop()
+            state = self._state(quiet)
+            endpoint.expects_losses = True
+            if asker := endpoint.peers.live.get(key):
+                endpoint.notify(asker, "shutdown.answer", endpoint.me.key, *state)
+
+    def _state(self, quiet: bool) -> tuple[int, bool]:
+        """Patience runs out only while the group is `quiet`: nobody awaits what still runs here."""
+        self._await_own_calls()
+        if not quiet:
+            self._quiet_since = time.monotonic()
+        is_patient = time.monotonic() < self._quiet_since + self._patience
+        if not is_patient:
+            self._patience = 0
+        busy = is_patient and bool(self._callee.running())
+        return self._caller.last_call, busy
 
     def _others(self) -> list[Contact]:
-        return [contact for contact in self._agent.peers.members() if contact is not self._agent.me]
+        endpoint = self._endpoint
+        return [contact for contact in endpoint.peers.members() if contact is not endpoint.me]
 
     def _wait(self, missing: Callable[[], list[Contact]]) -> None:
         with self._changed:
             left = min(self._deadline - time.monotonic(), FOREVER)
             if not self._changed.wait_for(
-                lambda: self._over or self._agent.closed or not missing(), left
+                lambda: self._over or self._endpoint.closed or not missing(), left
             ):
                 raise self._late(", ".join(map(str, missing())))
 
     def _await_own_calls(self) -> None:
         """Callbacks may start more calls, so they are waited for too, but not for ever."""
-        agent = self._agent
-        patience = agent.rpc_timeout or _PATIENCE
-        limit = time.monotonic() + patience
-        while not agent.closed:
+        caller, limit = self._caller, time.monotonic() + self._patience
+        while not self._endpoint.closed:
             now = time.monotonic()
-            if agent.pending.open:
-                limit = now + patience
-            elif (not agent.pending.finishing and not agent.pending.open) or now > limit:
+            if caller.open:
+                limit = now + self._patience
+            elif not caller.finishing and not caller.open:
+                return
+            elif now > limit:
+                self._patience = 0
                 return
             if now > self._deadline:
-                raise self._late("the answers to its own calls")
+                raise self._late("the answers to its own calls, or their callbacks")
             time.sleep(0.005)
 
     def _late(self, what: str) -> RpcTimeoutError:
         return RpcTimeoutError(
-            f"{self._agent.me}: shutdown waited {self._timeout:g} s for {what}; "
+            f"{self._endpoint.me}: shutdown waited {self._timeout:g} s for {what}; "
             "this worker has now stopped alone"
         )
 
+    def _asked(self, asker: int, quiet: bool) -> None:
+        with self._changed:
+            self._questions.append((asker, quiet))
+            self._changed.notify_all()
 
-def _asked(asker: int) -> None:
-    shutdown = current.agent().shutdown
-    with shutdown._changed:
-        shutdown._questions.append(asker)
-        shutdown._changed.notify_all()
+    def _answered(self, key: int, last_call: int, busy: bool) -> None:
+        with self._changed:
+            self._answers[key] = (last_call, busy)
+            self._changed.notify_all()
 
-
-def _answered(key: int, last_call: int) -> None:
-    shutdown = current.agent().shutdown
-    with shutdown._changed:
-        shutdown._answers[key] = last_call
-        shutdown._changed.notify_all()
-
-
-def _ended() -> None:
-    shutdown = current.agent().shutdown
-    with shutdown._changed:
-        shutdown._over = True
-        shutdown._changed.notify_all()
+    def _ended(self) -> None:
+        with self._changed:
+            self._over = True
+            self._changed.notify_all()

@@ -1,66 +1,164 @@
-"""Tensors as pickle sees them: a few numbers, and the bytes, which stay out of band if many."""
+"""The dense tensors of a message, as a table of storages and of the views into them.
+
+As in torch's RPC, a storage travels once and whole, so tensors that share it arrive tied. The
+exception is a thin view, which has at most half of a storage of 8 KiB or more: it travels alone.
+"""
 
 import ctypes
-import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torchkeel.rpc import _upstream
 from torchkeel.rpc._errors import RpcError
+from torchkeel.rpc._interrupts import from_signal_handler
 
 OUT_OF_BAND = 1 << 15
-"""From this many bytes on, a buffer is a part of its own, and its tensor uses it in place."""
+"""From this many bytes in all, storages are parts of their own, which tensors use in place."""
+_ALWAYS_IN_BAND = 1 << 10
+_THIN_FROM = 1 << 13
 
-_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_DTYPES = sorted({v for v in vars(torch).values() if isinstance(v, torch.dtype)}, key=str)
+_NAMES = {dtype: str(dtype) for dtype in _DTYPES}
+_BY_NAME = {name: dtype for dtype, name in _NAMES.items()}
 # `Tensor.numpy()` would lack many dtypes, and forbid resizing the caller's tensor ever after.
-_Memory = ctypes.c_char * (1 << 62)
-_ALL = memoryview(_Memory.from_address(1)).cast("B")
+_ALL = memoryview((ctypes.c_char * (1 << 62)).from_address(1)).cast("B")
 """The address space, from 1. Slicing it is several times cheaper than a call through ctypes."""
 _BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _BY_COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
 _LAYOUTS = {str(layout): layout for layout in (*_BY_ROWS, *_BY_COLUMNS)}
 _CPU = torch.device("cpu")
+_STRIDED = torch.strided
 
 DeviceMap = Mapping[torch.device, torch.device]
+View = tuple[int, str, tuple[int, ...], tuple[int, ...] | None, int]
+"""Its storage's index, dtype, shape, strides and offset. No strides: the whole storage, flat."""
+Table = tuple[list[View], list[bytes | int], dict[int, str]]
+"""The views, each storage's bytes or the index of its part, and the storages' devices."""
 
 
-def reduce(tensor: torch.Tensor) -> Any:
-    """For a plain CPU or meta tensor that needs no gradient."""
-    layout = tensor.layout
-    if layout is torch.strided and tensor.is_cpu and not (tensor.is_nested or tensor.is_quantized):
-        return _reduce_strided(tensor)
-    shape = None if tensor.is_nested else tuple(tensor.shape)
-    if layout is torch.sparse_coo:
-        return _coo, (*_upstream.coo_parts(tensor), shape, tensor.is_coalesced())
-    if layout in _BY_ROWS:
-        indices = (tensor.crow_indices(), tensor.col_indices())
-        return _compressed, (*indices, tensor.values(), shape, str(layout))
-    if layout in _BY_COLUMNS:
-        indices = (tensor.ccol_indices(), tensor.row_indices())
-        return _compressed, (*indices, tensor.values(), shape, str(layout))
-    if tensor.is_mkldnn:
-        return torch.Tensor.to_mkldnn, (tensor.to_dense(),)
-    return NotImplemented
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is _STRIDED and not (
+        tensor.is_nested or tensor.is_quantized or tensor.is_meta
+    )
 
 
-def _reduce_strided(tensor: torch.Tensor) -> Any:
-    if tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.resolve_conj().resolve_neg()
-    size = tensor.nbytes
-    if size and not tensor.is_contiguous():
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        span = (1 + sum((length - 1) * step for length, step in steps)) * tensor.itemsize
-        if span > 2 * size + 1024:  # Such as a column of a large matrix.
-            tensor = tensor.contiguous()
+class TableWriter:
+    """Its buffers point into the tensors' memory, and are valid only while it lives."""
+
+    __slots__ = ("_data", "_devices", "_owners", "_size", "_storages", "_views")
+
+    def __init__(self) -> None:
+        self._storages: dict[object, int] = {}
+        self._owners: list[object] = []
+        self._data: list[Any] = []
+        self._views: list[View] = []
+        self._devices: dict[int, str] = {}
+        self._size = 0
+
+    def add(self, tensor: Tensor, device: torch.device | None = None) -> int:
+        """Returns the index of this dense tensor. Only one on the CPU needs no `device`."""
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.resolve_conj().resolve_neg()
+        storage, size = tensor.untyped_storage(), tensor.nbytes
+        total = storage.nbytes()
+        strides: tuple[int, ...] | None = tensor.stride()
+        offset = tensor.storage_offset()
+        if size != total or offset or not tensor.is_contiguous():
+            _check_bounds(tensor, total)
+            if total >= _THIN_FROM and total >= 2 * size:
+                return self._add_alone(tensor, device)
+        elif strides == (1,):
+            strides = None
+        if (index := self._storages.get(storage)) is None:
+            memory = storage if device is None else storage.cpu()
+            index = self._storages[storage] = self._add_bytes(memory, total, device)
+        self._views.append((index, _NAMES[tensor.dtype], tuple(tensor.shape), strides, offset))
+        return len(self._views) - 1
+
+    def _add_alone(self, tensor: Tensor, device: torch.device | None) -> int:
+        tensor = tensor.detach()
+        if device is not None or not tensor.is_contiguous():
+            tensor = tensor.to(_CPU, copy=True)
+        index = self._add_bytes(tensor, tensor.nbytes, device)
+        self._views.append((index, _NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride(), 0))
+        return len(self._views) - 1
+
+    def _add_bytes(self, owner: Any, size: int, device: torch.device | None) -> int:
+        address, index = owner.data_ptr(), len(self._data)
+        if size and not address:
+            raise RpcError(_NO_STORAGE)
+        self._owners.append(owner)
+        self._data.append(_ALL[address - 1 : address - 1 + size])
+        self._size += size
+        if device is not None and device != _CPU:
+            self._devices[index] = str(device)
+        return index
+
+    def finish(self, buffers: list[memoryview]) -> Table:
+        """Adds the large storages to `buffers`."""
+        if self._size < OUT_OF_BAND:
+            return self._views, list(map(bytes, self._data)), self._devices
+        storages: list[bytes | int] = []
+        for data in self._data:
+            if len(data) < _ALWAYS_IN_BAND:
+                storages.append(bytes(data))
+            else:
+                storages.append(len(buffers))
+                buffers.append(data)
+        return self._views, storages, self._devices
+
+
+_NO_STORAGE = "cannot send a tensor whose storage is freed or absent"
+
+
+def _check_bounds(tensor: Tensor, total: int) -> None:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((length - 1) * step for length, step in steps)
+    if tensor.numel() and (last + 1) * tensor.itemsize > total:
+        raise RpcError(_NO_STORAGE)
+
+
+def read_table(table: Table, buffers: Sequence[Any]) -> list[Tensor]:
+    views, storages, devices = table
+    tensors: list[Tensor] = []
+    first_users: list[Tensor] = []
+    for index, name, shape, strides, offset in views:
+        dtype = _BY_NAME[name]
+        if index < len(first_users):
+            tensors.append(_view_of(first_users[index], dtype, shape, strides, offset))
+            continue
+        data = storages[index]
+        memory = buffers[data] if type(data) is int else data
+        if index in devices or len(memory) % dtype.itemsize:
+            whole = move(_copied(memory, torch.uint8), torch.device(devices.get(index, "cpu")))
+            tensor = _view_of(whole, dtype, shape, strides, offset)
         else:
-            size = span
-    data = _bytes(tensor, size)
-    wrapped = data if isinstance(data, bytes) else pickle.PickleBuffer(shielded(data))
-    return _strided, (wrapped, _NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride())
+            if memory is data or (tensor := torch.frombuffer(memory, dtype=dtype)).data_ptr() % 16:
+                tensor = _copied(memory, dtype)
+            if strides is not None:
+                tensor.as_strided_(shape, strides, offset)
+        first_users.append(tensor)
+        tensors.append(tensor)
+    return tensors
+
+
+def _copied(data: Any, dtype: torch.dtype) -> Tensor:
+    tensor = torch.empty(len(data) // dtype.itemsize, dtype=dtype, device=_CPU)
+    if data:
+        if not (address := tensor.data_ptr()):
+            raise RpcError("cannot receive a tensor under a mode that gives it no storage")
+        _ALL[address - 1 : address - 1 + len(data)] = data
+    return tensor
+
+
+def _view_of(other: Tensor, dtype: torch.dtype, shape: Any, strides: Any, offset: int) -> Tensor:
+    """On the same storage, but no view to autograd."""
+    tensor = torch.empty(0, dtype=dtype, device=other.device)
+    return tensor.set_(other.untyped_storage(), offset, shape, (1,) if strides is None else strides)
 
 
 def shielded(view: memoryview) -> Any:
@@ -72,79 +170,42 @@ def shielded(view: memoryview) -> Any:
     return np.frombuffer(view, np.uint8)
 
 
-def _bytes(tensor: torch.Tensor, size: int) -> bytes | memoryview:
-    """A copy if they are few, or else a view that keeps the tensor alive."""
-    address = tensor.data_ptr()
-    storage = tensor.untyped_storage()
-    if size and (not address or address + size > storage.data_ptr() + storage.nbytes()):
-        raise RpcError("cannot send a tensor whose storage is freed or absent")
-    if size < OUT_OF_BAND:
-        return _ALL[address - 1 : address - 1 + size].tobytes() if size else b""
-    memory = _Memory.from_address(address)
-    memory.owner = tensor  # type: ignore[attr-defined]
-    return memoryview(memory).cast("B")[:size]
+def reduce_other(tensor: Tensor) -> Any:
+    """For a plain tensor that is not dense and needs no gradient."""
+    layout = tensor.layout
+    shape = None if tensor.is_nested else tuple(tensor.shape)
+    if layout is torch.sparse_coo:
+        return _coo, (*_upstream.coo_parts(tensor), shape, tensor.is_coalesced())
+    if layout in _BY_ROWS:
+        indices = (tensor.crow_indices(), tensor.col_indices())
+        return _compressed, (*indices, tensor.values(), shape, str(layout))
+    if layout in _BY_COLUMNS:
+        indices = (tensor.ccol_indices(), tensor.row_indices())
+        return _compressed, (*indices, tensor.values(), shape, str(layout))
+    if tensor.is_mkldnn:
+        return Tensor.to_mkldnn, (tensor.to_dense(),)
+    return tensor.__reduce_ex__(5)
 
 
-def _strided(data: Any, name: str, shape: tuple[int, ...], stride: tuple[int, ...]) -> torch.Tensor:
-    if type(data) is not bytes:
-        return _in_place(data, name, shape, stride)
-    tensor = torch.empty_strided(shape, stride, dtype=_DTYPES[name], device=_CPU)
-    if data:
-        if not (address := tensor.data_ptr()):
-            raise RpcError("cannot receive a tensor under a mode that gives it no storage")
-        _ALL[address - 1 : address - 1 + len(data)] = data
-    return tensor
+def _coo(indices: Any, values: Any, shape: tuple[int, ...], coalesced: bool) -> Tensor:
+    return torch.sparse_coo_tensor(
+        indices, values, shape, device=values.device, is_coalesced=coalesced, check_invariants=False
+    )
 
 
-def _in_place(data: Any, name: str, shape: Any, stride: Any) -> torch.Tensor:
-    tensor = torch.frombuffer(data, dtype=_DTYPES[name])
-    if tensor.data_ptr() % 16:
-        tensor = torch.frombuffer(bytearray(data), dtype=_DTYPES[name])
-    return tensor if stride == (1,) else tensor.as_strided_(shape, stride)
+def _compressed(first: Any, second: Any, values: Any, shape: Any, layout: str) -> Tensor:
+    kind, device = _LAYOUTS[layout], values.device
+    return torch.sparse_compressed_tensor(
+        first, second, values, shape, layout=kind, device=device, check_invariants=False
+    )
 
 
-def flatten(tensor: torch.Tensor, buffers: list[memoryview]) -> tuple[Any, ...] | None:
-    """The values of a contiguous CPU tensor without attributes as plain data, or else None."""
-    if (
-        not tensor.is_cpu
-        or tensor.layout is not torch.strided
-        or tensor.is_nested
-        or tensor.is_quantized
-        or tensor.__dict__
-        or not tensor.is_contiguous()
-        or tensor.is_conj()
-        or tensor.is_neg()
-    ):
-        return None
-    data: bytes | memoryview | int = _bytes(tensor, tensor.nbytes)
-    if type(data) is memoryview:
-        buffers.append(data)
-        data = len(buffers) - 1
-    return data, _NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride()
-
-
-def unflatten(flat: tuple[Any, ...], buffers: Sequence[Any]) -> torch.Tensor:
-    return _in_place(buffers[flat[0]], *flat[1:]) if type(flat[0]) is int else _strided(*flat)
-
-
-def _coo(indices: Any, values: Any, shape: tuple[int, ...], coalesced: bool) -> torch.Tensor:
-    with torch.sparse.check_sparse_tensor_invariants(False):
-        return torch.sparse_coo_tensor(
-            indices, values, shape, device=values.device, is_coalesced=coalesced
-        )
-
-
-def _compressed(first: Any, second: Any, values: Any, shape: Any, layout: str) -> torch.Tensor:
-    with torch.sparse.check_sparse_tensor_invariants(False):
-        return torch.sparse_compressed_tensor(
-            first, second, values, shape, layout=_LAYOUTS[layout], device=values.device
-        )
-
-
-def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def move(tensor: Tensor, device: torch.device) -> Tensor:
     try:
         return tensor.to(device)
     except (RuntimeError, AssertionError) as error:
+        if from_signal_handler(error):
+            raise
         raise RpcError(
             f"a tensor is meant for {device}, which this worker cannot use ({error}); "
             "send it from the CPU, or give the caller a device map"

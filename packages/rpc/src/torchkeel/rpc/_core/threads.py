@@ -1,192 +1,234 @@
-"""A clock that runs short jobs at set times, and a pool that grows when its threads block."""
+"""Threads, and the pools that share them.
+
+A pool is a queue of tasks with a limit on how many run at once. A single pool would deadlock once
+all its threads wait for nested calls, and one that grew whenever they wait would start a thread for
+each queued call. So a call carries its *depth* of nesting, and each depth has a pool of its own.
+The deepest calls wait for no others, so they always finish, and a backlog adds no thread.
+
+Functions can also wait for each other in ways that we cannot see, as at a `threading.Barrier`. For
+those, a pool in which nothing has finished for a second raises its limit by a quarter.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import contextvars
-import heapq
-import itertools
-import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-log = logging.getLogger("torchkeel.rpc")
+from torchkeel.rpc._core.clock import FOREVER, Clock, log
+from torchkeel.rpc._interrupts import on_main_thread
 
+DEPTHS = 256
+"""Depths are counted modulo this, since a chain of calls that nobody awaits can be endless."""
+STALL = 1.0
+GIVE_UP = 10.0
+"""Seconds without progress after which tasks fail if the system gives them no thread."""
 _IDLE = 5.0
-_STALL = 0.005
-_MAX_THREADS = 4096
-FOREVER = 1e9
-"""Seconds that stand for no limit, where a lock cannot take infinity."""
+_RETRY = 0.02
+
+Task = tuple[Callable[..., object], tuple[Any, ...]]
 
 
-_pool: contextvars.ContextVar[Pool | None] = contextvars.ContextVar("pool", default=None)
+class _Running(threading.local):
+    depth = 0
+    """The depth of the calls that this thread makes."""
+    pool: Pool | None = None
 
 
-def wait_for_peer(lock: threading.Lock, timeout: float) -> bool:
-    """Acquire it. If this is a pool's thread, the pool knows that it is not computing."""
-    timeout = min(max(timeout, 0), FOREVER)
-    if (pool := _pool.get()) is None:
-        return lock.acquire(timeout=timeout)
-    pool.blocked.add(lock)
+running = _Running()
+
+
+@contextlib.contextmanager
+def making_room() -> Iterator[None]:
+    """For a wait on a task that may be queued in this thread's own pool."""
+    if (pool := running.pool) is None:
+        yield
+        return
+    pool.waiting.add(threading.get_ident())
     try:
-        return lock.acquire(timeout=timeout)
+        pool.wake()
+        yield
     finally:
-        pool.blocked.discard(lock)
+        pool.waiting.discard(threading.get_ident())
 
 
-class Clock:
-    """One thread. Its jobs must not block."""
+def no_thread(worker: object, work: str, cause: Exception) -> str:
+    return (
+        f"{worker} cannot start a thread for {work} ({cause!r}), and those that it has are busy; "
+        "raise its limits on threads and memory, or make fewer calls at once"
+    )
+
+
+class Threads:
+    """A worker's threads. Idle ones end, but one stays, in case the system gives us no more."""
 
     def __init__(self, name: str) -> None:
-        self._new: queue.SimpleQueue[tuple[float, Callable[[], None]] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self._thread.start()
+        self._name = name
+        self._lock = threading.Lock()
+        self._all: set[threading.Thread] = set()
+        self._idle: list[queue.SimpleQueue[Callable[[], None] | None]] = []
+        self._closed = False
+        self.run(lambda: None)
 
-    def after(self, delay: float, job: Callable[[], None]) -> None:
-        """Safe in `__del__`, since SimpleQueue is reentrant."""
-        self._new.put((time.monotonic() + delay, job))
+    def run(self, job: Callable[[], None]) -> None:
+        """Raises RuntimeError or MemoryError if no thread is idle and none can be started."""
+        with self._lock:
+            if self._idle:
+                self._idle.pop().put(job)
+                return
+            thread = threading.Thread(target=self._work, args=(job,), name=self._name, daemon=True)
+            thread.start()
+            self._all.add(thread)
 
-    def close(self) -> None:
-        self._new.put(None)
-        self._thread.join(_IDLE)
+    def count_idle(self) -> int:
+        return len(self._idle)
 
-    def _run(self) -> None:
-        jobs: list[tuple[float, int, Callable[[], None]]] = []
-        order = itertools.count()
+    def close(self, deadline: float) -> None:
+        with self._lock:
+            self._closed = True
+            while self._idle:
+                self._idle.pop().put(None)
+            others = self._all - {threading.current_thread()}
+        for thread in others:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+    def _work(self, job: Callable[[], None] | None) -> None:
+        jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        while job is not None:
+            job()
+            job = self._next_job(jobs)
+
+    def _next_job(self, jobs: queue.SimpleQueue[Any]) -> Any:
+        with self._lock:
+            if self._closed:
+                self._all.discard(threading.current_thread())
+                return None
+            self._idle.append(jobs)
+        patience = _IDLE
         while True:
-            wait = jobs[0][0] - time.monotonic() if jobs else FOREVER
             with contextlib.suppress(queue.Empty):
-                new = self._new.get(timeout=min(max(wait, 0), FOREVER))
-                if new is None:
-                    return
-                heapq.heappush(jobs, (new[0], next(order), new[1]))
-            while jobs and jobs[0][0] <= time.monotonic():
-                try:
-                    heapq.heappop(jobs)[2]()
-                except Exception:
-                    log.exception("a timed job failed")
+                return jobs.get(timeout=patience)
+            with self._lock:
+                if jobs in self._idle and len(self._idle) > 1:
+                    self._idle.remove(jobs)
+                    self._all.discard(threading.current_thread())
+                    return None
+            patience = FOREVER
 
 
 class Pool:
-    """Runs each task in a fresh copy of one context. Idle threads end.
+    """Runs each task in a fresh copy of one context.
 
     Only one thread is being woken at a time, and it wakes the next if tasks are left, so a burst
-    of short tasks needs few threads. Past `size`, threads are added only while no task starts:
-    those that run may be waiting for one that is queued.
+    of short tasks needs few threads.
+
+    Args:
+        depth: That of the calls which its tasks make.
+        starved: Called again and again, with the pool, the cause and the seconds since a task
+            finished, while the system refuses the pool a thread.
     """
 
-    def __init__(self, name: str, size: int, clock: Clock, context: contextvars.Context) -> None:
-        self._name = name
-        self._size = self._limit = size
+    def __init__(
+        self,
+        threads: Threads,
+        clock: Clock,
+        context: contextvars.Context,
+        size: int,
+        depth: int = 0,
+        starved: Callable[[Pool, Exception, float], None] | None = None,
+    ) -> None:
+        self.tasks: collections.deque[Task] = collections.deque()
+        self.waiting: set[int] = set()
+        self.depth = depth % DEPTHS
+        self._threads = threads
         self._clock = clock
-        self._context = context.copy()
-        self._context.run(_pool.set, self)
-        self.blocked: set[threading.Lock] = set()
-        self._tasks: collections.deque[tuple[Callable[..., object], tuple[Any, ...]]]
-        self._tasks = collections.deque()
+        self._context = context
+        self._size = self._limit = size
+        self._starved = starved
         self._lock = threading.Lock()
-        self._threads: set[threading.Thread] = set()
-        self._sleepers: list[threading.Lock] = []
-        self._waking = self._watching = self._closed = False
-        self._started = 0
+        self._active = self._finished = 0
+        self._waking = self._watching = False
+        self._shortage: Exception | None = None
 
     def submit(self, task: Callable[..., object], *args: Any) -> None:
-        self._tasks.append((task, args))
+        self.tasks.append((task, args))
         if not self._waking:
-            self._wake()
+            if on_main_thread():
+                self._clock.post((self.wake,))
+            else:
+                self.wake()
 
-    def close(self, deadline: float) -> int:
-        """Finish the queued tasks. Returns how many threads were still busy at the deadline."""
+    def wake(self) -> None:
         with self._lock:
-            self._closed = True
-            while self._sleepers:
-                self._sleepers.pop().release()
-            threads = self._threads - {threading.current_thread()}
-        for thread in threads:
-            thread.join(max(deadline - time.monotonic(), 0))
-        return sum(thread.is_alive() for thread in threads)
-
-    def _wake(self) -> None:
-        with self._lock:
-            if self._waking or not self._tasks:
+            if self._waking or not self.tasks:
                 return
-            if self._sleepers:
-                self._waking = True
-                self._sleepers.pop().release()
-            elif (len(self._threads) >= self._limit or not self._spawn()) and not self._watching:
+            self._shortage = None
+            if self._active < self._limit + len(self.waiting):
+                try:
+                    self._threads.run(self._work)
+                except (RuntimeError, MemoryError) as error:
+                    self._shortage = error.with_traceback(None)
+                else:
+                    self._active += 1
+                    self._waking = True
+                    return
+            if not self._watching:
                 self._watching = True
-                self._watch(0)
+                self._clock.after(_RETRY, self._watch, self._finished, time.monotonic())
 
-    def _spawn(self) -> bool:
-        thread = threading.Thread(target=self._work, name=self._name, daemon=True)
+    def is_busy(self) -> bool:
+        return bool(self.tasks or self._active)
+
+    def take_tasks(self) -> Iterator[Task]:
+        with contextlib.suppress(IndexError):
+            while True:
+                yield self.tasks.popleft()
+
+    def run_one(self) -> bool:
         try:
-            thread.start()
-        except RuntimeError:  # The system's limit; the watch tries again.
-            return False
-        self._threads.add(thread)
-        self._waking = True
-        return True
-
-    def _watch(self, stalls: int) -> None:
-        started, cpu, since = self._started, time.process_time(), time.monotonic()
-
-        def check() -> None:
-            stalled = started == self._started
-            # More threads do not help a busy processor, unless the stall goes on.
-            idle = time.process_time() - cpu < (time.monotonic() - since) / 2
-            grow = stalled and (idle or stalls >= 40 or len(self.blocked) >= len(self._threads))
-            with self._lock:
-                if not self._tasks:
-                    self._watching = False
-                    return
-                if grow:
-                    self._limit = min(len(self._threads) * 5 // 4 + 1, _MAX_THREADS)
-                self._watch(stalls + 1 if stalled and not grow else 0)
-            self._wake()
-
-        self._clock.after(_STALL, check)
-
-    def _work(self) -> None:
-        tasks, wakeup = self._tasks, threading.Lock()
-        wakeup.acquire()
-        while True:
-            with self._lock:
-                self._waking = False
-            while self._run_one():
-                pass
-            with self._lock:
-                if tasks:
-                    continue
-                if self._closed or (self._sleepers and len(self._threads) > self._size):
-                    self._retire()
-                    return
-                self._sleepers.append(wakeup)
-            if not wakeup.acquire(timeout=_IDLE):
-                with self._lock:
-                    if wakeup in self._sleepers:
-                        self._sleepers.remove(wakeup)
-                        self._retire()
-                        return
-                wakeup.acquire()
-
-    def _retire(self) -> None:
-        self._threads.discard(threading.current_thread())
-        self._limit = max(self._size, len(self._threads))
-
-    def _run_one(self) -> bool:
-        try:
-            task, args = self._tasks.popleft()
+            task, args = self.tasks.popleft()
         except IndexError:
             return False
-        self._started += 1
-        if self._tasks and not self._waking:
-            self._wake()
+        is_full = self._watching and self._active >= self._limit + len(self.waiting)
+        if self.tasks and not (self._waking or is_full):
+            self.wake()
         try:
             self._context.copy().run(task, *args)
         except BaseException:
-            log.exception("a task failed in %s", self._name)
+            log.exception("a task failed")
+        self._finished += 1
         return True
+
+    def _watch(self, finished: int, since: float) -> None:
+        now = time.monotonic()
+        if finished != self._finished:
+            since = now
+        with self._lock:
+            if not self.tasks:
+                self._watching = False
+                return
+            if now - since > STALL and self._shortage is None:
+                self._limit += self._limit // 4 + 4
+                since = now
+        self._clock.after(_RETRY, self._watch, self._finished, since)
+        self.wake()
+        if (shortage := self._shortage) is not None and self._starved is not None:
+            self._starved(self, shortage, now - since)
+
+    def _work(self) -> None:
+        running.pool, running.depth = self, self.depth
+        with self._lock:
+            self._waking = False
+        while True:
+            while self.run_one():
+                pass
+            with self._lock:
+                if not self.tasks:
+                    self._active -= 1
+                    self._limit = max(self._size, self._active)
+                    return

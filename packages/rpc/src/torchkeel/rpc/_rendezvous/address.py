@@ -23,6 +23,12 @@ class RendezvousAddress:
     """Whether the store lives in rank 0, and not in a file or in torchrun's agent."""
 
     @property
+    def outlives_restarts(self) -> bool:
+        """Whether the store may hold the entries of workers that torchrun has since replaced."""
+        in_agent = self.master is not None and not self.rank_0_hosts
+        return in_agent or (not self.rank_0_hosts and "TORCHELASTIC_RESTART_COUNT" in os.environ)
+
+    @property
     def hosts_store(self) -> bool:
         return self.rank_0_hosts and self.rank == 0
 

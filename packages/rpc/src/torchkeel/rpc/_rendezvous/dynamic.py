@@ -1,8 +1,8 @@
 """Joining a dynamic group.
 
-The store holds a roster of records. A newcomer adds its own in one atomic step, and greets those who
-were there before; later ones will greet it. So every pair meets, and of two workers with one name
-the later gives way, unless the earlier turns out to be dead.
+The store holds a roster of records. A newcomer adds its own in one atomic step, and greets those
+who were there before; later ones will greet it. So every pair meets, and of two workers with one
+name the later gives way, unless the earlier turns out to be dead.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ import time
 from collections.abc import Callable
 
 from torchkeel.rpc._core.agent import Agent
+from torchkeel.rpc._core.clock import log
 from torchkeel.rpc._core.membership import ANNOUNCE, INTRODUCE
 from torchkeel.rpc._core.peers import Contact
-from torchkeel.rpc._core.threads import log
 from torchkeel.rpc._errors import InitError
 from torchkeel.rpc._rendezvous import worker_record
 from torchkeel.rpc._rendezvous.store import Store
@@ -73,7 +73,7 @@ class Member:
         if dead := {line for line in earlier if line not in known or known[line].lost}:
             self._edit(lambda lines: [line for line in lines if line not in dead])
         if store.hosts:
-            self._agent.peers.expected = time.monotonic() + 1
+            self._agent.endpoint.peers.expected = time.monotonic() + 1
         store.rest()
 
     def on_loss(self, contact: Contact) -> None:
@@ -107,7 +107,7 @@ class Member:
                 self._store = Store(rendezvous, time.monotonic() + 1)
                 self.join()
             except InitError as error:
-                log.debug("%s could not yet rejoin the roster: %s", self._agent.me, error)
+                log.debug("%s could not yet rejoin the roster: %s", self._agent.endpoint.me, error)
             else:
                 return
 

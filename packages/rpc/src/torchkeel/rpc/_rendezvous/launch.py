@@ -6,14 +6,13 @@ import atexit
 import contextlib
 import os
 import secrets
-import threading
 import time
 from collections.abc import Callable
 
 from torchkeel.rpc import _registry
 from torchkeel.rpc._backend import Backend, BackendConfig, Peer
-from torchkeel.rpc._core import current, wire
-from torchkeel.rpc._core.agent import Agent, Training
+from torchkeel.rpc._core import current, rref, wire
+from torchkeel.rpc._core.agent import Agent
 from torchkeel.rpc._core.peers import WorkerInfo
 from torchkeel.rpc._errors import InitError, UnknownBackendError, choices
 from torchkeel.rpc._options import RpcBackendOptions
@@ -24,8 +23,7 @@ from torchkeel.rpc._rendezvous.dynamic import Member
 from torchkeel.rpc._rendezvous.static import LINGER, Decided, Round
 from torchkeel.rpc._rendezvous.store import BackendStore, Store, StoreLostError
 
-_ALREADY = "RPC is already initialized in this process; call shutdown() first"
-_lock = threading.Lock()
+_INIT_TIMEOUT = 600
 
 
 class Launch:
@@ -34,7 +32,7 @@ class Launch:
         name: str,
         backend: object,
         options: RpcBackendOptions,
-        training: Callable[[Agent], Training],
+        training: Callable[[Agent], None],
     ) -> None:
         self._name = name
         self._backend = backend
@@ -46,14 +44,15 @@ class Launch:
     def run(self, rank: int, world_size: int | None) -> Agent:
         bound = current.bound.get()
         default = current.default
-        shares = default is None or default.backend.in_process
-        if not shares or (bound is not None and not bound.closed):
-            raise InitError(_ALREADY)
+        shares = default is None or default.endpoint.backend.in_process
+        if not shares or (bound is not None and not bound.endpoint.closed):
+            raise InitError(current.ALREADY)
         options = self._options
         try:
             rendezvous = addresses.locate(options.init_method, rank, world_size)
-            usual = max(options.rpc_timeout or 600, 3)
-            timeout = addresses.setting(options.init_timeout, "TORCHKEEL_RPC_INIT_TIMEOUT", usual)
+            timeout = addresses.setting(
+                options.init_timeout, "TORCHKEEL_RPC_INIT_TIMEOUT", _INIT_TIMEOUT
+            )
             self._timeout = min(timeout or 1e6, 1e6)
             self._deadline = time.monotonic() + self._timeout
             if rendezvous.world_size is None:
@@ -67,7 +66,7 @@ class Launch:
             raise
         agent = self._agent
         assert agent is not None
-        current.bound.set(agent if agent.backend.in_process else None)
+        current.bound.set(agent if agent.endpoint.backend.in_process else None)
         agent.open()
         return agent
 
@@ -137,7 +136,7 @@ class Launch:
             for record in attempt.publish(mine, self._key):
                 agent.membership.add(record.peer)
             attempt.agree("introduced")
-            agent.backend.start()
+            agent.endpoint.backend.start()
             attempt.commit()
         except StoreLostError:
             raise
@@ -178,15 +177,15 @@ class Launch:
             if store.port_was_taken:
                 raise InitError(_port_taken(rendezvous))
             agent, mine = self._build(store, BackendStore(store, "dynamic/", self._waiter(store)))
-            if not agent.backend.adds_peers:
+            if not agent.endpoint.backend.adds_peers:
                 raise InitError(
                     f"backend {mine.backend!r} cannot form a dynamic group; pass world_size"
                 )
             member = Member(agent, store, mine, self._key)
             agent.on_close.append(member.close)
             agent.membership.add(mine.peer)
-            agent.membership.on_loss.append(member.on_loss)
-            agent.backend.start()
+            agent.endpoint.on_loss.append(member.on_loss)
+            agent.endpoint.backend.start()
             agent.membership.start_heartbeats(self._heartbeat)
             member.join()
         except BaseException as error:
@@ -220,8 +219,8 @@ class Launch:
         host = addresses.listening_host(rendezvous, options)
         incarnation = secrets.randbits(63) or 1
         me = Peer(name=self._name, rank=rendezvous.rank, incarnation=incarnation, address="")
-        agent = self._agent = Agent(me, options, dynamic=rendezvous.world_size is None)
-        agent.training = self._training(agent)
+        agent = self._agent = Agent(me, options, rendezvous.world_size is None, rref.from_handle)
+        self._training(agent)
         backend = factory(
             BackendConfig(
                 name=me.name,
@@ -238,16 +237,11 @@ class Launch:
         )
         if not isinstance(backend, Backend):
             raise InitError(f"backend {kind!r}: expected its factory to return a Backend")
-        agent.backend = backend
+        agent.endpoint.backend = backend
         for name in options.backend_options.keys() - set(backend.option_names):
             known = choices(str(name), backend.option_names)
             raise InitError(f"backend {kind!r} has no option {name!r}; {known}")
-        with _lock:
-            if not backend.in_process:
-                if current.default is not None:
-                    raise InitError(_ALREADY)
-                current.default = agent
-            current.running.append(agent)
+        current.register(agent)
         address = backend.address()
         if not isinstance(address, str):
             raise InitError(f"backend {kind!r}: expected a str from address(), found {address!r}")

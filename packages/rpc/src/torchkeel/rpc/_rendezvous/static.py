@@ -3,6 +3,11 @@
 Each attempt is a *round* of keys in the store, with one outcome that is set once. A rank that fails
 sets it to its cause; the outcome "started" needs every rank's word. A rank that arrives late at a
 failed round takes its outcome too, so that its retry meets the others' retry in the next round.
+
+torchrun's store outlives the workers that it restarts. Nobody can tell whether an entry from
+another host is a dead worker's, and each agent counts its own restarts. So there, rounds lie in a
+*session* that belongs to rank 0's process. A rank takes a ticket, and trusts only a session that
+rank 0 has announced since.
 """
 
 from __future__ import annotations
@@ -38,15 +43,13 @@ class Outcome:
     rank: int | None
     until: float
     """Until when, by the wall clock, late ranks are told. 0 after a timeout or a success."""
-    restarts: str = ""
-    """torchrun's store outlives the workers that it restarts, and those are not late ranks."""
 
     @classmethod
     def parse(cls, text: str) -> Outcome:
         try:
             found = json.loads(text)
             cause = found["cause"] and _printable(found["cause"])
-            return cls(cause, found["rank"], float(found["until"]), found["restarts"])
+            return cls(cause, found["rank"], float(found["until"]))
         except (ValueError, KeyError, TypeError, RecursionError):
             return cls(f"the rendezvous store holds a damaged outcome, {text[:40]!r}", None, 0)
 
@@ -70,14 +73,39 @@ class Round:
         self._seen: dict[int, WorkerRecord] = {}
         self.outcome: Outcome | None = None
         self.met_the_host = False
-        self.prefix = self._next = ""
+        self.prefix = self._next = self._session = ""
+        self._tickets = -1
+        if store.rendezvous.outlives_restarts:
+            self._join_session()
         self._enter(patient)
+
+    def _join_session(self) -> None:
+        store = self.store
+        if self.rank == 0:
+            self._session = f"{_SALT}-{os.getpid()}/"
+            self._announce_session()
+            return
+        ticket = store.add("tickets", 1)
+        while True:
+            session, _, seen = (store.get("session") or "").partition(" ")
+            if seen.isdecimal() and int(seen) >= ticket:
+                self._session = session
+                return
+            if time.monotonic() > store.deadline:
+                raise InitError(f"rank 0 did not arrive within {self._timeout:g} s; start it", 0)
+            time.sleep(0.02)
+
+    def _announce_session(self) -> None:
+        is_ours = self._session and self.rank == 0
+        if is_ours and (tickets := self.store.add("tickets", 0)) != self._tickets:
+            self._tickets = tickets
+            self.store.put("session", f"{self._session} {tickets}")
 
     def _enter(self, patient: bool) -> None:
         store = self.store
         for number in itertools.count():
-            self.prefix = prefix = f"{number}/"
-            self._next = f"{number + 1}/"
+            self.prefix = prefix = f"{self._session}{number}/"
+            self._next = f"{self._session}{number + 1}/"
             if (text := store.get(prefix + "outcome")) is None:
                 if not self._is_abandoned():
                     break
@@ -86,7 +114,6 @@ class Round:
             mine = (f"seen/{self._me}", f"told/{self.rank}", f"rank/{self.rank}")
             if (
                 time.time() < outcome.until
-                and outcome.restarts == _restarts()
                 and not any(store.has([prefix + key]) for key in mine)
                 and store.add(prefix + "told", 0) < len(self._ranks)
             ):
@@ -125,8 +152,9 @@ class Round:
         worker_record.accept(self.store.swap(self.prefix + "first", "", text), mine, key)
         if (held := self.store.swap(f"{self.prefix}rank/{mine.rank}", "", text)) != text:
             raise InitError(
-                f"rank {mine.rank} is not unique: both {mine.name!r} and {worker_record.read(held).name!r} "
-                "have it; give each worker its own, and delete a file:// store left by a dead job"
+                f"rank {mine.rank} is not unique: both {mine.name!r} and "
+                f"{worker_record.read(held).name!r} have it; give each worker its own, and delete "
+                "a file:// store left by a dead job"
             )
         if (held := self.store.swap(f"{self.prefix}name/{mine.name}", "", text)) != text:
             raise InitError(
@@ -160,6 +188,7 @@ class Round:
     def wait(self, keys: list[str], on_timeout: Callable[[], str] | None = None) -> None:
         pause = 0.001
         while not self.store.has(keys):
+            self._announce_session()
             self.check()
             now = time.monotonic()
             if now > self.store.deadline:
@@ -178,7 +207,9 @@ class Round:
             store.put(f"{self.prefix}told/{self.rank}", "")
             if store.add(self.prefix + "told", 1) >= len(self._ranks):
                 store.put(self.prefix + "complete", "")
-            some_missing = store.hosts and not self._all_told(_HOST_WAITS if failed else 5)
+            # Those who are still to learn the cause need us: for the store, or for the session.
+            is_needed = store.hosts or (failed and self.rank == 0 and bool(self._session))
+            some_missing = is_needed and not self._all_told(_HOST_WAITS if failed else 5)
             if some_missing and failed and not self._is_spent():
                 # A rank that is still importing torch should learn the cause, too.
                 threading.Thread(target=self._linger, name="torchkeel-rpc-store").start()
@@ -207,6 +238,7 @@ class Round:
         if self.outcome is not None and self.outcome.cause and not self.outcome.until:
             expected = sum(store.has([f"{self.prefix}rank/{rank}"]) for rank in self._ranks)
         while store.add(self.prefix + "told", 0) < expected:
+            self._announce_session()
             if time.monotonic() > limit:
                 return False
             time.sleep(0.005)
@@ -243,9 +275,5 @@ class Round:
         return self.outcome
 
 
-def _restarts() -> str:
-    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
-
-
 def _dump(cause: str | None, rank: int | None = None, until: float = 0) -> str:
-    return json.dumps(asdict(Outcome(cause, rank, until, _restarts())))
+    return json.dumps(asdict(Outcome(cause, rank, until)))

@@ -140,7 +140,8 @@ class Store:
 
     def __str__(self) -> str:
         master = self.rendezvous.master
-        return f"the rendezvous store at {f'{master[0]}:{master[1]}' if master else self.rendezvous.url}"
+        where = f"{master[0]}:{master[1]}" if master else self.rendezvous.url
+        return f"the rendezvous store at {where}"
 
     def _open(self, everywhere: bool) -> None:
         rendezvous = self.rendezvous

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
+from torchkeel.rpc._core.agent import Agent
+from torchkeel.rpc._core.rref import RRef
 from torchkeel.rpc._errors import RpcError
 from torchkeel.rpc._training import backward as passes
-from torchkeel.rpc._training.contexts import active, contexts
+from torchkeel.rpc._training.context import active
+from torchkeel.rpc._training.contexts import Contexts, contexts
 
 
 class context:  # torch's name
@@ -21,17 +26,28 @@ class context:  # torch's name
         self._contexts = contexts()
         outer = active.get()
         if outer is not None and not outer.closed:
-            raise RpcError(
-                f"Already have an autograd context id for this thread ({outer.id}); leave it first"
-            )
+            if outer.block is None or outer.block() is not None:
+                raise RpcError(
+                    f"Already have an autograd context id for this thread ({outer.id}); "
+                    "leave it first"
+                )
+            self._contexts.release(outer.id)  # An interrupt kept its block from leaving it.
+        self._outer = outer if outer is None or outer.block is None else None
         self._context = self._contexts.open()
-        self._token = active.set(self._context)
+        self._context.block = weakref.ref(self)
+        active.set(self._context)
         return self._context.id
 
     def __exit__(self, *_: object) -> None:
-        active.reset(self._token)
-        if not self._context.agent.closed:
-            self._contexts.release(self._context.id)
+        endpoint, context = self._context.endpoint, self._context
+        try:
+            context.closed = True
+            active.set(self._outer)
+            if not endpoint.closed:
+                self._contexts.release(context.id)
+        except BaseException:
+            endpoint.clock.post((self._contexts.release, context.id))
+            raise
 
 
 def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = False) -> None:
@@ -51,3 +67,28 @@ def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = Fals
 def get_gradients(context_id: int) -> dict[Tensor, Tensor]:
     """This worker's leaf tensors, each with the gradient that it has gathered in the context."""
     return contexts().get(context_id).gradients.copy()
+
+
+def attach(agent: Agent) -> None:
+    """Give a new worker distributed autograd."""
+    agent.training = table = Contexts(agent.endpoint)
+    agent.caller.linker_for = table.linker_for
+    agent.callee.enter_autograd = table.enter
+    agent.backward_from = _backward_from
+    agent.on_lost_note.append(table.abort_passes)
+    agent.on_stop.append(table.close)
+    agent.endpoint.note_handlers |= passes.NOTE_HANDLERS
+
+
+def _backward_from(root: RRef[Any], context_id: int, retain_graph: bool) -> None:
+    outer = active.get()
+    try:
+        active.set(contexts().get(context_id))
+        args = (root, context_id, retain_graph)
+        root._agent.caller.call(root._owner, _backward_here, args, None, -1)
+    finally:
+        active.set(outer)
+
+
+def _backward_here(root: RRef[Any], context_id: int, retain_graph: bool) -> None:
+    passes.run(contexts().get(context_id), [root.to_here()], retain_graph)

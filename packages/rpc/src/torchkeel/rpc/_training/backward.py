@@ -17,23 +17,23 @@ import itertools
 import queue
 import time
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from torchkeel.rpc import _upstream
 from torchkeel.rpc._core import current
-from torchkeel.rpc._core.failure import Failure
+from torchkeel.rpc._core.clock import FOREVER
+from torchkeel.rpc._core.failure import Failure, as_runtime_error
 from torchkeel.rpc._core.future import Future, wait_all
 from torchkeel.rpc._core.peers import Contact
-from torchkeel.rpc._core.threads import FOREVER
+from torchkeel.rpc._core.threads import making_room
 from torchkeel.rpc._errors import PeerLostError, RpcError
-from torchkeel.rpc._training import ddp, links
-from torchkeel.rpc._training.links import Origin
-
-if TYPE_CHECKING:
-    from torchkeel.rpc._training.contexts import Context
+from torchkeel.rpc._interrupts import from_signal_handler
+from torchkeel.rpc._training import links, reducers
+from torchkeel.rpc._training.context import Context, Origin
+from torchkeel.rpc._training.contexts import contexts
 
 PassId = tuple[int, int]
 """The leader's incarnation, and a serial number."""
@@ -59,6 +59,13 @@ class Part:
         self._outbox: dict[Contact, Gradients] = {}
         self.held: dict[Contact, Gradients] = {}
         """Gradients for these workers are not sent, but kept here."""
+        self._replicated: set[Tensor] | None = None
+
+    def replicated(self) -> set[Tensor]:
+        """The parameters that DDP will reduce. Ask only once all links are known."""
+        if self._replicated is None:
+            self._replicated = reducers.replicated(self._leaves)
+        return self._replicated
 
     def reach(self, roots: Sequence[Tensor], numbers: Sequence[int]) -> list[Origin]:
         """Add roots and links. Returns the crossings below them that were not yet known."""
@@ -101,25 +108,48 @@ class Part:
                     _upstream.set_priority(node, priority + _ABOVE_LINKS)
         starts = [(root, torch.ones_like(root)) for root in self._roots]
         starts += [(self._send(link)[0], links.UNUSED) for link in self._links]
-        outer = getattr(links.running, "part", None)
-        links.running.part = self
+        replicated, outer = self.replicated(), getattr(links.running, "part", None)
+        was_multithreaded = torch.autograd.is_multithreading_enabled()
         hooks = [
             leaf.register_hook(functools.partial(self._give_if_running, origin))
             for leaf in (self._leaves if context.received_leaves else ())
             if (origin := context.received_leaves.get(leaf))
         ]
         try:
-            # On one thread, so that the priorities hold across devices.
-            with torch.autograd.set_multithreading_enabled(False):
+            links.running.part = self
+            _upstream.set_multithreading(False)  # So that the priorities hold across devices.
+            if replicated:
+                gradients = self._run_with_reducers(starts, replicated, retain_graph)
+            else:
                 gradients = _upstream.gradients(starts, [*self._leaves, links.ANCHOR], retain_graph)
         finally:
             links.running.part = outer
+            _upstream.set_multithreading(was_multithreaded)
             for hook in hooks:
                 hook.remove()
         self._flush()
         self._accumulate(gradients)
-        if context.replicas:
-            ddp.average(context.replicas, set(self._leaves), context.gradients)
+
+    def _run_with_reducers(
+        self, starts: list[tuple[Tensor, Tensor]], replicated: set[Tensor], retain_graph: bool
+    ) -> list[Tensor | None]:
+        """Let DDP's parameters accumulate, and take each other gradient just before it would."""
+        taken: dict[Tensor, Tensor | None] = {}
+
+        def take(leaf: Tensor, gradients: tuple[Tensor | None]) -> tuple[None] | None:
+            if getattr(links.running, "part", None) is not self:
+                return None
+            taken[leaf] = gradients[0]
+            return (None,)
+
+        with contextlib.ExitStack() as stack:
+            for node in self._nodes:
+                leaf = None if node.next_functions else getattr(node, "variable", None)
+                if leaf is not None and leaf not in replicated:
+                    stack.enter_context(node.register_prehook(functools.partial(take, leaf)))
+            stack.enter_context(reducers.lent_gradients(replicated, self.context.gradients))
+            _upstream.accumulate(starts, [*self._leaves, links.ANCHOR], retain_graph)
+        return [taken.get(leaf) for leaf in self._leaves]
 
     def _accumulate(self, gradients: Sequence[Tensor | None]) -> None:
         totals, storages = self.context.gradients, set()
@@ -143,19 +173,21 @@ class Part:
             gradient = gradient.cpu()
         box = self.held if origin.sender in self.held else self._outbox
         box.setdefault(origin.sender, {})[abs(origin.link)] = gradient
+        if self._replicated:  # The pass ends by waiting for other ranks, which may wait for this.
+            self._flush()
 
     def _give_if_running(self, origin: Origin, gradient: Tensor | None) -> None:
         if getattr(links.running, "part", None) is self:
             self.give(origin, gradient)
 
     def _flush(self) -> None:
-        agent = self.context.agent
+        endpoint = self.context.endpoint
         while self._outbox:
             to, gradients = self._outbox.popitem()
-            if to is agent.me:
+            if to is endpoint.me:
                 self.put({k: None if g is None else g.clone() for k, g in gradients.items()})
             else:
-                agent.notify(to, _put, self.context.id, *self.id, *_spread(gradients))
+                endpoint.notify(to, "autograd.put", self.context.id, *self.id, *_spread(gradients))
 
     def put(self, gradients: Gradients) -> None:
         self._inbox.update(gradients)
@@ -164,14 +196,15 @@ class Part:
     def take(self, link: int) -> Tensor | None:
         self._flush()
         if link not in self._inbox:
-            self._await(link)
+            with making_room():
+                self._await(link)
         if self._failure is not None:
             raise self._failure.error()
         return self._inbox.pop(link)
 
     def _await(self, link: int) -> None:
-        agent, receiver = self.context.agent, self._send(link)[1]
-        timeout = min(agent.seconds(-1), FOREVER)
+        endpoint, receiver = self.context.endpoint, self._send(link)[1]
+        timeout = min(endpoint.seconds(-1), FOREVER)
         deadline = time.monotonic() + timeout
         while link not in self._inbox and self._failure is None:
             if receiver.lost:
@@ -179,7 +212,7 @@ class Part:
             try:
                 self._news.get(timeout=max(deadline - time.monotonic(), 0))
             except queue.Empty:
-                raise agent.timeout_error(receiver, "its part of backward", timeout) from None
+                raise endpoint.timeout_error(receiver, "its part of backward", timeout) from None
 
     def abort(self, error: Exception | Failure) -> None:
         if self._failure is None:
@@ -209,25 +242,25 @@ def _storage(tensor: Tensor) -> int:
 def run(context: Context, roots: Sequence[Tensor], retain_graph: bool) -> None:
     """Lead a pass."""
     _check(roots)
-    agent, retain_graph = context.agent, bool(retain_graph)
-    part = _join(context, (agent.me.key, next(_serials)))
+    endpoint, caller, retain_graph = context.endpoint, current.agent().caller, bool(retain_graph)
+    part = _join(context, (endpoint.me.key, next(_serials)))
     order = (context.id, *part.id, retain_graph)
     wanted: set[Contact] = set()
     try:
         last = _discover(part, roots, wanted)
-        futures = [agent.start(to, _run, order, None, -1, plain=True) for to in wanted - {last}]
+        futures = [caller.start(to, _run, order, None, -1, plain=True) for to in wanted - {last}]
         for future in futures:
             future.add_done_callback(functools.partial(_pass_on_failure, part))
         if last is not None:
             part.held[last] = {}
         _run_here(part, retain_graph)
         if last is not None:
-            agent.call(last, _run, (*order, *_spread(part.held[last])), None, -1, plain=True)
+            caller.call(last, _run, (*order, *_spread(part.held[last])), None, -1, plain=True)
         if futures:
             wait_all(futures)
     except BaseException:
         for to in wanted:
-            agent.notify(to, _abort, context.id, part.id)
+            endpoint.notify(to, "autograd.abort", context.id, part.id)
         raise
     finally:
         context.parts.pop(part.id, None)
@@ -259,25 +292,26 @@ def _discover(part: Part, roots: Sequence[Tensor], wanted: set[Contact]) -> Cont
     It need not be asked, and can get its gradients with the order to run: one round trip in all.
     """
     context = part.context
-    agent, me = context.agent, context.agent.me
+    caller, me = current.agent().caller, context.endpoint.me
     found = [(origin.sender, origin.link) for origin in part.reach(roots, ())]
     while found:
         batches: dict[Contact, list[int]] = {}
         for sender, link in found:
             batches.setdefault(sender, []).append(abs(link))
         only = not wanted and len(batches) == 1 and me not in batches
-        if only and all(link < 0 for _, link in found):
+        # A reducer here would wait for one there, which would not start before it had finished.
+        if only and all(link < 0 for _, link in found) and not part.replicated():
             wanted.update(batches)
             return found[0][0]
         found = [(o.sender, o.link) for o in part.reach((), batches.pop(me, ()))]
         wanted.update(batches)
         questions = [(to, _reach, (context.id, part.id, n), None, -1) for to, n in batches.items()]
         if len(questions) == 1:
-            answers = [agent.call(*questions[0], plain=True)]
+            answers = [caller.call(*questions[0], plain=True)]
         else:
-            answers = wait_all([agent.start(*question, plain=True) for question in questions])
+            answers = wait_all([caller.start(*question, plain=True) for question in questions])
         for key, name, link in itertools.chain(*answers):
-            if (upstream := agent.peers.live.get(key)) is None:
+            if (upstream := context.endpoint.peers.live.get(key)) is None:
                 raise PeerLostError(f"worker {name!r} is lost, and backward needs it", name)
             found.append((upstream, link))
     return None
@@ -285,7 +319,7 @@ def _discover(part: Part, roots: Sequence[Tensor], wanted: set[Contact]) -> Cont
 
 def _pass_on_failure(part: Part, future: Future[None]) -> None:
     if future.failure is not None:
-        future.failure.unseen = ""
+        future.failure.mark_seen()
         part.abort(future.failure)
 
 
@@ -294,34 +328,35 @@ def _run_here(part: Part, retain_graph: bool) -> None:
         part.run(retain_graph)
     except Exception as error:
         # torch raises a RuntimeError for any failure of backward, and this is one as well.
+        if isinstance(error, RuntimeError) or from_signal_handler(error):
+            raise
+        me = part.context.endpoint.me
         if type(error) is Exception:
-            raise RpcError(f"Error on Node {part.context.agent.me.peer.rank}: {error}") from error
-        raise
+            raise RpcError(f"Error on Node {me.peer.rank}: {error}") from error
+        raise as_runtime_error(error) from None
 
 
 def _join(context: Context, pass_id: PassId) -> Part:
     with context.lock:
         if context.closed:
             raise RpcError(f"autograd context {context.id} was closed during backward")
-        if pass_id not in context.parts:
-            context.parts[pass_id] = Part(context, pass_id)
-        return context.parts[pass_id]
+        part = context.parts[pass_id] = _part(context, pass_id) or Part(context, pass_id)
+        return part
 
 
-def _context(context_id: int) -> Context:
-    training: Any = current.agent().training
-    return training.get(context_id)  # type: ignore[no-any-return]
+def _part(context: Context, pass_id: PassId) -> Part | None:
+    return cast(Part | None, context.parts.get(pass_id))
 
 
 def _reach(context_id: int, pass_id: PassId, numbers: list[int]) -> list[tuple[int, str, int]]:
-    origins = _join(_context(context_id), pass_id).reach((), numbers)
+    origins = _join(contexts().get(context_id), pass_id).reach((), numbers)
     return [(origin.sender.key, origin.sender.peer.name, origin.link) for origin in origins]
 
 
 def _run(context_id: int, leader: int, serial: int, retain_graph: bool, *spread: Any) -> None:
-    context, pass_id = _context(context_id), (leader, serial)
+    context, pass_id = contexts().get(context_id), (leader, serial)
     # Without gradients in hand, the part was made by `_reach`, and is gone only if aborted.
-    part = _join(context, pass_id) if spread else context.parts.get(pass_id)
+    part = _join(context, pass_id) if spread else _part(context, pass_id)
     if part is None:
         return
     try:
@@ -334,11 +369,14 @@ def _run(context_id: int, leader: int, serial: int, retain_graph: bool, *spread:
 
 def _put(context_id: int, leader: int, serial: int, *spread: Any) -> None:
     with contextlib.suppress(RpcError):
-        if part := _context(context_id).parts.get((leader, serial)):
+        if part := _part(contexts().get(context_id), (leader, serial)):
             part.put(_gather(spread))
 
 
 def _abort(context_id: int, pass_id: PassId) -> None:
     with contextlib.suppress(RpcError):
-        if part := _context(context_id).parts.pop(pass_id, None):
+        if part := contexts().get(context_id).parts.pop(pass_id, None):
             part.abort(RpcError("backward failed on another worker"))
+
+
+NOTE_HANDLERS: dict[str, Any] = {"autograd.put": _put, "autograd.abort": _abort}

@@ -7,102 +7,71 @@ The release itself rides with the next call to that worker, so a training loop p
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchkeel.rpc._core import current
+from torchkeel.rpc._core.endpoint import Endpoint
 from torchkeel.rpc._core.peers import Contact
 from torchkeel.rpc._errors import RpcError
-from torchkeel.rpc._training import backward, ddp
-from torchkeel.rpc._training.links import Linker, Origin
-
-if TYPE_CHECKING:
-    from torchkeel.rpc._core.agent import Agent
-    from torchkeel.rpc._core.rref import RRef
-
-active: ContextVar[Context | None] = ContextVar("torchkeel.rpc.autograd", default=None)
+from torchkeel.rpc._training import local_grad, reducers
+from torchkeel.rpc._training.context import RELEASE, Context, active
+from torchkeel.rpc._training.links import Linker
 
 
-class Context:
-    """One worker's share of a context."""
+class _TorchHooks:
+    """Our wrappers in torch, which stay while any worker of this process has used a context."""
 
-    def __init__(self, agent: Agent, context_id: int, creator: int) -> None:
-        self.agent = agent
-        self.id = context_id
-        self.creator = creator
-        self.closed = self.has_received = False
-        self.lock = threading.Lock()
-        self.sends: dict[int, tuple[Tensor, Contact]] = {}
-        self.received_leaves: dict[Tensor, Origin] = {}
-        self.gradients: dict[Tensor, Tensor] = {}
-        self.parts: dict[Any, backward.Part] = {}
-        self.replicas: list[Any] = []
-        """DDP modules whose gradients are still to be averaged."""
-        self.callees: dict[Contact, int] = {}
-        self.owed: dict[int, int] = {}
-        """For each caller, the calls that arrived, less those that its releases announced."""
-        self._time = 0
+    def __init__(self) -> None:
+        self.users: set[object] = set()
+        self._lock = threading.Lock()
+        self._installed = contextlib.ExitStack()
 
-    def precedes(self, other: Context) -> bool:
-        return self.creator == other.creator and self.id < other.id
+    def add(self, user: object) -> None:
+        with self._lock:
+            if not self.users:
+                self._installed.close()  # Of an attempt that was interrupted.
+                self._installed.enter_context(reducers.watching())
+                self._installed.enter_context(local_grad.guarding())
+            self.users.add(user)
 
-    def tick(self) -> int:
-        with self.lock:
-            self._time += 1
-            return self._time
+    def remove(self, user: object) -> None:
+        with self._lock:
+            self.users.discard(user)
+            if not self.users:
+                self._installed.close()
 
-    def witness(self, time: int) -> None:
-        with self.lock:
-            self._time, self.has_received = max(self._time, time), True
 
-    def count_call(self, callee: Contact) -> None:
-        with self.lock:
-            if not self.closed:
-                self.callees[callee] = self.callees.get(callee, 0) + 1
-                return
-        self.agent.notify(callee, _release, self.id, self.agent.me.key, 1)
-
-    def close(self) -> None:
-        with self.lock:
-            if self.closed:
-                return
-            self.closed = True
-            callees, self.callees = self.callees, {}
-            parts, self.parts = self.parts, {}
-        for part in parts.values():
-            part.abort(RpcError(f"autograd context {self.id} was closed during backward"))
-        self.sends, self.received_leaves, self.gradients, self.replicas = {}, {}, {}, []
-        for callee, calls in callees.items():
-            self.agent.notify_soon(callee, _release, self.id, self.agent.me.key, calls)
+_hooks = _TorchHooks()
 
 
 class Contexts:
     """All of one worker's contexts."""
 
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
         self._lock = threading.Lock()
         self._serials = itertools.count()
         self.table: dict[int, Context] = {}
-        self._watches_ddp = False
+        endpoint.on_loss.append(self._lost)
+        endpoint.note_handlers |= {RELEASE: self.release, "autograd.adopt": self._adopt}
 
     def open(self) -> Context:
         # Unique among the living by the rank, and among a rank's lives by the random start.
-        me = self._agent.me
+        me = self._endpoint.me
         with self._lock:  # So that the ids enter the table in order.
             serial = (me.key + next(self._serials)) % (1 << 48)
             return self._add((me.peer.rank << 48) + serial, me.key)
 
     def _add(self, context_id: int, creator: int) -> Context:
-        if not self._watches_ddp:
-            self._watches_ddp = True
-            ddp.watch(_replicas)
-        context = self.table[context_id] = Context(self._agent, context_id, creator)
+        if self not in _hooks.users and not self._endpoint.closed:
+            _hooks.add(self)
+        context = self.table[context_id] = Context(self._endpoint, context_id, creator)
         return context
 
     def get(self, context_id: int) -> Context:
@@ -111,7 +80,7 @@ class Contexts:
         context = self.table.get(context_id)
         if context is None or context.closed:
             raise RpcError(
-                f"Could not find autograd context with id: {context_id} on {self._agent.me}; "
+                f"Could not find autograd context with id: {context_id} on {self._endpoint.me}; "
                 "it is closed, or no call made inside it has reached this worker"
             )
         return context
@@ -129,7 +98,7 @@ class Contexts:
             for other in self.table.values():
                 if not other.closed and other.precedes(context):
                     return False
-        return context.creator == self._agent.me.key
+        return context.creator == self._endpoint.me.key
 
     def mark_changed(self, context: Context, tensors: list[Tensor], oldest: bool) -> None:
         """Make a backward that saved these tensors raise, unless it could be another trainer's.
@@ -142,9 +111,9 @@ class Contexts:
                     return
             torch.autograd.graph.increment_version(tensors)
 
-    def leaving(self, to: Contact) -> Linker | None:
+    def linker_for(self, to: Contact) -> Linker | None:
         context = active.get()
-        if context is None or context.closed or context.agent is not self._agent:
+        if context is None or context.closed or context.endpoint is not self._endpoint:
             return None
         return Linker(context, to, torch.is_grad_enabled())
 
@@ -153,25 +122,22 @@ class Contexts:
         with self._lock:
             context = self.table.get(context_id) or self._add(context_id, creator)
             self._owe(context, caller.key, 1)
-        origin = self._agent.peers.live.get(creator)
+        origin = self._endpoint.peers.live.get(creator)
         if origin is None or caller.lost:
             self._orphaned(context)
         else:
-            self._agent.membership.watch(origin)
+            self._endpoint.watch(origin)
         if context.closed:
             self._forget_if_settled(context)
         active.set(context)
         return Linker(context, caller, grad), grad
 
-    def backward_from(self, root: RRef[Any], context_id: int, retain_graph: bool) -> None:
-        token = active.set(self.get(context_id))
-        try:
-            owner = self._agent.peers.live.get(root._owner.key, root._owner)
-            self._agent.call(owner, _backward_here, (root, context_id, retain_graph), None, -1)
-        finally:
-            active.reset(token)
+    def abort_passes(self, error: Exception) -> None:
+        for context in self.table.copy().values():
+            for part in context.parts.copy().values():
+                part.abort(error)
 
-    def lost(self, contact: Contact) -> None:
+    def _lost(self, contact: Contact) -> None:
         for context in self.table.copy().values():
             for part in context.parts.copy().values():
                 part.lost(contact)
@@ -184,22 +150,20 @@ class Contexts:
         for context in self.table.copy().values():
             context.close()
         self.table.clear()
-        if self._watches_ddp:
-            self._watches_ddp = False
-            ddp.unwatch()
+        _hooks.remove(self)
 
     def _orphaned(self, context: Context) -> None:
         """The worker whose release we awaited is lost, so ask the creator for one."""
-        creator = self._agent.peers.live.get(context.creator)
+        creator = self._endpoint.peers.live.get(context.creator)
         if creator is None:
             context.close()
-        elif creator is not self._agent.me:
-            self._agent.notify(creator, _adopt, context.id, self._agent.me.key)
+        elif creator is not self._endpoint.me:
+            self._endpoint.notify(creator, "autograd.adopt", context.id, self._endpoint.me.key)
         self._forget_if_settled(context)
 
     def _owe(self, context: Context, caller: int, calls: int) -> None:
         total = context.owed.pop(caller, 0) + calls
-        if total and caller in self._agent.peers.live:
+        if total and caller in self._endpoint.peers.live:
             context.owed[caller] = total
 
     def _forget_if_settled(self, context: Context) -> None:
@@ -207,33 +171,17 @@ class Contexts:
             if context.closed and not context.owed and self.table.get(context.id) is context:
                 del self.table[context.id]
 
+    def _adopt(self, context_id: int, key: int) -> None:
+        if (orphan := self._endpoint.peers.live.get(key)) is None:
+            return
+        if (context := self.table.get(context_id)) is not None:
+            with context.lock:
+                if not context.closed:
+                    context.callees.setdefault(orphan, 0)
+                    return
+        self._endpoint.notify(orphan, RELEASE, context_id, self._endpoint.me.key, 0)
+
 
 def contexts() -> Contexts:
-    training = current.agent().training
-    assert isinstance(training, Contexts)
+    training: Contexts = current.agent().training
     return training
-
-
-def _replicas() -> list[Any] | None:
-    context = active.get()
-    return None if context is None or context.closed else context.replicas
-
-
-def _release(context_id: int, caller: int, calls: int) -> None:
-    contexts().release(context_id, caller, calls)
-
-
-def _adopt(context_id: int, key: int) -> None:
-    agent = current.agent()
-    if (orphan := agent.peers.live.get(key)) is None:
-        return
-    if (context := contexts().table.get(context_id)) is not None:
-        with context.lock:
-            if not context.closed:
-                context.callees.setdefault(orphan, 0)
-                return
-    agent.notify(orphan, _release, context_id, agent.me.key, 0)
-
-
-def _backward_here(root: RRef[Any], context_id: int, retain_graph: bool) -> None:
-    backward.run(contexts().get(context_id), [root.to_here()], retain_graph)

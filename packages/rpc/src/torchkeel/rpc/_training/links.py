@@ -7,18 +7,14 @@ gradient. A link's number is a logical time: it exceeds that of every link that 
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchkeel.rpc import _upstream
 from torchkeel.rpc._core.peers import Contact
-from torchkeel.rpc._errors import RpcError
-
-if TYPE_CHECKING:
-    from torchkeel.rpc._training.contexts import Context
+from torchkeel.rpc._training.context import Context, Origin
 
 _CPU = torch.device("cpu")
 
@@ -30,21 +26,6 @@ with torch.inference_mode(False):
 
 running = threading.local()
 """`running.part` is the backward pass that this thread's engine is in."""
-
-
-@dataclass(frozen=True, slots=True)
-class Origin:
-    """Where a received tensor's gradient goes."""
-
-    context_id: int
-    sender: Contact
-    link: int
-
-    def foreign(self) -> RpcError:
-        return RpcError(
-            f"backward reached a tensor that came from {self.sender} in autograd context "
-            f"{self.context_id}; use autograd.backward with that context, or detach the tensor"
-        )
 
 
 class Send(torch.autograd.Function):

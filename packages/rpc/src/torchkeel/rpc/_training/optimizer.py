@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchkeel.rpc import _upstream
 from torchkeel.rpc._core import current
 from torchkeel.rpc._core.peers import Contact
 from torchkeel.rpc._core.rref import RRef
 from torchkeel.rpc._errors import RpcError
-from torchkeel.rpc._training.contexts import active, contexts
+from torchkeel.rpc._interrupts import from_signal_handler
+from torchkeel.rpc._training.context import active
+from torchkeel.rpc._training.contexts import contexts
 
 # One for the process: the optimizers of different trainers may share parameters.
 _stepping = threading.Lock()
@@ -34,10 +36,10 @@ class _Local:
             if not parameter.is_leaf:
                 raise ValueError("can't optimize a non-leaf Tensor; pass RRefs to parameters")
             vars(twin).update(vars(parameter))
-        self._optimizer = kind(twins, *args, **kwargs)
+        self.optim = kind(twins, *args, **kwargs)
         self._closure: tuple[Any, ...] = ()
-        if isinstance(self._optimizer, torch.optim.LBFGS):
-            settings = self._optimizer.defaults
+        if isinstance(self.optim, torch.optim.LBFGS):
+            settings = self.optim.defaults
             if settings["max_iter"] != 1 or settings["line_search_fn"] is not None:
                 raise ValueError(
                     "LBFGS cannot compute the loss again inside a distributed step; "
@@ -58,7 +60,7 @@ class _Local:
                 if gradient is not None:
                     changed.append(parameter)
             try:
-                _upstream.step(self._optimizer, self._closure)
+                self.optim.step(*self._closure)
                 table.mark_changed(context, changed, oldest)
             finally:
                 for (parameter, twin), address in zip(self._pairs, addresses, strict=True):
@@ -78,6 +80,26 @@ def _create(kind: Any, references: list[RRef[Tensor]], args: Any, kwargs: Any) -
 
 def _step(optimizer: RRef[_Local], context_id: int, oldest: bool) -> None:
     optimizer.local_value().step(context_id, oldest)
+
+
+def _state_dict(optimizer: RRef[_Local]) -> Any:
+    with _stepping:
+        return copy.deepcopy(optimizer.local_value().optim.state_dict())
+
+
+def _load_state_dict(optimizer: RRef[_Local], state: dict[str, Any]) -> None:
+    with _stepping:
+        optimizer.local_value().optim.load_state_dict(copy.deepcopy(state))
+
+
+def _get_lr(optimizer: RRef[_Local]) -> list[float]:
+    return [float(group["lr"]) for group in optimizer.local_value().optim.param_groups]
+
+
+def _set_lr(optimizer: RRef[_Local], lr: float) -> None:
+    with _stepping:
+        for group in optimizer.local_value().optim.param_groups:
+            group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
 
 
 class DistributedOptimizer:
@@ -106,6 +128,7 @@ class DistributedOptimizer:
             raise RpcError("params_rref: expected RRefs to parameters, found none")
         calls = [(to, (optimizer_class, some, args, kwargs)) for to, some in owned.items()]
         self.remote_optimizers: list[RRef[Any]] = _on_all(_create, calls)
+        """One for each owner. On it, `local_value().optim` is the optimizer itself."""
 
     def step(self, context_id: int) -> None:
         """Update every parameter that has a gradient in this context. `.grad` is left alone."""
@@ -113,21 +136,59 @@ class DistributedOptimizer:
         context = table.get(context_id)
         oldest = table.is_oldest(context)
         # Inside the context, so that an owner which it has not reached yet knows it.
-        token = active.set(context)
+        outer = active.get()
         try:
+            active.set(context)
             _on_all(_step, [(o._owner, (o, context_id, oldest)) for o in self.remote_optimizers])
         finally:
-            active.reset(token)
+            active.set(outer)
+
+    def state_dict(self) -> dict[str, dict[str, Any]]:
+        """A copy of each worker's `optimizer.state_dict()`, by the worker's name."""
+        return self._ask(_state_dict)
+
+    def load_state_dict(self, state_dict: Mapping[str, dict[str, Any]]) -> None:
+        """Restore what `state_dict` gave. The same workers must own the same parameters."""
+        names = sorted(optimizer.owner_name() for optimizer in self.remote_optimizers)
+        if sorted(state_dict) != names:
+            raise ValueError(
+                f"state_dict: expected the states of the workers {names}, "
+                f"found {sorted(state_dict)}; pass what DistributedOptimizer.state_dict() gave"
+            )
+        calls = [(o._owner, (o, state_dict[o.owner_name()])) for o in self.remote_optimizers]
+        _on_all(_load_state_dict, calls)
+
+    def get_lr(self) -> dict[str, list[float]]:
+        """The learning rate of each parameter group, by the worker's name."""
+        return self._ask(_get_lr)
+
+    def set_lr(self, lr: float) -> None:
+        """Set the learning rate of every parameter group on every worker."""
+        if not lr >= 0:
+            raise ValueError(f"lr: expected 0 or more, found {lr!r}")
+        _on_all(_set_lr, [(o._owner, (o, float(lr))) for o in self.remote_optimizers])
+
+    def _ask(self, func: Any) -> dict[str, Any]:
+        answers = _on_all(func, [(o._owner, (o,)) for o in self.remote_optimizers])
+        return dict(zip((o.owner_name() for o in self.remote_optimizers), answers, strict=True))
 
 
 def _on_all(func: Any, calls: list[tuple[Contact, Any]]) -> list[Any]:
-    """Wait for all, even after one fails. The last runs on this thread, which saves hand-offs."""
+    """Wait for all, even after one fails. One runs on this thread, which saves hand-offs."""
     agent = current.agent()
-    *others, (to, args) = sorted(calls, key=lambda call: call[0] is agent.me)
-    futures = [agent.start(other, func, its, None, -1) for other, its in others]
+    owners, me = [to for to, _ in calls], agent.endpoint.me
+    mine = owners.index(me) if me in owners else len(calls) - 1
+    to, args = calls[mine]
+    others = calls[:mine] + calls[mine + 1 :]
+    futures = [agent.caller.start(other, func, its, None, -1) for other, its in others]
     try:
-        last = func(*args) if to is agent.me else agent.call(to, func, args, None, -1)
-    finally:
-        for future in futures:
+        result = func(*args) if to is me else agent.caller.call(to, func, args, None, -1)
+    except Exception as error:
+        for future in () if from_signal_handler(error) else futures:
             future.join(float("inf"))
-    return [*(future.wait() for future in futures), last]
+        raise
+    for future in futures:
+        future.join(float("inf"))
+    results = [future.wait() for future in futures]
+    results.insert(mine, result)
+    return results

@@ -142,7 +142,7 @@ def _count_boxes() -> int:
 
 
 def _die(signal_number: int) -> None:
-    if current.agent().backend.in_process:
+    if current.agent().endpoint.backend.in_process:
         current.agent().close(linger=0)
     else:
         signal.raise_signal(signal_number)

@@ -81,8 +81,8 @@ class Cluster:
         with self._stack:
             if kind is None:
                 for agent in self._agents.values():
-                    self._network.thaw(agent.me.key)
-                live = [name for name, agent in self._agents.items() if not agent.closed]
+                    self._network.thaw(agent.endpoint.me.key)
+                live = [name for name, agent in self._agents.items() if not agent.endpoint.closed]
                 _together([lambda name=name: self._shut_down(name) for name in live])  # type: ignore[misc]
 
     @contextlib.contextmanager
@@ -96,21 +96,21 @@ class Cluster:
 
     def kill(self, name: str) -> None:
         """End a worker without a word, like SIGKILL. What it already sent still arrives."""
-        self._agent(name).close(linger=0)
+        self._agent(name).close(linger=0, warn=False)
 
     def freeze(self, name: str) -> None:
         """Hold all messages to and from a worker. Only heartbeats and timeouts reveal that."""
-        self._network.freeze(self._agent(name).me.key)
+        self._network.freeze(self._agent(name).endpoint.me.key)
 
     def thaw(self, name: str) -> None:
         """Deliver what `freeze` held. A worker that was given up meanwhile stays lost."""
-        self._network.thaw(self._agent(name).me.key)
+        self._network.thaw(self._agent(name).endpoint.me.key)
 
     def add(self, name: str) -> None:
         """Start one more worker in a dynamic cluster. It may take a dead one's name."""
         if not self._dynamic:
             raise RpcError("only a dynamic cluster can grow; pass dynamic=True")
-        ranks = {known: agent.me.peer.rank for known, agent in self._agents.items()}
+        ranks = {known: agent.endpoint.me.peer.rank for known, agent in self._agents.items()}
         contextvars.Context().run(self._start, name, ranks.get(name, len(ranks)))
 
     def _agent(self, name: str) -> Agent:
@@ -125,7 +125,7 @@ class Cluster:
 
     def _shut_down(self, name: str) -> None:
         with self.on(name):
-            _api.shutdown(timeout=self._options.rpc_timeout)
+            _api.shutdown(timeout=self._options.rpc_timeout and max(self._options.rpc_timeout, 60))
 
     def _stop(self) -> None:
         for agent in self._agents.values():

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from torchkeel.rpc._backends.inproc import Network
-from torchkeel.rpc._core.threads import log
+from torchkeel.rpc._core.clock import log
 
 _JITTER = 0.005
 

@@ -40,7 +40,7 @@ def _probe(worker: Rank) -> None:
         if worker.backend_options and error.__cause__ is None:
             (worker.folder.parent / "refusal").write_text(str(error), errors="replace")
         raise
-    flags = {flag: bool(getattr(current.agent().backend, flag)) for flag in _FLAGS}
+    flags = {flag: bool(getattr(current.agent().endpoint.backend, flag)) for flag in _FLAGS}
     _api.shutdown()
     (worker.folder.parent / "flags").write_text(json.dumps(flags))
 

@@ -11,27 +11,23 @@ import selectors
 import socket
 import ssl
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torchkeel.rpc._backend import BackendConfig, Peer
-from torchkeel.rpc._backends.socket import handshake
+from torchkeel.rpc._backends.socket import handshake, tls
 from torchkeel.rpc._backends.socket.handshake import AuthenticationError, Steps
 from torchkeel.rpc._backends.socket.loop import Loop
+from torchkeel.rpc._backends.socket.settings import Settings
 from torchkeel.rpc._errors import InitError
 
 T = TypeVar("T")
 
-OPTIONS = ("transport", "tls_cert", "tls_key", "tls_ca")
 HANDSHAKE_SECONDS, MAX_HANDSHAKES = 2.0, 128
 """A worker that is dropped by mistake, say while it holds the GIL, dials again."""
 _ATTEMPTS = 100
 _BUFFER = 1 << 20
-
-
-def option(options: Mapping[str, Any], name: str) -> Any:
-    return options.get(name) or os.environ.get(f"TORCHKEEL_RPC_{name.upper()}") or None
 
 
 class Connector:
@@ -50,19 +46,14 @@ class Connector:
         self._unauthenticated: dict[socket.socket, None] = {}
         self._dialling: dict[socket.socket, int] = {}
         self._path: str | None = None
-        self._tls: tuple[ssl.SSLContext, ssl.SSLContext] | None = None
-        self._certificate = b""
+        self._tls: tls.Tls | None = None
         self._closed = False
 
-    def open(self) -> None:
-        options, host = self._config.options, self._config.host
-        transport = option(options, "transport") or "auto"
-        if transport not in ("auto", "tcp"):
-            raise InitError(f"transport: expected 'auto' or 'tcp', found {transport!r}")
-        self._load_tls(*(option(options, name) for name in OPTIONS[1:]))
+    def open(self, settings: Settings) -> None:
+        host, self._tls = self._config.host, tls.load(settings, self._config.key)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listeners.append(socket.create_server((host, 0), family=family, backlog=4096))
-        if transport == "auto":
+        if settings.unix_sockets:
             folder = tempfile.gettempdir()
             name = f"torchkeel-rpc-{secrets.token_hex(8)}.sock"
             path = str(Path(folder if len(os.fsencode(folder)) < 64 else "/tmp", name))
@@ -75,30 +66,6 @@ class Connector:
             listener.setblocking(False)
         self._loop.soon(self._listen)
 
-    def _load_tls(self, certificate: Any, key: Any, authority: Any) -> None:
-        if not (certificate or key or authority):
-            return
-        if not (certificate and authority):
-            raise InitError("TLS needs both tls_cert and tls_ca; set both, or neither")
-        self._tls = (
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
-            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-        )
-        try:
-            for context in self._tls:
-                context.minimum_version = ssl.TLSVersion.TLSv1_3
-                context.check_hostname = False  # The key's proof says which worker it is.
-                context.verify_mode = ssl.CERT_REQUIRED
-                context.load_cert_chain(certificate, key, password="")
-                context.load_verify_locations(authority)
-            self._tls[0].num_tickets = 0
-            self._certificate = _self_test(*self._tls)
-        except OSError as error:
-            raise InitError(
-                f"TLS: cannot use the certificate {certificate} with the authority {authority}: "
-                f"{error}; give PEM files, with a certificate for both server and client use"
-            ) from None
-
     def address(self) -> str:
         host, port = self._listeners[0].getsockname()[:2]
         here = {"host": host, "port": port, "path": self._path, "node": socket.gethostname()}
@@ -108,7 +75,7 @@ class Connector:
         if json.loads(peer.address)["tls"] != (self._tls is not None):
             raise InitError(
                 f"only one of {self._config.name!r} and {peer.name!r} uses TLS; "
-                "set tls_cert and tls_ca on all workers or on none"
+                "turn the option `tls` off on all workers or on none"
             )
 
     def _listen(self) -> None:
@@ -133,10 +100,8 @@ class Connector:
         if not self._unauthenticated:
             self._loop.after(HANDSHAKE_SECONDS / 2, lambda: self._expire(set()))
         self._unauthenticated[sock] = None
-        config = self._config
-        steps = handshake.listen(
-            sock, config.key, config.incarnation, self._certificate, self._admit
-        )
+        config, certificate = self._config, self._tls.certificate if self._tls else b""
+        steps = handshake.listen(sock, config.key, config.incarnation, certificate, self._admit)
         self._drive(sock, steps, lambda who: self._accepted(sock, *who), lambda error: None)
 
     def _expire(self, old: set[socket.socket]) -> None:
@@ -218,7 +183,7 @@ class Connector:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if self._tls is None:
             return sock
-        context = self._tls[0 if server_side else 1]
+        context = self._tls.server if server_side else self._tls.client
         return context.wrap_socket(sock, server_side=server_side, do_handshake_on_connect=False)
 
     def _drive(
@@ -283,13 +248,3 @@ def _remove_if_dead(path: str) -> None:
         probe.setblocking(False)
         if probe.connect_ex(path) == errno.ECONNREFUSED:
             Path(path).unlink()
-
-
-def _self_test(server: ssl.SSLContext, client: ssl.SSLContext) -> bytes:
-    """Shake hands with ourselves, so that a bad certificate fails the start. Returns it."""
-    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
-    ends = [client.wrap_bio(back, there), server.wrap_bio(there, back, server_side=True)]
-    for end in ends * 3:
-        with contextlib.suppress(ssl.SSLWantReadError):
-            end.do_handshake()
-    return ends[0].getpeercert(binary_form=True) or b""

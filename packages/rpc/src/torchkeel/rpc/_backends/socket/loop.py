@@ -2,45 +2,49 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import heapq
-import itertools
 import logging
 import selectors
 import socket
 import threading
-import time
 from collections.abc import Callable
+
+from torchkeel.rpc._interrupts import from_signal_handler
 
 log = logging.getLogger("torchkeel.rpc")
 
+Job = Callable[[], object]
+
 
 class Loop:
-    """Only `soon` and `stop` are for other threads."""
+    """`watch` and `ignore` are for its own thread only."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, call_later: Callable[[float, Job], None]) -> None:
+        self._call_later = call_later
         self._selector = selectors.DefaultSelector()
         self._wakeup_reader, self._wakeup_writer = socket.socketpair()
         self._wakeup_reader.setblocking(False)
         self._wakeup_writer.setblocking(False)
-        self._jobs: collections.deque[Callable[[], object]] = collections.deque()
-        self._timers: list[tuple[float, int, Callable[[], object]]] = []
-        self._order = itertools.count()
+        self._jobs: dict[Job, None] = {}
         self._woken = self._stopped = False
         self.watch(self._wakeup_reader, selectors.EVENT_READ, lambda _: self._run_jobs())
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
 
-    def soon(self, job: Callable[[], object]) -> None:
-        self._jobs.append(job)
+    def soon(self, job: Job) -> None:
+        """Jobs run in order. One that is already due is not added again."""
+        self._jobs[job] = None
         if not self._woken:
-            self._woken = True
-            with contextlib.suppress(OSError):
+            try:
+                self._woken = True
                 self._wakeup_writer.send(b"!")
+            except BaseException as error:
+                self._woken = False
+                if not isinstance(error, OSError) or from_signal_handler(error):
+                    raise
 
-    def after(self, delay: float, job: Callable[[], object]) -> None:
-        heapq.heappush(self._timers, (time.monotonic() + delay, next(self._order), job))
+    def after(self, delay: float, job: Job) -> None:
+        self._call_later(delay, lambda: self.soon(job))
 
     def watch(self, sock: socket.socket, events: int, handler: Callable[[int], object]) -> None:
         try:
@@ -66,23 +70,17 @@ class Loop:
         with contextlib.suppress(BlockingIOError):
             self._wakeup_reader.recv(4096)
         self._woken = False
-        for _ in range(len(self._jobs)):
-            _guarded(self._jobs.popleft())
+        for job in list(self._jobs):
+            del self._jobs[job]
+            try:
+                job()
+            except Exception:
+                log.exception("the socket backend failed to run a job")
 
     def _run(self) -> None:
-        timers, select = self._timers, self._selector.select
         while not self._stopped:
-            for key, events in select(timers[0][0] - time.monotonic() if timers else None):
+            for key, events in self._selector.select():
                 try:
                     key.data(events)
                 except Exception:
                     log.exception("the socket backend failed to handle an event")
-            while timers and timers[0][0] <= time.monotonic():
-                _guarded(heapq.heappop(timers)[2])
-
-
-def _guarded(job: Callable[[], object]) -> None:
-    try:
-        job()
-    except Exception:
-        log.exception("the socket backend failed to run a job")
