@@ -128,7 +128,10 @@ GOOD = {
     "rpc": ["backends"],
     "state": ["inspect", "\xe9.pt", "--trust"],
 }
+# `torchkeel-contract run` becomes the script, so stdout is the script's and `--json` takes a file.
+each_printing_command = pytest.mark.parametrize("name", list(GOOD))
 BEFORE_A_PATH = {
+    "contract": ["run"],
     "debuginfo": ["status", "--watch"],
     "roles": ["run", "-s", "local_cwd", "--file"],
     "rpc": ["run"],
@@ -184,7 +187,7 @@ def test_help_spells_out_every_option(name, command):
         assert "--json" in options or (name, verb) == ("rpc", "run")
 
 
-@each_command
+@each_printing_command
 def test_any_text_prints_and_json_is_one_object_on_one_line(name, command):
     verb, *rest = GOOD[name]
     code, text, _ = command(verb, *rest)
@@ -207,7 +210,7 @@ def test_a_bad_path_exits_2_with_one_harmless_line_on_stderr(name, command, path
     assert ascii(path)[1:-1] in error
 
 
-@each_command
+@each_printing_command
 @pytest.mark.parametrize("flags", [[], ["--json"]], ids=["table", "json"])
 def test_a_closed_pipe_is_no_finding(name, command, flags):
     verb, *rest = GOOD[name]

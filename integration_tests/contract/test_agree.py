@@ -1,3 +1,4 @@
+import importlib
 import signal
 import socket
 import time
@@ -159,6 +160,39 @@ def test_a_late_rank_hears_that_it_was_given_up_on():
         return errors[0]
 
     assert "(the call before gave up on rank 1)" in run_ranks(body, 2)[1]
+
+
+@pytest.mark.parametrize("survivor", [0, 1])
+def test_a_dead_ranks_report_is_not_agreed_with_after_a_restart(tmp_path, survivor):
+    def body(rank, attempt):
+        store = dist.FileStore(str(tmp_path / "outlives the workers"), -1)
+        dist.init_process_group("fake", store=store, rank=rank.index, world_size=2)
+        posted = dist.distributed_c10d._get_process_group_store(dist.group.WORLD).check
+        if attempt == 0 and rank.index == survivor:
+            return error_of(net(), timeout=100)
+        if attempt == 0:
+            wait_until(
+                lambda: posted([f"torchkeel.contract/agree/2/0/rank/{survivor}"]), "a report"
+            )
+            (tmp_path / "posted").touch()
+            time.sleep(100)
+        if rank.index == survivor:  # It comes second, and now has another model.
+            key = f"torchkeel.contract/agree/2/0/rank/{1 - survivor}"
+            wait_until(lambda: posted([key]) or (tmp_path / "answered").exists(), "the other rank")
+            time.sleep(0.1)
+        error = error_of(net(width=4 + (rank.index == survivor)), timeout=100)
+        (tmp_path / "answered").touch()
+        return error
+
+    def attempt(rank, number):
+        importlib.import_module("torch.testing._internal.distributed.fake_pg")
+        return body(rank, number)
+
+    with start_ranks(attempt, 2, 0, process_group=False):
+        wait_until((tmp_path / "posted").exists, "the first attempt")
+    first, second = run_ranks(attempt, 2, 1, process_group=False)
+    assert first == second
+    assert "shape of parameter" in first
 
 
 def over_tcp(rank):

@@ -330,5 +330,29 @@ def test_the_example_transforms_compose_on_two_ranks():
 
 
 def test_the_docs_list_every_code():
-    page = (Path(__file__).parents[2] / "docs/contract-audit.md").read_text()
-    assert re.findall(r"^\| `([a-z-]+)` \|", page, re.M) == list(WORDING)
+    docs = Path(__file__).parents[2] / "docs"
+    pages = "".join((docs / f"contract-{name}.md").read_text() for name in ("audit", "watch"))
+    assert re.findall(r"^\| `([a-z][a-z-]+)` \|", pages, re.M) == list(WORDING)
+
+
+def inside_a_wrapper(rank):
+    model = mlp(rank)
+    model[0].requires_grad_(False)
+    wrapper = DDP(model)
+    model[0].requires_grad_(True)
+    unfrozen = {"unfrozen-after-ddp": ("0.weight", "0.bias")}
+    assert (
+        found(model) == found(torch.compile(model, backend="eager")) == found(wrapper) == unfrozen
+    )
+    assert found(model[0]) == {"unfrozen-after-ddp": ("weight", "bias")}
+    assert found(model[1]) == {}
+    rebuilt = DDP(model)
+    assert found(model) == {}
+    del rebuilt
+    wrapper.cycle = [wrapper]
+    del wrapper
+    assert "neither FSDP nor DDP" in str(audit(model))
+
+
+def test_the_wrapper_around_a_model_is_found_while_it_is_alive(ranks):
+    ranks.run(inside_a_wrapper, 2)

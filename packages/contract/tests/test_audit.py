@@ -9,7 +9,10 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    CheckpointImpl,
+    checkpoint_wrapper,
+)
 from torch.optim import SGD
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointError
@@ -108,6 +111,37 @@ def test_to_empty_unties_a_meta_model():
     assert found(net, before=before) == {"untied": ("embed.weight", "head.weight")}
     net.head.weight = net.embed.weight
     assert found(net, before=pickle.loads(pickle.dumps(before))) == {}
+
+
+def test_what_to_empty_left_unwritten_is_named():
+    with torch.device("meta"):
+        net = Net()
+        net.register_buffer("table", torch.ones(4), persistent=False)
+    before = snapshot(net)
+    net.to_empty(device="cpu").load_state_dict(Net().state_dict())
+    assert audit(net, before=before).unchecked[0].startswith("table: torch counted no write")
+    net.table.fill_(1)
+    assert "table" not in str(audit(net, before=before))
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("starved", [False, True])
+def test_after_a_backward_what_got_no_gradient_is_named(starved):
+    embed = nn.Embedding(6, 4).requires_grad_(not starved)
+    adapter = checkpoint_wrapper(nn.Linear(4, 4), CheckpointImpl.REENTRANT)
+    model = nn.Sequential(embed, adapter, nn.Linear(4, 1))
+    model[2].spare = nn.Linear(1, 1, bias=False)
+    assert "gradient" not in str(audit(model))
+    model(torch.arange(6)).sum().backward()
+    assert found(model) == ({"no-gradient": ("1.weight", "1.bias")} if starved else {})
+    assert audit(model).unchecked[1].startswith("2.spare.weight: got no gradient")
+
+
+def test_a_copy_that_an_adapter_library_trains_in_place_of_a_tied_layer_is_untied():
+    net = Net().requires_grad_(False)
+    copies = nn.ModuleDict({"default": copy.deepcopy(net.head).requires_grad_()})
+    net.head = nn.ModuleDict({"original_module": net.head, "modules_to_save": copies})
+    assert found(net) == {"untied": ("embed.weight", "head.modules_to_save.default.weight")}
 
 
 def test_ties_are_followed_into_wrappers_and_wrapping_layers():

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -337,6 +338,17 @@ def test_format_1_is_read_and_a_later_one_is_refused():
     layer._torchkeel_contract = (2, None)
     with pytest.raises(ContractError, match="found format 2; upgrade"):
         applied(layer)
+
+
+def test_a_model_pickled_by_the_first_release_opens_with_its_state():
+    model = torch.load(Path(__file__).with_name("fixtures") / "format-1.pt", weights_only=False)
+    scale, freeze = (contract(name=name)(lambda module: None) for name in ("scale", "freeze"))
+    assert [applied(module) for module in (model, *model)] == [("scale",), ("scale", "freeze"), ()]
+    assert (scale.state(model).by, scale.state(model[0]).by) == (2, 3)
+    assert freeze.state(model[0]).count == 2
+    assert model(torch.ones(2)).item() == 1.25
+    with pytest.raises(ContractError, match="already applied"):
+        scale(model)
 
 
 def test_applied_lists_ours_and_torchs_in_order():

@@ -98,7 +98,7 @@ def members(models: Iterable[Inventory]) -> Iterator[tuple[Node, str, Tensor]]:
 def _around(root: Node, found: Inventory) -> Scope:
     if any(isinstance(layer, ddp.KINDS) for layer in layers(root.module)):
         return Scope()
-    if (held := ddp.enclosing(root.module)) is None:
+    if (held := ddp.enclosing(layers(root.module)[-1])) is None:
         return Scope()
     found.replicas[root] = held
     return Scope(replicas=(held,))

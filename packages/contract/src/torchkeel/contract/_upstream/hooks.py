@@ -165,7 +165,7 @@ def _has_other_hooks(original: Any) -> object:
     """torch warns at each call of a compiled module if there is a global hook."""
     _set_forward_hook(False)
     try:
-        return original()
+        return bool(original())
     finally:
         _set_forward_hook(True)
 

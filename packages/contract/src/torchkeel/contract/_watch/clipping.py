@@ -21,7 +21,7 @@ class Clipping:
 
     @property
     def misplaced(self) -> set[int]:
-        """Those that were only ever clipped with no new gradient to clip."""
+        """Those that were clipped with no new gradient to clip, and never just before a step."""
         return self._out_of_place - self._in_place if self.backwards else set()
 
     def before_backward(self) -> None:
@@ -31,7 +31,8 @@ class Clipping:
     def after_step(self, parameters: Iterable[Tensor]) -> None:
         for key in map(id, parameters):
             self._stepped_after[key] = self.backwards
-            self._limits.pop(key, None)
+            if self._limits.pop(key, None) is not None:
+                self._in_place.add(key)
 
     def is_new(self, parameter: Tensor) -> bool:
         """Whether there has been a backward since its last step."""
@@ -41,7 +42,6 @@ class Clipping:
         if limit >= _MEASURING:
             return
         if new := [p for p in parameters if p.grad is not None and self.is_new(p)]:
-            self._in_place.update(map(id, parameters))
             self._limits.update(dict.fromkeys(map(id, new), limit))
         else:
             self._out_of_place.update(map(id, parameters))

@@ -10,13 +10,14 @@ from torch.optim import Optimizer
 from torchkeel.contract._agree import describe
 from torchkeel.contract._audit.run import check_structure
 from torchkeel.contract._audit.snapshots import Past
-from torchkeel.contract._inventory import Inventory, Slot, members
+from torchkeel.contract._inventory import Inventory, Slot
 from torchkeel.contract._report import Notes
 from torchkeel.contract._tree import join
 from torchkeel.contract._upstream import modules, values
-from torchkeel.contract._watch import markers, models, replicas
+from torchkeel.contract._watch import models, replicas
 from torchkeel.contract._watch.carry_over import CarryOver
 from torchkeel.contract._watch.clipping import Clipping
+from torchkeel.contract._watch.markers import Markers
 from torchkeel.contract._watch.rounding import Rounding
 
 
@@ -29,7 +30,6 @@ class Evidence:
         default_factory=weakref.WeakValueDictionary
     )
     compiled: bool = False
-    marked: bool = False
     failure: str = ""
 
     roots: list[nn.Module] = field(default_factory=list)
@@ -45,9 +45,8 @@ class Evidence:
     any_nonzero: bool = False
     idle: dict[int, tuple[object, int]] = field(default_factory=dict)
     """The dtype and fingerprint of those that no optimizer updates. An EMA copy moves anyway."""
-    unwritten: dict[tuple[int, str], bool] = field(default_factory=dict)
-    """Those that still had marks at the first step, and whether at their start or only the end."""
 
+    markers: Markers = field(default_factory=Markers)
     carry_over: CarryOver = field(default_factory=CarryOver)
     clipping: Clipping = field(default_factory=Clipping)
     rounding: Rounding = field(default_factory=Rounding)
@@ -56,6 +55,8 @@ class Evidence:
 
     _waiting: list[Tensor] = field(default_factory=list)
     _idle_noted: bool = True
+    _unchanged: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
+    _readings: int = 0
 
     def survey(self, roots: list[nn.Module]) -> None:
         """Audit the models now, while they train. A script may convert them before it ends."""
@@ -72,16 +73,25 @@ class Evidence:
                 for model in self.models.values():
                     self.weights.follow(model)
         with values.unobserved():
-            for node, attribute, tensor in members(self.models.values()) if self.marked else ():
-                if any(left := markers.remaining(attribute, tensor)):
-                    self.unwritten[id(node.module), attribute] = left[0]
+            self.markers.before_first_step(self.models.values())
 
     def covers(self, parameters: Sequence[Tensor]) -> bool:
         return {id(slot.tensor) for slot in self.slots}.issuperset(map(id, parameters))
 
     def note_gradients(self, parameters: Sequence[Tensor]) -> None:
         """Called at a step, with its optimizer's parameters."""
-        self.received.update(id(tensor) for tensor in self._waiting if tensor.grad is not None)
+        self._readings += 1
+        self._unchanged = {
+            key: (tensor, was)
+            for key, (tensor, was) in self._unchanged.items()
+            if tensor.grad is not None and values.fingerprint(tensor.grad) == was
+        }
+        own = set(map(id, parameters)) if self._waiting else set()
+        for tensor in self._waiting:
+            if tensor.grad is not None and id(tensor) not in self.received:
+                self.received.add(id(tensor))
+                if id(tensor) not in own:
+                    self._unchanged[id(tensor)] = tensor, values.fingerprint(tensor.grad)
         self._waiting = [tensor for tensor in self._waiting if id(tensor) not in self.received]
         used = [tensor for tensor in parameters if tensor.grad is not None]
         self.received.update(map(id, used))
@@ -90,6 +100,10 @@ class Evidence:
         if not self.any_nonzero:
             grads = (tensor.grad for tensor in reversed(used) if tensor.grad is not None)
             self.any_nonzero = any(values.nonzero([grad])[0] for grad in grads)
+
+    def leftover(self) -> set[int]:
+        """Those outside the optimizer whose gradient never changed: it is from earlier training."""
+        return set(self._unchanged) if self._readings > 1 else set()
 
     def note_idle(self, parameters: Sequence[Tensor]) -> None:
         if self._idle_noted:

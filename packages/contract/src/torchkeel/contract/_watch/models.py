@@ -2,7 +2,7 @@
 
 import gc
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, compress, repeat, starmap, tee
 from typing import Any
 
@@ -20,13 +20,22 @@ def instances(cls: type) -> list[Any]:
     return list(compress(objects, map(issubclass, map(type, again), repeat(cls))))
 
 
-def find(optimized: Sequence[Tensor], ran: dict[int, nn.Module]) -> list[nn.Module]:
+def find(optimized: Sequence[Tensor], ran: Mapping[int, nn.Module]) -> list[nn.Module]:
     """The outermost modules with a parameter that is optimized, or that has a gradient.
 
     A stale optimizer holds nothing of its model, hence the second test. `ran` also has the modules
     that `gc.freeze` hides from the heap.
     """
-    alive = {id(m): m for m in instances(nn.Module) if "_modules" in vars(m)} | ran
+    found, keys = _search(optimized, ran), set(map(id, optimized))
+    if not any(keys.isdisjoint(map(id, modules.all_parameters(root))) for root in found):
+        return found
+    del found
+    gc.collect()  # A model that the script has dropped can linger in a cycle.
+    return _search(optimized, ran)
+
+
+def _search(optimized: Sequence[Tensor], ran: Mapping[int, nn.Module]) -> list[nn.Module]:
+    alive = {id(m): m for m in instances(nn.Module) if "_modules" in vars(m)} | dict(ran)
     inner = {id(child) for module in alive.values() for _, child in modules.children(module)}
     position = {id(tensor): index for index, tensor in enumerate(optimized)}
     candidates = []
@@ -49,7 +58,7 @@ def find(optimized: Sequence[Tensor], ran: dict[int, nn.Module]) -> list[nn.Modu
 
 
 def _has_grad(tensor: Tensor) -> bool:
-    return tensor.is_leaf and tensor.grad is not None
+    return tensor.requires_grad and tensor.is_leaf and tensor.grad is not None
 
 
 def _class_name(module: nn.Module) -> str:

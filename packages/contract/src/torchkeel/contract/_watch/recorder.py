@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from torchkeel.contract._audit.optimizers import held_by
 from torchkeel.contract._upstream import hooks, values
-from torchkeel.contract._watch import markers, models, replicas
+from torchkeel.contract._watch import models, replicas
 from torchkeel.contract._watch.evidence import Evidence
 
 
@@ -37,6 +37,8 @@ class Recorder:
     def module_ran(self, module: nn.Module, inputs: object, output: object) -> None:
         if replicas.may_take_batches(type(module)) and torch.is_grad_enabled():  # type: ignore[arg-type]
             self.evidence.inputs.module_ran(module, inputs)
+        if self.evidence.markers.modules:
+            self.evidence.markers.module_ran(module)
         if id(module) in self._ran:
             return
         # Evaluation does not count, and nor does an expert that was given no tokens.
@@ -63,9 +65,8 @@ class Recorder:
         self.evidence.clipping.unscaling(held_by([optimizer]), scale)
 
     def emptied(self, module: nn.Module, recurse: bool) -> None:
-        self.evidence.marked = True
         with values.unobserved():
-            markers.write(module, recurse)
+            self.evidence.markers.write(module, recurse)
 
     def compiled(self) -> None:
         self.evidence.compiled = True
@@ -139,7 +140,7 @@ class Recorder:
         optimized = held_by(evidence.stepped.values())
         roots = self._models or evidence.roots
         if search and not self._models:
-            roots = models.find(optimized, dict(self._ran))
+            roots = models.find(optimized, self._ran)
         evidence.survey(list(roots))
         self._known |= {*map(id, optimized), *(id(slot.tensor) for slot in evidence.slots)}
 

@@ -94,12 +94,10 @@ class Session:
             return record
 
     def _send(self, record: Record, publish: Callable[[Verdict], None]) -> bool:
-        self.peers = self._find_peers()
-        if self.peers:
-            self.exchange = Exchange(
-                self.peers, record, self._options.ignore, publish, self._settled
-            )
-        return self.peers is not None
+        self.peers = peers = self._find_peers()
+        if peers:
+            self.exchange = Exchange(peers, record, self._options.ignore, publish, self._settled)
+        return peers is not None
 
     def _settled(self, verdict: Verdict) -> None:
         if self.peers and not (self.peers.on_launcher or verdict.report.findings):

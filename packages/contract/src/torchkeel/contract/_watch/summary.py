@@ -8,11 +8,11 @@ from torch.optim import Optimizer
 
 from torchkeel.contract._audit import optimizers
 from torchkeel.contract._errors import listed
-from torchkeel.contract._inventory import Inventory, members
+from torchkeel.contract._inventory import Inventory
 from torchkeel.contract._report import Code, Notes
 from torchkeel.contract._tree import join
 from torchkeel.contract._upstream import modules, values
-from torchkeel.contract._watch import markers, models
+from torchkeel.contract._watch import models
 from torchkeel.contract._watch.evidence import Evidence
 from torchkeel.contract._watch.record import Local, Record
 
@@ -40,7 +40,8 @@ def summarize(evidence: Evidence, *, from_start: bool) -> Record:
     with values.unobserved():
         _audit(evidence, held, notes)
         _loop(evidence, names, notes)
-        _uninitialized(evidence, held, notes)
+        trained = evidence.received.intersection(map(id, held))
+        evidence.markers.check(evidence.models.values(), trained, notes)
         starved = _starved(evidence, set(map(id, held)))
     _blind_spots(evidence, from_start, notes)
     still = evidence.rounding.verdicts()
@@ -82,9 +83,9 @@ def _audit(evidence: Evidence, held: list[Tensor], notes: Notes) -> None:
     audit.update(evidence.audit)
     optimizers.check(Inventory({}, slots=evidence.slots), held, frozenset(), audit)
     tensors = {slot.name: slot.tensor for slot in evidence.slots}
-    trained = evidence.received | set(map(id, held))
+    trained = (evidence.received - evidence.leftover()) | set(map(id, held))
     for code in ("stale-optimizer", "not-in-optimizer", *UNREDUCED):
-        # An EMA copy or a teacher may keep `requires_grad`.
+        # An EMA copy or a teacher may keep `requires_grad`, and even an old gradient.
         for name in list(audit.found.get(code, ())):
             if name in tensors and id(tensors[name]) not in trained:
                 del audit.found[code][name]
@@ -141,24 +142,6 @@ def _starved(evidence: Evidence, held: set[int]) -> dict[str, str]:
     return found
 
 
-def _uninitialized(evidence: Evidence, held: list[Tensor], notes: Notes) -> None:
-    trained = evidence.received.intersection(map(id, held))
-    for node, attribute, tensor in members(evidence.models.values()) if evidence.unwritten else ():
-        if (at_start := evidence.unwritten.get((id(node.module), attribute))) is None:
-            continue
-        name = join(node.name, attribute)
-        # An update hides the marks, and so does batch norm's forward.
-        blended = attribute in markers.STATISTICS
-        if at_start and (
-            id(tensor) in trained or blended or markers.remaining(attribute, tensor)[0]
-        ):
-            notes.find("uninitialized", name)
-        elif at_start:
-            notes.skip("not written between to_empty and the first step, but later", name)
-        else:
-            notes.skip("written only in part after to_empty", name)
-
-
 def _blind_spots(evidence: Evidence, from_start: bool, notes: Notes) -> None:
     if evidence.compiled or any(
         modules.compile_backend(node.module) is not None
@@ -174,7 +157,7 @@ def _blind_spots(evidence: Evidence, from_start: bool, notes: Notes) -> None:
         notes.skip("every gradient was zero at every step; does zero_grad come before the step?")
     if not evidence.roots:
         notes.skip("the model: no module holds the optimizer's parameters")
-    if not (from_start or evidence.marked):
+    if not (from_start or evidence.markers.modules):
         unsaved = [
             join(node.name, name)
             for model in evidence.models.values()

@@ -1,0 +1,361 @@
+"""`watch` in one process. Whole scripts and several ranks are in integration_tests/contract."""
+
+import copy
+import gc
+import json
+import pickle
+import sys
+import weakref
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.utils import clip_grad_norm_
+from torch.optim import SGD, AdamW
+from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
+
+from torchkeel.contract import ContractError, watch
+
+
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 2))
+
+
+def backward(model, rows=8):
+    dtype = next(iter(model.parameters())).dtype
+    (model(torch.randn(rows, 4, dtype=dtype)) - 1).square().mean().backward()
+
+
+def train(model, optimizer, steps=6, after=lambda: None):
+    for _ in range(steps):
+        backward(model)
+        optimizer.step()
+        optimizer.zero_grad()
+        after()
+
+
+def found(watching):
+    assert "watch failed" not in str(watching.report)
+    return {finding.code: finding.names for finding in watching.report.findings}
+
+
+def hooks():
+    """All of torch that a watch could touch."""
+    owners = [torch.autograd, nn.Module, nn.utils, nn.utils.clip_grad, torch.amp.GradScaler]
+    owners += [nn.modules.module, sys.modules["torch.optim.optimizer"]]
+    owners += [torch.distributed.distributed_c10d, torch._dynamo.callback_handler]
+    return [
+        {
+            name: dict(value) if name.startswith("_global_") and isinstance(value, dict) else value
+            for name, value in vars(owner).items()
+            if callable(value) or name.startswith("_global_")
+        }
+        for owner in owners
+    ], list(sys.meta_path)
+
+
+def test_the_report_is_printed_and_written_once_and_then_every_hook_is_gone(tmp_path, capsys):
+    model, before = mlp(), hooks()
+    optimizer = SGD(model.parameters(), 0.1)
+    watching = watch(model, optimizer, steps=3, json=tmp_path / "new" / "report.json")
+    assert hooks() != before
+    with pytest.raises(ContractError, match="no report yet"):
+        _ = watching.report
+    for step in range(5):
+        assert watching.done == (step >= 3)
+        backward(model)
+        optimizer.step()
+    assert hooks() == before
+    assert [vars(p.grad) for p in model.parameters()] == [{}] * 6
+    assert found(watching) == {"gradients-not-cleared": tuple(dict(model.named_parameters()))}
+    printed = capsys.readouterr()
+    assert (printed.out, printed.err.count("1 finding in 3 optimizer steps")) == ("", 1)
+    written = json.loads((tmp_path / "new" / "report.json").read_text())
+    assert "zero_grad" in written["findings"][0]["message"]
+    assert written["unchecked"] == []
+
+
+def test_a_finished_watch_keeps_no_model_alive():
+    model = mlp()
+    with watch(model) as watching:
+        train(model, SGD(model.parameters(), 0.1))
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert (watching.done, reference()) == (True, None)
+
+
+def test_two_watches_and_the_scripts_own_hook_do_not_disturb_each_other():
+    model, calls, before = mlp(), [], hooks()
+    short, long = watch(model, steps=1), watch(model, steps=2)
+    register = sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook
+    with register(lambda *_: calls.append(1)):
+        train(model, SGD(model.parameters(), 0.1), 3)
+    assert (found(short), found(long), len(calls), hooks()) == ({}, {}, 3, before)
+    assert "two steps" in short.report.unchecked[0]
+
+
+def test_a_watched_model_can_be_copied_and_pickled():
+    model = mlp()
+    with watch(model):
+        train(model, SGD(model.parameters(), 0.1), 2)
+        assert b"torchkeel" not in pickle.dumps(copy.deepcopy(model))
+
+
+@settings(max_examples=25)
+@given(st.lists(st.lists(st.sampled_from(["none", "zeros", "backward"])), min_size=2, max_size=4))
+def test_carried_gradients_are_flagged_exactly_when_a_step_applies_an_old_one(plan):
+    model, carried = mlp(), False
+    optimizer = SGD(model.parameters(), 0.01)
+    with watch(model, optimizer) as watching:
+        for step, actions in enumerate(plan):
+            carried |= step > 0 and set(actions) <= {"backward"}
+            for action in (*actions, "backward"):
+                if action == "backward":
+                    backward(model)
+                else:
+                    optimizer.zero_grad(set_to_none=action == "none")
+            optimizer.step()
+    assert list(found(watching)) == ["gradients-not-cleared"] * carried
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_gradient_that_is_overwritten_after_a_backward_is_no_finding(in_place):
+    model = mlp()
+    optimizer = SGD(model.parameters(), 0.01)
+    with watch(model, optimizer) as watching:
+        for _ in range(6):
+            backward(model)
+            for p in model.parameters():
+                new = torch.randn_like(p)
+                p.grad = p.grad.copy_(new) if in_place else new
+            optimizer.step()
+    assert found(watching) == {}
+    assert bool(watching.report.unchecked) == in_place
+
+
+@pytest.mark.parametrize("rate", [1e-4, 1e-3, 5e-3, 5e-2])
+@pytest.mark.parametrize("schedule", ["steady", "linear", "one cycle"])
+def test_a_warm_up_is_judged_as_its_peak_rate_really_trains(rate, schedule):
+    steady = mlp().bfloat16()
+    train(steady, AdamW(steady.parameters(), rate), 12)
+    stuck = bool((steady[1].weight == 1).all())
+    model = mlp().bfloat16()
+    optimizer = AdamW(model.parameters(), rate)
+    if schedule == "one cycle":
+        scheduler = OneCycleLR(optimizer, rate, 1000)
+    else:
+        scheduler = LambdaLR(optimizer, lambda n: 1 if schedule == "steady" else n / 1e6)
+    with watch(model, optimizer) as watching:
+        train(model, optimizer, after=scheduler.step)
+    assert ("1.weight" in found(watching).get("never-updated", ())) == stuck == (rate < 2e-3)
+
+
+def test_a_warm_up_by_hand_is_doubtful():
+    model = mlp().bfloat16()
+    optimizer = AdamW(model.parameters(), 0)
+    [group] = optimizer.param_groups
+    with watch(model, optimizer) as watching:
+        train(model, optimizer, after=lambda: group.update(lr=group["lr"] + 1e-6))
+    assert found(watching) == {}
+    assert "may not have peaked" in watching.report.unchecked[0]
+
+
+def test_a_16_bit_bias_before_batch_norm_need_not_move():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8, affine=False), nn.Linear(8, 2))
+    nn.init.constant_(model.bfloat16()[0].bias, 3)
+    with watch(model) as watching:
+        train(model, SGD(model.parameters(), 0.05))
+    assert (model[0].bias == 3).all()
+    assert found(watching) == {}
+
+
+class Distilled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = nn.Linear(4, 2), nn.Linear(4, 2)
+
+    def forward(self, x):
+        with torch.no_grad():
+            target = self.teacher(x)
+        return self.student(x) - target
+
+
+@pytest.mark.parametrize("kind", ["forgotten", "eval", "ema", "left out"])
+def test_a_module_under_no_grad_is_starved_unless_it_looks_like_a_teacher(kind):
+    model = Distilled()
+    model.teacher.train(kind != "eval")
+
+    def average():
+        for ours, theirs in zip(
+            model.teacher.parameters(), model.student.parameters(), strict=True
+        ):
+            ours.data.lerp_(theirs.data, 0.1 * (kind == "ema"))
+
+    with watch(model) as watching:
+        trained = model.student if kind == "left out" else model
+        train(model, SGD(trained.parameters(), 0.1), after=average)
+    starved = {"no-gradient": ("teacher.weight", "teacher.bias")}
+    assert found(watching) == (starved if kind == "forgotten" else {})
+
+
+@pytest.mark.parametrize("own_backward", [False, True])
+def test_two_optimizers_may_share_parameters_if_each_has_its_own_backward(own_backward):
+    model = mlp()
+    first, second = SGD(model.parameters(), 0.1), SGD(model[0].parameters(), 0.1)
+    with watch(model, [first, second]) as watching:
+        for _ in range(6):
+            backward(model)
+            first.step()
+            if own_backward:
+                model.zero_grad()
+                backward(model)
+            second.step()
+            model.zero_grad()
+    assert found(watching) == ({} if own_backward else {"optimized-twice": ("0.weight", "0.bias")})
+
+
+@pytest.mark.parametrize("in_use", [False, True])
+def test_a_model_outside_the_optimizer_is_at_fault_only_if_its_gradients_are_new(in_use):
+    earlier, model = nn.Linear(4, 4), mlp()
+    backward(earlier)
+    with watch() as watching:
+        train(model, SGD(model.parameters(), 0.1), after=lambda: in_use and backward(earlier))
+    expected = {"not-in-optimizer": ("[Linear].weight", "[Linear].bias")}
+    assert found(watching) == (expected if in_use else {})
+
+
+def test_a_frozen_teacher_that_was_never_written_is_found():
+    with watch() as watching:
+        model = mlp()
+        teacher, unused = (nn.Linear(4, 2, device="meta").to_empty(device="cpu") for _ in "ab")
+        nn.init.zeros_(teacher.requires_grad_(False).bias)
+        train(model, SGD(model.parameters(), 0.1), after=lambda: teacher(torch.ones(4)))
+    assert found(watching) == {"uninitialized": ("[Linear].weight",)}
+    del unused
+
+
+def test_clipping_scaled_gradients_to_a_scaled_limit_is_healthy():
+    model, scaler = mlp(), torch.amp.GradScaler("cpu")
+    optimizer = SGD(model.parameters(), 0.1)
+    with watch(model, optimizer) as watching:
+        for _ in range(6):
+            scaler.scale(model(torch.randn(8, 4)).square().mean()).backward()
+            clip_grad_norm_(model.parameters(), 0.5 * scaler.get_scale())
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    assert found(watching) == {}
+
+
+def test_a_step_that_raises_does_not_end_the_watch():
+    model = mlp()
+    optimizer = SGD(model.parameters(), 0.1)
+    with watch(model, optimizer) as watching:
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        train(model, optimizer)
+        assert watching.done
+
+
+def test_sparse_lazy_and_closure_training_is_healthy():
+    model = nn.Sequential(nn.Embedding(9, 4, sparse=True), nn.LazyLinear(2))
+    optimizer = SGD(model.parameters(), 0.1)
+
+    def closure():
+        optimizer.zero_grad(set_to_none=False)
+        model(torch.randint(9, (5,))).square().mean().backward()
+
+    with watch(model, optimizer) as watching:
+        for _ in range(6):
+            optimizer.step(closure)
+    assert (found(watching), watching.report.unchecked) == ({}, ())
+
+
+@pytest.mark.parametrize("written", [False, True])
+def test_integer_and_channels_last_tensors_are_marked_too(written):
+    with watch() as watching:
+        model = nn.Conv2d(3, 3, 2, device="meta").to(memory_format=torch.channels_last)
+        model.register_buffer("positions", torch.arange(8, device="meta"), persistent=False)
+        model.to_empty(device="cpu")
+        nn.init.zeros_(model.bias)
+        if written:
+            model.weight.data.zero_()
+            model.positions.data.zero_()
+        optimizer = SGD(model.parameters(), 0.1)
+        model(torch.ones(1, 3, 2, 2)).sum().backward()
+        optimizer.step()
+    names = [name.rpartition(".")[2] for name in found(watching).get("uninitialized", ())]
+    assert names == ([] if written else ["weight", "positions"])
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp()
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize("what", ["module", "in place", "whole step"])
+def test_compiled_code_is_compiled_no_more_often_than_without_a_watch(what):
+    def run(watched):
+        torch.compiler.reset()
+        model, counter = Block(), CompileCounterWithBackend("eager")
+        optimizer = SGD(model.parameters(), 0.1)
+        watching = watch(model, optimizer) if watched else None
+        forward = (
+            torch.compile(model, backend=counter, fullgraph=True) if what == "module" else model
+        )
+        if what == "in place":
+            model.compile(backend=counter)
+
+        def step(x):
+            forward(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step = torch.compile(step, backend=counter) if what == "whole step" else step
+        for rows in (8, 8, 8, 5, 5, 5, 8, 5, 6):
+            step(torch.randn(rows, 4))
+        if watching:
+            assert found(watching) == {}
+            assert "compiled code" in watching.report.unchecked[0]
+        return counter.frame_count, [p.tolist() for p in model.parameters()]
+
+    assert run(True) == run(False)
+    torch.compiler.reset()
+
+
+def test_a_fault_of_the_watch_is_reported_and_the_job_goes_on(monkeypatch):
+    model, before = mlp(), hooks()
+    optimizer = SGD(model.parameters(), 0.1)
+    monkeypatch.setattr("torchkeel.contract._watch.models.take_inventories", None)
+    with watch(model, optimizer) as watching:
+        train(model, optimizer)
+        assert hooks() == before
+    assert "the watch failed" in str(watching.report)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"steps": 0}, "steps to be 1 or more"),
+        ({"ignore": ["no-gradients"]}, "unknown code 'no-gradients'"),
+        ({"json": "."}, "it is a folder"),
+        ({"model": 3}, "found int"),
+        ({"optimizer": nn.ReLU()}, "found ReLU"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_no_hook(options, message):
+    before = hooks()
+    with pytest.raises(ContractError, match=message):
+        watch(**options)
+    assert hooks() == before
