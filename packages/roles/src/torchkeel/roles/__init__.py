@@ -7,7 +7,7 @@ from torchkeel.roles._overrides.diff import Change, diff
 from torchkeel.roles._overrides.layers import Layer, package
 from torchkeel.roles._run import run, wait
 from torchkeel.roles._snapshots.build import Snapshot, snapshot
-from torchkeel.roles._snapshots.collect import Collected, gc
+from torchkeel.roles._snapshots.gc import Collected, gc
 
 __all__ = [
     "Change",

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from torchx import specs
 
 from torchkeel.roles._errors import OverrideError, explained, log, printable, suggest
-from torchkeel.roles._requests import pod
-from torchkeel.roles._requests.patch import RequestPatch
+from torchkeel.roles._schedulers import pod
+from torchkeel.roles._schedulers.patch import RequestPatch
 from torchkeel.roles._snapshots.build import Snapshot
 from torchkeel.roles._snapshots.checkout import check_out, job_folder
 from torchkeel.roles._values.secrets import hide

@@ -18,7 +18,7 @@ from torchkeel.roles._errors import OverrideError, printable
 from torchkeel.roles._overrides.apply import apply
 from torchkeel.roles._overrides.diff import diff
 from torchkeel.roles._overrides.layers import Layer, package
-from torchkeel.roles._snapshots.collect import gc
+from torchkeel.roles._snapshots.gc import gc
 from torchkeel.roles._snapshots.store import jobs_path, store_path
 from torchkeel.roles._submission import Submission
 

@@ -13,7 +13,7 @@ from torchkeel.roles._launch.command import Command
 from torchkeel.roles._launch.shell import Word
 from torchkeel.roles._overrides.deferred import copy_role, plain_class
 from torchkeel.roles._overrides.schema import TORCHRUN_FIELDS
-from torchkeel.roles._requests.patch import RequestPatch
+from torchkeel.roles._schedulers.patch import RequestPatch
 from torchkeel.roles._values import macros
 from torchkeel.roles._values.edits import ABSENT, Edit, Op, read, write
 from torchkeel.roles._values.kinds import KeyPath, Record

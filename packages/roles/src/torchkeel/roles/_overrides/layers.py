@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from torchkeel.roles._config_files import READERS, read_file
 from torchkeel.roles._errors import Invalid, OverrideError, nearest
-from torchkeel.roles._files import READERS, read_file
 from torchkeel.roles._overrides.schema import (
     Schema,
     edits_at,

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torchkeel.roles._config_files.nodes import EMPTY, MAX_DEPTH, MAX_VALUES, Bare, Table
 from torchkeel.roles._errors import Invalid, OverrideError
-from torchkeel.roles._files.nodes import EMPTY, MAX_DEPTH, MAX_VALUES, Bare, Table
 from torchkeel.roles._lazy import is_lazy
-from torchkeel.roles._requests import slurm
+from torchkeel.roles._schedulers import slurm
 from torchkeel.roles._values import kinds
 from torchkeel.roles._values.convert import convert, unfold
 from torchkeel.roles._values.edits import Edit, Op

@@ -9,7 +9,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from torchkeel.roles._files import encoding_of
+from torchkeel.roles._config_files import encoding_of
 
 _CLASSES = {
     b"alnum": rb"a-zA-Z0-9",

@@ -14,9 +14,9 @@ from typing import Any
 
 from torchx import specs
 
+from torchkeel.roles._config_files.nodes import EMPTY, MAX_DEPTH, Bare, Malformed, Table
+from torchkeel.roles._config_files.yaml_reader import read_yaml
 from torchkeel.roles._errors import Invalid, suggest
-from torchkeel.roles._files.nodes import EMPTY, MAX_DEPTH, Bare, Malformed, Table
-from torchkeel.roles._files.yaml_reader import read_yaml
 from torchkeel.roles._values.kinds import (
     ANY,
     Kind,

@@ -13,8 +13,8 @@ from typing import Any, Self
 from torchx import specs
 
 from torchkeel.roles._errors import OverrideError, log, printable
-from torchkeel.roles._requests import pod, slurm
-from torchkeel.roles._requests.workdir import Workdir
+from torchkeel.roles._schedulers import pod, slurm
+from torchkeel.roles._schedulers.workdir import Workdir
 from torchkeel.roles._snapshots.build import Snapshot
 from torchkeel.roles._snapshots.checkout import check_out, job_folder
 from torchkeel.roles._values.edits import Edit, read

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torchkeel.roles._files.nodes import MAX_VALUES, Bare, Malformed, Table, check_depth
+from torchkeel.roles._config_files.nodes import MAX_VALUES, Bare, Malformed, Table, check_depth
 
 _TOKEN = r"""(?xs) \#[^\n]*
     | "{3}(?:\\.|[^\\])*?(?:"{3,5}|\Z) | '{3}.*?(?:'{3,5}|\Z)

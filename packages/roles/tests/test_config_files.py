@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from packages.roles.tests.helper import job
 from torchkeel.roles import OverrideError, apply
-from torchkeel.roles._files import READERS
+from torchkeel.roles._config_files import READERS
 from torchkeel.roles._values.convert import convert
 from torchkeel.roles._values.kinds import ANY
 

@@ -11,7 +11,7 @@ from typing import Any
 from torchx import specs
 
 from torchkeel.roles._errors import OverrideError
-from torchkeel.roles._requests.slurm import replicas_of
+from torchkeel.roles._schedulers.slurm import replicas_of
 from torchkeel.roles._snapshots.build import Contents
 
 _SCRIPT = re.compile(r"""(?<![^\s'"])/[^\s'";&|<>]+\.(?:py|sh)(?![^\s'";&|<>])""")

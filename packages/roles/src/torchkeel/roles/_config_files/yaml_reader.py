@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import yaml
 
-from torchkeel.roles._files.nodes import MAX_VALUES, Bare, Malformed, Table, check_depth
+from torchkeel.roles._config_files.nodes import MAX_VALUES, Bare, Malformed, Table, check_depth
 
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,99}")

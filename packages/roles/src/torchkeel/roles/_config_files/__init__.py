@@ -3,10 +3,10 @@
 import codecs
 from pathlib import Path
 
+from torchkeel.roles._config_files.nodes import MAX_BYTES, Malformed, Table
+from torchkeel.roles._config_files.token_reader import read_json, read_toml
+from torchkeel.roles._config_files.yaml_reader import read_yaml
 from torchkeel.roles._errors import OverrideError
-from torchkeel.roles._files.nodes import MAX_BYTES, Malformed, Table
-from torchkeel.roles._files.token_reader import read_json, read_toml
-from torchkeel.roles._files.yaml_reader import read_yaml
 
 READERS = {".yaml": read_yaml, ".yml": read_yaml, ".json": read_json, ".toml": read_toml}
 
