@@ -177,6 +177,14 @@ def upstream(session: nox.Session) -> None:
 
 
 @shared
+def faults(session: nox.Session) -> None:
+    """Strike jobs with known faults, and score `status`. Then let torchkeel-run recover them."""
+    run(session, "python", "-m", "integration_tests.debuginfo.campaign", *session.posargs)
+    if not session.posargs:
+        run(session, "pytest", "--numprocesses=3", "--dist=worksteal", "-m", "faults")
+
+
+@shared
 def soak(session: nox.Session) -> None:
     """Run the long tests: a million calls, and jobs that are killed again and again."""
     run(session, "pytest", "-m", "soak", *session.posargs)

@@ -111,9 +111,9 @@ def both_are_known():
 
 
 @pytest.mark.parametrize(
-    ("ending", "words"), [("return", None), ("exception", "bad batch"), ("kill", "farewell")]
+    ("ending", "words"), [("return", None), ("exception", "bad batch"), ("kill", "without warning")]
 )
-def test_multiprocessing_children_say_farewell_and_learn_their_ranks(tmp_path, ending, words):
+def test_multiprocessing_children_record_their_ends_and_learn_their_ranks(tmp_path, ending, words):
     def launcher(rank):
         del os.environ["RANK"], os.environ["WORLD_SIZE"]
         with record(tmp_path):

@@ -1,7 +1,8 @@
-"""Real ranks get stuck in each way, and `status` names the right one, or nobody."""
+"""Real ranks get stuck in ways that the fault campaign does not cover, and `status` says how."""
 
 import contextlib
 import ctypes
+import faulthandler
 import json
 import signal
 import sys
@@ -37,22 +38,6 @@ def get_killed():
     signal.raise_signal(signal.SIGKILL)
 
 
-def get_stopped():
-    signal.raise_signal(signal.SIGSTOP)
-
-
-def get_terminated():
-    signal.raise_signal(signal.SIGTERM)
-
-
-def fail():
-    raise ValueError("bad batch")
-
-
-def exit_with_an_error():
-    sys.exit(3)
-
-
 def skip():
     return True
 
@@ -64,17 +49,6 @@ def ddp(rank, trouble, group=None):
         loss = model(torch.ones(2, 4, device=rank.device)).sum()
         trouble()
         loss.backward()
-
-    return step
-
-
-def ddp_stuck_in_backward(rank, trouble):
-    model = DistributedDataParallel(torch.nn.Linear(4, 4))
-
-    def step():
-        output = model(torch.ones(2, 4))
-        output.register_hook(lambda _: trouble())
-        output.sum().backward()
 
     return step
 
@@ -181,7 +155,7 @@ def torch_pipeline(rank, trouble):
     return lambda: schedule.step(*inputs, target=torch.ones(3, 4))
 
 
-def train(rank, folder, layout, culprit, fault, scoped, barrier):
+def train(rank, folder, layout, culprit, fault, scoped, barrier, own_crash_dumps):
     def trouble():
         if rank.index == culprit and number == BAD_STEP:
             (folder / ".in-trouble").touch()
@@ -189,6 +163,8 @@ def train(rank, folder, layout, culprit, fault, scoped, barrier):
         return None
 
     step = layout(rank, trouble)
+    if not own_crash_dumps:
+        faulthandler.disable()
     with record(folder / f"node{rank.index % 2}"):
         dist.barrier()
         for number in range(STEPS):
@@ -207,8 +183,10 @@ def nodes(tmp_path):
 def run(tmp_path):
     with contextlib.ExitStack() as stack:
 
-        def start(layout, size, culprit, fault, scoped=True, barrier=True, start=start_ranks):
-            job = start(train, size, tmp_path, layout, culprit, fault, scoped, barrier)
+        def start(
+            layout, size, culprit, fault, scoped=True, barrier=True, start=start_ranks, dumps=False
+        ):
+            job = start(train, size, tmp_path, layout, culprit, fault, scoped, barrier, dumps)
             job = stack.enter_context(job)
             if fault is not None:
                 marker = tmp_path / ".in-trouble"
@@ -240,8 +218,8 @@ def settled(nodes, culprit, words=""):
 
 @pytest.mark.parametrize(
     ("layout", "size", "culprit"),
-    [(logged(ddp), 2, 1), (ddp, 3, 1), (logged(mesh), 4, 3), (pipeline, 4, 2)],
-    ids=["ddp of two", "ddp", "mesh", "pipeline"],
+    [(logged(ddp), 2, 1), (logged(mesh), 4, 3), (pipeline, 4, 2)],
+    ids=["ddp of two", "mesh", "pipeline"],
 )
 def test_a_sleeping_rank_is_named_with_its_scopes_and_stack(
     ranks, run, nodes, layout, size, culprit
@@ -261,8 +239,6 @@ def test_a_sleeping_rank_is_named_with_its_scopes_and_stack(
 @pytest.mark.parametrize(
     ("layout", "size", "culprit"),
     [
-        (ddp, 3, 0),
-        (ddp_stuck_in_backward, 3, 2),
         (polled, 3, 1),
         (in_a_thread, 2, 1),
         (dtensor_mesh, 4, 1),
@@ -272,44 +248,8 @@ def test_a_sleeping_rank_is_named_with_its_scopes_and_stack(
     ids=lambda value: getattr(value, "__name__", None),
 )
 def test_a_sleeping_rank_is_named_in_a_program_with_no_scope(run, nodes, layout, size, culprit):
-    if layout in (polled, torch_pipeline) and torch.__version__ < "2.10":
-        pytest.skip("gloo's flight recorder is off, and torch's pipelining aborts over gloo")
     run(layout, size, culprit, fall_asleep, scoped=False)
     settled(nodes, culprit)
-
-
-@pytest.mark.parametrize(
-    ("layout", "size", "fault", "words"),
-    [
-        (ddp, 3, hold_the_gil, "holds the GIL"),
-        (pipeline, 3, hold_the_gil, "holds the GIL"),
-        (mesh, 4, get_stopped, "SIGSTOP"),
-    ],
-    ids=lambda value: getattr(value, "__name__", ""),
-)
-def test_a_silent_rank_is_named(run, nodes, layout, size, fault, words):
-    run(layout, size, 1, fault)
-    assert settled(nodes, 1, words)["processes"][1]["scopes"] == {"step": BAD_STEP}
-
-
-@pytest.mark.parametrize(
-    ("layout", "size", "fault", "words"),
-    [
-        (ddp, 3, get_killed, "without a farewell"),
-        (mesh, 4, get_killed, "without a farewell"),
-        (pipeline, 3, get_killed, "without a farewell"),
-        (ddp, 3, fail, "ValueError: bad batch"),
-        (ddp, 3, exit_with_an_error, "SystemExit: 3"),
-        (ddp, 3, get_terminated, "SIGTERM"),
-    ],
-    ids=lambda value: getattr(value, "__name__", ""),
-)
-def test_the_first_to_die_is_named_after_the_others_crashed(run, nodes, layout, size, fault, words):
-    run(layout, size, 1, fault).outcomes()
-    view = status(*nodes)
-    assert (view["verdict"], suspects(view)) == ("failed", [1])
-    assert words in view["suspects"][0]["reason"]
-    assert view["processes"][1]["scopes"] == {"step": BAD_STEP}
 
 
 @pytest.mark.parametrize(("fault", "words"), [(fall_asleep, "for it"), (hold_the_gil, "GIL")])
@@ -351,14 +291,31 @@ def test_a_rank_that_skipped_a_collective_and_waits_in_another_is_named(
     settled(nodes, 1, "skipped a collective")
 
 
-def test_of_two_ranks_the_one_at_a_later_step_skipped(run, nodes):
+def test_of_two_ranks_in_different_steps_nobody_is_named_and_both_explanations_are_given(
+    run, nodes
+):
     def layout(rank, trouble):
         groups = [dist.new_group() for _ in range(STEPS)]
         return lambda: trouble() or dist.all_reduce(torch.ones(1), group=groups[current()["step"]])
 
     run(layout, 2, 0, skip)
-    reason = settled(nodes, 0, "it is at step 4")["suspects"][0]["reason"]
-    assert "or else rank 1 made one too many" in reason
+    both = "either rank 0 skipped a collective, or rank 1 made one too many"
+    wait_until(lambda: both in status(*nodes, QUICK)["summary"], "the verdict")
+    assert suspects(status(*nodes, QUICK)) == []
+
+
+def test_a_collective_that_one_rank_adds_at_the_end_is_not_laid_on_those_that_left(run, nodes):
+    def layout_with_a_last_barrier(rank, trouble):
+        step = all_reduce(rank, trouble)
+        return lambda: (
+            step(),
+            rank.index == 0 and current()["step"] == STEPS - 1 and dist.barrier(),
+        )
+
+    run(layout_with_a_last_barrier, 3, None, None, barrier=False).outcomes()
+    (suspect,) = status(*nodes)["suspects"]
+    assert (suspect["rank"], suspect["cause"]) == (0, "mismatch")
+    assert "ranks 1,2 have exited without it" in suspect["reason"]
 
 
 def test_a_rank_that_skipped_a_backward_pass_is_named(run, nodes):
@@ -396,8 +353,11 @@ def ddp_and_a_metric(rank, trouble):
     ],
     ids=["larger", "smaller", "of four", "ddp"],
 )
-def test_the_rank_that_gloo_aborts_for_anothers_skip_is_not_named(run, nodes, layout, size, scoped):
-    run(layout, size, 1, skip, scoped).outcomes()
+@pytest.mark.parametrize("dumps", [False, True], ids=["", "with its own faulthandler"])
+def test_the_rank_that_gloo_aborts_for_anothers_skip_is_not_named(
+    run, nodes, layout, size, scoped, dumps
+):
+    run(layout, size, 1, skip, scoped, dumps=dumps).outcomes()
     view = status(*nodes)
     assert "killed" in [process["state"] for process in view["processes"]]
     assert suspects(view) == [1], command("status", *nodes).stdout
@@ -414,20 +374,36 @@ def trouble_after_the_collective(rank, trouble):
 
 
 @pytest.mark.parametrize(
-    ("layout", "fault", "dead"),
+    ("layout", "fault", "dumps", "named"),
     [
-        (two_sizes(1000, 10), skip, 0),
-        (all_reduce, get_killed, 1),
-        (trouble_after_the_collective, get_killed, 1),
+        (two_sizes(1000, 10), skip, False, []),
+        (all_reduce, get_killed, False, [1]),
+        (trouble_after_the_collective, get_killed, False, [1]),
+        (all_reduce, get_killed, True, []),
     ],
-    ids=["aborted", "killed", "killed a step behind"],
+    ids=["aborted", "killed", "killed a step behind", "killed or aborted"],
 )
-def test_of_two_ranks_the_dead_one_is_named_with_a_doubt(run, nodes, layout, fault, dead):
-    run(layout, 2, 1, fault).outcomes()
+def test_of_two_ranks_the_dead_one_is_named_unless_gloo_may_have_aborted_it(
+    run, nodes, layout, fault, dumps, named
+):
+    run(layout, 2, 1, fault, dumps=dumps).outcomes()
     view = status(*nodes)
-    assert (view["processes"][dead]["state"], suspects(view)) == ("killed", [dead])
-    assert "disagreed on a collective" in view["summary"]
-    assert "either may be at fault" in view["suspects"][0]["reason"]
+    assert (view["verdict"], suspects(view)) == ("failed", named)
+    assert named or "disagreed on a collective" in view["summary"]
+
+
+def test_a_mismatch_is_shown_with_its_kinds_sizes_and_lines(run, nodes):
+    def histogram():
+        dist.all_reduce(torch.ones(1000))
+
+    run(all_reduce, 3, 0, histogram).outcomes()
+    (suspect,) = status(*nodes)["suspects"]
+    theirs, ours = (f.__code__.co_firstlineno + 1 for f in (all_reduce, histogram))
+    assert (suspect["rank"], suspect["file"], suspect["line"]) == (0, __file__, ours)
+    assert (
+        f"rank 0 was in all_reduce of 1,000 floats at test_stuck_ranks.py:{ours}; "
+        f"ranks 1,2 in all_reduce of 1 at test_stuck_ranks.py:{theirs}"
+    ) in suspect["reason"]
 
 
 def test_a_rank_that_skipped_a_collective_and_exited_is_named(run, nodes):
@@ -515,4 +491,14 @@ def test_a_restart_in_the_same_folder_starts_with_a_clean_slate(run, nodes):
     run(ddp, 3, 2, get_killed).outcomes()
     run(ddp, 2, None, None).results()
     view = status(*nodes)
-    assert (view["verdict"], view["earlier_records"]) == ("finished", 3)
+    assert (view["verdict"], view["attempt"], view["earlier_records"]) == ("finished", 1, 3)
+    assert "after a restart: in attempt 0, rank 2 failed first" in view["summary"]
+    earlier = status(*nodes, "--attempt=0")
+    assert (earlier["verdict"], suspects(earlier), earlier["exit_code"]) == ("failed", [2], 1)
+    assert status(*nodes, "--attempt=2")["exit_code"] == 2
+
+
+def test_another_job_in_the_folder_does_not_hide_a_hang(run, nodes):
+    run(all_reduce, 2, 1, fall_asleep)
+    run(all_reduce, 2, None, None).results()
+    assert settled(nodes, 1)["other_attempts"][0]["verdict"] == "finished"

@@ -5,7 +5,6 @@ import errno
 import itertools
 import json
 import os
-import queue
 import shutil
 import signal
 import stat
@@ -33,7 +32,6 @@ from torchkeel.debuginfo import (
     scope,
 )
 from torchkeel.debuginfo._core import observers, scope_stack
-from torchkeel.debuginfo._record.recorder import Recorder
 
 TOKEN = Key("record.token", str, secret=True)
 
@@ -99,27 +97,6 @@ def test_closing_restores_the_process(tmp_path):
     with record(tmp_path), record(tmp_path):
         assert len(list(tmp_path.iterdir())) == 1
     assert (set(threading.enumerate()), dict(os.environ), set(Path("/dev/fd").iterdir())) == before
-
-
-@pytest.mark.parametrize("networked", [False, True])
-def test_the_heart_beats_half_as_often_only_while_scopes_change(tmp_path, monkeypatch, networked):
-    pauses, resume = queue.SimpleQueue(), queue.SimpleQueue()
-
-    def pause(recorder, interval):
-        pauses.put(interval)
-        return resume.get(timeout=60)
-
-    monkeypatch.setattr(Recorder, "_pause", pause)
-    monkeypatch.setattr("torchkeel.debuginfo._record.file._is_networked", lambda _: networked)
-    with record(tmp_path):
-        seen = [pauses.get(timeout=60)]
-        for moves in (True, True, False):
-            if moves:
-                brief_scope()
-            resume.put(True)
-            seen.append(pauses.get(timeout=60))
-        resume.put(False)
-    assert seen == ([0.5] * 4 if networked else [0.5, 1, 1, 0.5])
 
 
 def test_a_write_by_a_child_that_has_no_record_yet_is_gone_at_the_next_scope(tmp_path):

@@ -68,8 +68,8 @@ def test_thousands_of_ranks_fit_a_screen(tmp_path):
 
 
 def test_thousands_of_ranks_that_a_watchdog_aborted_are_judged_in_one_pass(judge, monkeypatch):
-    passes, original = [], Waits.suspects
-    monkeypatch.setattr(Waits, "suspects", lambda *args: passes.append(1) or original(*args))
+    passes, original = [], Waits.awaited
+    monkeypatch.setattr(Waits, "awaited", lambda *args: passes.append(1) or original(*args))
     ranks = [
         {**p, "state": "killed" if p["wait"] else "terminated"} for p in mesh(32, 32, 77, "gloo")
     ]

@@ -21,9 +21,13 @@ if TYPE_CHECKING or not _startup.is_command():
     from torchkeel.debuginfo._propagation.bind import bind
     from torchkeel.debuginfo._propagation.install import install
     from torchkeel.debuginfo._propagation.loader import bind_loader
-    from torchkeel.debuginfo._record.recorder import record
+    from torchkeel.debuginfo._record.process import record
+    from torchkeel.debuginfo._record.process import record_if_asked as _record_if_asked
+    from torchkeel.debuginfo._status.findings import Suspect
+    from torchkeel.debuginfo._status.report import Report
+    from torchkeel.debuginfo._status_function import status
 
-    _startup.record_if_asked(record)
+    _record_if_asked()
 
 __all__ = [
     "INFERENCE_CONTEXT",
@@ -33,7 +37,9 @@ __all__ = [
     "Key",
     "LogFilter",
     "NonFiniteError",
+    "Report",
     "Scope",
+    "Suspect",
     "annotate_profiler",
     "bind",
     "bind_loader",
@@ -48,4 +54,5 @@ __all__ = [
     "record",
     "scope",
     "span_processor",
+    "status",
 ]

@@ -16,8 +16,7 @@ from rich.console import Console
 from rich.text import Text
 
 from torchkeel.debuginfo._errors import BadInputError
-from torchkeel.debuginfo._status.sources import Track, collect
-from torchkeel.debuginfo._status.verdict import Report, judge
+from torchkeel.debuginfo._status.report import STALLED_AFTER, read
 from torchkeel.debuginfo._text import printable
 
 app = typer.Typer(
@@ -56,21 +55,6 @@ def _progress(files: Sequence[str]) -> Iterable[str]:
     return track(files, "Reading records", console=Console(stderr=True), transient=True)
 
 
-def _report(paths: Sequence[Path], stalled_after: float, track: Track = iter) -> Report:
-    found = collect(paths, track)
-    if not found.processes:
-        problems = "".join(f"; {p.path}: {p.problem}" for p in found.problems[:5])
-        raise BadInputError(
-            f"{', '.join(map(str, paths))}: expected records, found none that can be read"
-            + (
-                problems
-                or "; run the job with TORCHKEEL_DEBUGINFO_DIR set to this folder, and "
-                "import torchkeel.debuginfo in it"
-            )
-        )
-    return judge(found, stalled_after)
-
-
 def _version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
@@ -100,21 +84,22 @@ def status(
     ] = False,
     stalled_after: Annotated[
         float,
-        typer.Option(
-            metavar="SECONDS", help="How long with no change of scope or count is a stall."
-        ),
-    ] = 10.0,
+        typer.Option(metavar="SECONDS", help="How long with no progress is a stall."),
+    ] = STALLED_AFTER,
+    attempt: Annotated[
+        int | None, typer.Option(metavar="N", help="Show that attempt. The first is 0.")
+    ] = None,
 ) -> None:
     """Show each process of a job, and name the ranks that hold it up.
 
-    Exits with 0 for a healthy or finished job, 1 for any other, and 2 for bad input.
+    Exits with 0 for a healthy, busy or finished job, 1 for any other, and 2 for bad input.
     """
     if not 0 <= stalled_after < math.inf:
         _refuse(f"--stalled-after: expected seconds, 0 or more, found {stalled_after}")
     if watch:
-        raise typer.Exit(_watch(paths, stalled_after, as_json))
+        raise typer.Exit(_watch(paths, stalled_after, attempt, as_json))
     try:
-        report = _report(paths, stalled_after, _progress)
+        report = read(paths, stalled_after, attempt, _progress)
     except BadInputError as error:
         _refuse(str(error))
     if as_json:
@@ -126,7 +111,7 @@ def status(
     raise typer.Exit(int(report.is_finding))
 
 
-def _watch(paths: Sequence[Path], stalled_after: float, as_json: bool) -> int:
+def _watch(paths: Sequence[Path], stalled_after: float, attempt: int | None, as_json: bool) -> int:
     from rich.live import Live
 
     from torchkeel.debuginfo._status.render import render
@@ -141,7 +126,7 @@ def _watch(paths: Sequence[Path], stalled_after: float, as_json: bool) -> int:
     try:
         while True:
             try:
-                report = _report(paths, stalled_after)
+                report = read(paths, stalled_after, attempt)
                 view, code = render(report), int(report.is_finding)
                 news: object = (report.verdict, [s.process.id for s in report.suspects])
             except BadInputError as error:  # The job may not have started yet.
@@ -160,6 +145,28 @@ def _watch(paths: Sequence[Path], stalled_after: float, as_json: bool) -> int:
     finally:
         if live is not None:
             live.stop()
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of torchkeel-run.")],
+    as_json: Json = False,
+) -> None:
+    """Show the incidents of a job that torchkeel-run launched, and where its time went.
+
+    Exits with 1 if the job failed, and 2 for bad input.
+    """
+    from torchkeel.debuginfo._run import account
+
+    try:
+        found = account.account(folder)
+    except BadInputError as error:
+        _refuse(str(error))
+    if as_json:
+        print(json.dumps(found))
+    else:
+        _console().print(account.render(found))
+    raise typer.Exit(int(found["outcome"] == "failed"))
 
 
 @app.command()

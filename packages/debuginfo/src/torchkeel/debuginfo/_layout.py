@@ -1,13 +1,15 @@
 """The record file, version 1: all that its writer and its reader share.
 
-    header | beat | beat | 16 lanes | signal
+    header | beat | beat | 16 lanes | signal | requested stack
 
-The header ends with the process's exit code, where it was learnt too late for a beat.
+The header also holds what must be exact between two beats: the count of optimizer steps, and an
+exit code that was learnt too late for a beat. A writer that knows neither leaves zeros.
 A beat is JSON about the process. The two are written in turn, so a kill during one write leaves the
 other whole. A lane holds the scopes of one thread or task, in the encoding of `_core.values`. A
 lane begins with the time of its last change and its runner's name. Beats and scopes are blocks,
 which begin with a checksum and a length, by which a reader knows a torn write.
-`faulthandler` writes a stack to the last part on SIGTERM.
+`faulthandler` writes the last two parts, which may lie past `SIZE`: a stack on SIGTERM or a crash,
+and one that a reader has asked for.
 """
 
 import struct
@@ -18,6 +20,11 @@ SUFFIX = ".debuginfo"
 MAGIC = b"torchkeel-record"
 VERSION = 1
 HEADER = struct.Struct("<16sI44x")
+STEPS_AT = 24
+STEPS = struct.Struct("<Qd?")
+"""Optimizer steps, the time of the last, and whether their count stands for the job's `step`."""
+HARD_EXIT = HEADER.size - 2
+"""1 once `os._exit` was called."""
 EXIT_CODE = HEADER.size - 1
 BLOCK = struct.Struct("<II")
 LANE_HEAD = struct.Struct("<d56s")
@@ -28,9 +35,13 @@ LANE_SIZE = 2048
 LANES = tuple(BEATS[1] + BEAT_SIZE + index * LANE_SIZE for index in range(16))
 SIGNAL = LANES[-1] + LANE_SIZE
 SIZE = 64 * 1024
+REQUESTED_STACK = 4 * SIZE
+LARGEST = 8 * SIZE
 
 BEAT_INTERVAL = 0.5
-"""Seconds. In a local folder every other beat is left out while the main thread's scopes move."""
+"""Seconds."""
+MISSED_BEATS = 4 * BEAT_INTERVAL
+"""A shorter gap between two heartbeats, or two processes' ends, proves nothing."""
 
 SCOPE_MARK = b"\xff"
 OPENING = struct.Struct("<cd")

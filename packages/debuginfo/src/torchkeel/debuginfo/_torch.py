@@ -1,4 +1,4 @@
-"""Every private name of torch that the package uses. A missing one costs a path, never a crash.
+"""The private names of torch that scopes depend on. A missing one costs a path, never a crash.
 
 `torchkeel-debuginfo doctor` shows which paths work on the installed torch.
 """
@@ -7,14 +7,12 @@ import contextlib
 import contextvars
 import ctypes
 import inspect
-import json
 import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 import torch.fx._symbolic_trace
 import torch.utils.checkpoint
 import torch.utils.data
@@ -101,41 +99,6 @@ def tracer() -> str | None:
             return "torch.export" if torch.compiler.is_exporting() else "torch.fx"
     return None
 
-
-# Process groups
-
-
-def process_groups() -> list[Any]:
-    if not dist.is_available():
-        return []
-    return list(getattr(getattr(dist.distributed_c10d, "_world", None), "pg_map", ()))
-
-
-def operation_count(group: Any) -> int | None:
-    """How many operations this rank has begun in the group. gloo counts sends and receives too."""
-    try:
-        return int(group._get_sequence_number_for_group())
-    except (AttributeError, RuntimeError):
-        return None
-
-
-def has_unfinished_gloo_collective() -> bool | None:
-    """What gloo's flight recorder says; None where it is off."""
-    try:
-        dump = _C._distributed_c10d._dump_fr_trace_json(False, True)
-        behind = [
-            int(group["last_completed_collective"]) < int(group["last_enqueued_collective"])
-            for group in json.loads(dump)["pg_status"].values()
-        ]
-    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
-        return None
-    return any(behind) if behind else None
-
-
-COMMUNICATING_CALLS = frozenset(
-    {"_broadcast_coalesced", "_rebuild_buckets", "_verify_params_across_processes"}
-)
-"""DDP's own calls into C++ that wait for the other ranks."""
 
 # Places to patch: a class and the name of its method, or None where this torch lacks it.
 

@@ -1,16 +1,14 @@
-"""Learn how the process ends: by returning, by an exception, by an exit code or by SIGTERM."""
+"""Learn how the process ends: by returning, by an exception or by an exit code."""
 
 import atexit
 import contextlib
 import ctypes
 import dis
-import faulthandler
 import functools
 import multiprocessing
 import multiprocessing.process
 import multiprocessing.util
 import os
-import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -22,12 +20,16 @@ from typing import Any, NoReturn
 class ExitWatch:
     """Calls `failed(error)` at an uncaught exception, and `ending(exiting)` at any orderly end.
 
-    `exiting` says that the C library's `exit` comes next, which a forked child skips.
+    `exiting` says that the C library's `exit` comes next, which a forked child skips. `os._exit`
+    calls only `vanishing(code)`, which must not wait.
     There is one for the life of the process, since most of these hooks cannot be taken back.
     """
 
     def __init__(
-        self, failed: Callable[[BaseException], None], ending: Callable[[bool], None]
+        self,
+        failed: Callable[[BaseException], None],
+        ending: Callable[[bool], None],
+        vanishing: Callable[[int], None],
     ) -> None:
         self._failed, self._ending = failed, ending
         self._previous_hook = sys.excepthook
@@ -35,6 +37,7 @@ class ExitWatch:
         # Python shows an uncaught SystemExit to no hook.
         self._last_exit: SystemExit | None = None
         sys.exit = self._noting(sys.exit)
+        os._exit = _announcing(os._exit, vanishing)
         atexit.register(self._at_exit)
         self._watch_child()
         # A multiprocessing child forgets the finalizers that it inherits.
@@ -56,7 +59,7 @@ class ExitWatch:
                 previous(*code)
             except SystemExit as error:
                 if threading.current_thread() is threading.main_thread():
-                    self._last_exit = None if error.code in (None, 0) else error
+                    self._last_exit = error
                 raise
 
         return noting
@@ -99,6 +102,17 @@ class ExitWatch:
             self._failed(error)
 
 
+def _announcing(previous: Callable[..., NoReturn], announce: Callable[[int], None]) -> Any:
+    @functools.wraps(previous)
+    def announcing(status: int) -> NoReturn:
+        if isinstance(status, int):
+            announce(status)
+        previous(status)
+
+    announcing.__module__ = os.__name__  # Where pickle will find it.
+    return announcing
+
+
 def _is_uncaught(error: BaseException) -> bool:
     """Whether it ends the program. A prompt goes on, and pytest keeps errors that it caught."""
     traceback = error.__traceback__
@@ -136,40 +150,3 @@ def write_exit_code(path: Path, offset: int) -> None:
         stream = ctypes.c_void_p(libc.fopen(os.fsencode(path), b"r+e"))
         if stream and libc.fseek(stream, ctypes.c_long(offset), os.SEEK_SET) == 0:
             on_exit(libc.fputc, stream)
-
-
-class TerminationWatch:
-    """Has SIGTERM write a stack to a descriptor, then do what it did before.
-
-    A Python handler would not run in a process that is stuck; faulthandler's does.
-    """
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._register()
-
-    def _register(self) -> None:
-        self._handler = signal.getsignal(signal.SIGTERM)
-        # The signal may land on one of torch's threads, where only a dump of all writes a line.
-        # But that reads running threads unlocked, so spare a process that means to live on.
-        doomed = self._handler == signal.SIG_DFL
-        faulthandler.register(signal.SIGTERM, self._descriptor, all_threads=doomed, chain=True)
-
-    def stay_in_front(self) -> None:
-        """Trainers install a handler later, in place of ours."""
-        if signal.getsignal(signal.SIGTERM) != self._handler:
-            self.close()
-            self._register()
-
-    def close(self) -> None:
-        if signal.getsignal(signal.SIGTERM) == self._handler:
-            faulthandler.unregister(signal.SIGTERM)
-            return
-        # Unregistering would put the first handler back over the new one. Only libc can restore
-        # that from any thread. The buffer is larger than any system's struct sigaction.
-        with contextlib.suppress(AttributeError, OSError):
-            sigaction = ctypes.PyDLL(None).sigaction
-            action = ctypes.create_string_buffer(512)
-            if sigaction(signal.SIGTERM, None, action) == 0:
-                faulthandler.unregister(signal.SIGTERM)
-                sigaction(signal.SIGTERM, action, None)

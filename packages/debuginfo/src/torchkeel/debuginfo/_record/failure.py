@@ -7,9 +7,8 @@ from typing import Any
 import torch.distributed as dist
 
 from torchkeel.debuginfo._core.frame import Frame
-from torchkeel.debuginfo._core.values import SECRET, secret_names
+from torchkeel.debuginfo._core.secrets import hide
 from torchkeel.debuginfo._record import exits, waits
-from torchkeel.debuginfo._text import cut
 
 _TIMEOUT = re.compile(r"timed out|timeout|failed to pass monitoredBarrier", re.I)
 _PEER_LOST = re.compile(
@@ -17,7 +16,7 @@ _PEER_LOST = re.compile(
     r"|remote process exited|communicator was aborted",
     re.I,
 )
-_BACKEND = re.compile(r"gloo|nccl", re.I)
+_BACKEND = re.compile(r"gloo|nccl|caused pair closure", re.I)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +44,7 @@ def failure_of(error: BaseException | None) -> Failure | None:
     return next(f for f in map(_classify, chain) if f.cause == "own")
 
 
-def _classify(error: BaseException) -> Failure:
+def stack_of(error: BaseException) -> list[waits.Place]:
     stack = []
     traceback = error.__traceback__
     while traceback is not None:
@@ -53,6 +52,11 @@ def _classify(error: BaseException) -> Failure:
         traceback = traceback.tb_next
     if stack and stack[-1].module == exits.__name__:  # Its wrapper of `sys.exit`.
         stack.pop()
+    return stack
+
+
+def _classify(error: BaseException) -> Failure:
+    stack = stack_of(error)
     wait = waits.wait_of(stack)
     if isinstance(error, KeyboardInterrupt):
         return Failure(error, "interrupt", stack, wait)
@@ -79,22 +83,8 @@ def _message(error: BaseException) -> str:
 
 def spell(error: BaseException, *places: Frame | None) -> str:
     """The type and message, less the secrets of those frames, which a message may quote."""
-    message = _message(error)
-    for frame in places:
-        while frame is not None:
-            for name in secret_names.intersection(frame.own):
-                message = _without(frame.own[name], message)
-            frame = frame.parent
-    return type(error).__name__ + (f": {cut(message, 600)}" if message else "")
-
-
-def _without(secret: object, message: str) -> str:
-    try:
-        forms = [repr(secret).strip("'\""), str(secret)]
-        if isinstance(secret, bytes):
-            forms.append(secret.decode(errors="replace"))
-    except Exception:
-        return SECRET
-    for form in filter(None, forms):
-        message = message.replace(form, SECRET)
-    return message
+    secrets = {secret for frame in places if frame is not None for secret in frame.secrets()}
+    message = hide(_message(error), secrets)
+    if len(message) > 1000:  # A loader worker's error ends with the real one.
+        message = f"{message[:400]}...({len(message) - 1000} characters cut)...{message[-600:]}"
+    return type(error).__name__ + (f": {message}" if message else "")

@@ -144,6 +144,9 @@ class Journal:
             return 0.0
         return changed
 
+    def shown_frames(self) -> list[Frame | None]:
+        return list(self._shown)
+
     def last_progress(self) -> float:
         """When the main thread's scopes last changed."""
         return self._changed(self._main)

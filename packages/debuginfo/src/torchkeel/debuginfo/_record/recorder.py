@@ -1,9 +1,9 @@
-"""The record of this process: its heartbeat, its farewell, and a new one after a fork."""
+"""The record of one process: its heartbeat, and how it ended."""
 
 import contextlib
-import contextvars
 import dataclasses
 import json
+import mmap
 import os
 import threading
 import time
@@ -11,80 +11,117 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torchkeel.debuginfo import _layout, _torch
+from torchkeel.debuginfo import _layout, _stacks, _torch
 from torchkeel.debuginfo._core import observers, scope_stack
 from torchkeel.debuginfo._core.notes import note_of
-from torchkeel.debuginfo._errors import WrongTypeError, warn_once
-from torchkeel.debuginfo._handle import Handle
+from torchkeel.debuginfo._errors import warn_once
 from torchkeel.debuginfo._record import failure
-from torchkeel.debuginfo._record.exits import ExitWatch, TerminationWatch, write_exit_code
-from torchkeel.debuginfo._record.file import RecordFile
+from torchkeel.debuginfo._record.exits import write_exit_code
+from torchkeel.debuginfo._record.file import Copier, LockedFile, empty_memory, start_thread
 from torchkeel.debuginfo._record.journal import Journal
-from torchkeel.debuginfo._record.sampler import PARENT_VARIABLE, Sampler
+from torchkeel.debuginfo._record.sampler import Sampler
+from torchkeel.debuginfo._record.signals import SignalWatch
+from torchkeel.debuginfo._record.steps import steps
+from torchkeel.debuginfo._startup import PARENT_VARIABLE
 
-_PATIENCE = 5.0
-"""The longest wait for the heartbeat thread, which a hung file server can hold."""
+PATIENCE = 5.0
+"""The longest wait for one of the record's threads, which a hung disk can hold."""
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
+def warn_of_no_record(directory: Path, error: Exception) -> None:
+    warn_once(
+        directory,
+        f"cannot keep a record in {str(directory)!r} ({error}); the job goes on without one, so "
+        "choose a folder that is writable and has room",
+    )
+
+
 class Recorder:
-    def __init__(self, directory: Path, forked: bool) -> None:
-        identifier = os.urandom(6).hex()
-        self.directory = directory
-        self._file = RecordFile(directory, identifier)
-        self._journal = Journal(self._file.memory)
-        self._sampler = Sampler(identifier, forked)
-        self._facts = self._sampler.facts
-        self._facts.update(inode=self._file.inode, locked=self._file.locked, ended=None)
-        self._facts.update(rank=None, world_size=None, helper=False, stack=[])
-        self._turn = 0
+    """Unless the file is `mapped`, only the copying thread ever touches it."""
+
+    def __init__(self, directory: Path, mapped: bool, forked: bool) -> None:
+        self.directory, self.mapped = directory, mapped
         self.lock = threading.RLock()
-        self._stop = threading.Event()
-        self._beat()
-        self._publish()
+        self._sampler = Sampler(os.urandom(6).hex(), forked, self._spell)
+        self._facts = self._sampler.facts
+        self._facts.update(inode=None, locked=False, ended=None)
+        self._file: LockedFile | None = None
+        self._signals: SignalWatch | None = None
+        self._turn = 0
+        self._stop, self._due = threading.Event(), threading.Event()
+        self._closing = self._discarding = False
+        self._memory = self._map() if mapped else empty_memory()
+        self._journal = Journal(self._memory)
         self._outer_marker = os.environ.get(PARENT_VARIABLE)
         os.environ[PARENT_VARIABLE] = self._sampler.marker
-        self._termination = TerminationWatch(self._file.descriptor)
+        steps.begin(self._memory)
         observers.add(self._journal)
         self._journal.begin_in(scope_stack.top(), forked)
-        self._thread = threading.Thread(target=self._run, name="debuginfo heartbeat", daemon=True)
-        # Under `install`, the thread would otherwise keep the present scopes open for ever.
-        contextvars.Context().run(self._thread.start)
+        self._began = time.time()
+        with self.lock:
+            self._heartbeat = start_thread(self._run, "heartbeat")
+            self._facts["heartbeat_thread"] = self._heartbeat.native_id
+            self._beat()
+        self._copier = None if mapped else start_thread(self._copy, "copier")
 
-    def _publish(self) -> None:
+    def _map(self) -> mmap.mmap:
+        file = LockedFile(self.directory, self._facts["id"])
         try:
-            self._file.publish()
+            memory = mmap.mmap(file.descriptor, _layout.SIZE)
         except OSError:
-            self._file.discard()
+            file.close()
+            file.path.unlink()
             raise
+        self._adopt(file)
+        return memory
+
+    def _adopt(self, file: LockedFile) -> None:
+        with self.lock:
+            self._file, self._signals = file, SignalWatch(file)
+            self._facts.update(inode=file.inode, locked=file.locked)
+
+    def link_into(self, directory: Path) -> None:
+        if self._file is not None:
+            directory.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                (directory / self._file.path.name).symlink_to(self._file.path)
+
+    @property
+    def is_part_of_a_job(self) -> bool:
+        is_rank = self._facts["rank"] is not None and not self._facts["helper"]
+        return is_rank or steps.count > 0 or self._journal.last_progress() > self._began
 
     def _run(self) -> None:
-        progress, interval = self._journal.last_progress(), _layout.BEAT_INTERVAL
-        while self._pause(interval):
+        while self._pause():
             with self.lock:
                 if self._stop.is_set():
                     return
-                self._termination.stay_in_front()
                 self._journal.sweep()
                 self._beat()
-            self._file.send()
-            # A beat costs as much as a dozen scopes, and moving scopes already show progress,
-            # though to other hosts only once they are sent.
-            before, progress = progress, self._journal.last_progress()
-            moving = progress != before and not self._file.networked
-            interval = _layout.BEAT_INTERVAL * (2 if moving else 1)
 
-    def _pause(self, interval: float) -> bool:
-        due = time.monotonic() + interval
+    def _pause(self) -> bool:
+        sampler, due = self._sampler, time.monotonic() + _layout.BEAT_INTERVAL
         # A process that dies soon after it learns its rank should not die nameless.
-        while self._sampler.may_join_soon() and time.monotonic() < due:
-            if self._stop.wait(0.02) or self._sampler.has_just_joined():
+        while sampler.may_join_soon() and time.monotonic() < due:
+            if self._stop.wait(0.02) or sampler.has_just_joined():
                 return not self._stop.is_set()
+        while sampler.pace and sampler.measures_pace():
+            if self._stop.wait(sampler.pace.interval()):
+                return False
+            with self.lock, contextlib.suppress(Exception):
+                sampler.sample_pace()
+            if time.monotonic() > due - 0.05:
+                return True
         return not self._stop.wait(max(0, due - time.monotonic()))
 
     def _beat(self) -> None:
-        if self._file.memory[_layout.SIGNAL]:
-            self._facts.setdefault("signalled", time.time())
+        if self._file is not None and self._signals is not None:
+            self._signals.stay_in_front()
+            self._facts["sees_crashes"] = self._signals.sees_crashes
+            self._facts["stack_signal"] = self._signals.stack_signal
+            if self._file.was_signalled():
+                self._facts.setdefault("signalled", time.time())
         if self._facts["ended"] is None:
             self._sampler.sample()
         self._write()
@@ -92,66 +129,136 @@ class Recorder:
     def _write(self) -> None:
         data = _layout.block(_fitted({"heartbeat": f"{time.time():020.6f}", **self._facts}))
         offset = _layout.BEATS[self._turn]
-        self._file.memory[offset : offset + len(data)] = data
+        self._memory[offset : offset + len(data)] = data
         self._turn ^= 1
+        if self.mapped and self._file is not None:
+            self._tend(self._file)
+        self._due.set()
+
+    def _tend(self, file: LockedFile) -> None:
+        """Keep the file's name, and the stack that a reader asked for, up to date."""
+        with contextlib.suppress(OSError):  # It may have been deleted.
+            file.forget_requested_stack()
+            worker = _torch.loader_worker_id() if self._closing else None
+            if self._discarding:
+                file.path.unlink()
+            elif not self._facts["helper"] or not self._facts["parent"]:
+                file.rename()
+            elif worker is not None:  # Loaders start workers each epoch. Keep the last of each.
+                file.rename(f"worker{worker}-of-{self._facts['parent']}")
+            elif file.path.name.startswith("."):
+                file.take_slot(self._sampler.family)
+
+    def _copy(self) -> None:
+        # Most children are short-lived, and their parent would wait while they close the file.
+        if self._facts["helper"] and self._stop.wait(2) and not self._has_failed():
+            return None
+        copier = Copier()
+        try:
+            file = LockedFile(self.directory, self._facts["id"])
+        except OSError as error:
+            return warn_of_no_record(self.directory, error)
+        self._adopt(file)
+        while self._due.wait():
+            self._due.clear()
+            last = self._closing
+            try:
+                copier.copy(self._memory, file)
+            except ValueError:  # `close` has given up on waiting for this thread.
+                break
+            except OSError as error:
+                warn_of_no_record(self.directory, error)
+            self._sampler.own_bytes = copier.bytes_written
+            self._tend(file)
+            if last:
+                break
+        return None
+
+    def _has_failed(self) -> bool:
+        return bool(self._facts["ended"]) and self._facts["ended"]["kind"] != "finished"
+
+    def _spell(self, error: BaseException) -> str:
+        known = [recent.frame for recent in self._journal.errors.values()]
+        return failure.spell(error, scope_stack.top(), *self._journal.shown_frames(), *known)
 
     def fail(self, error: BaseException) -> None:
-        """Say farewell with this exception, unless it is a clean exit."""
+        """Record that this exception ends the process."""
         with _briefly(self.lock):
+            if self._facts["ended"] is not None:
+                return
             found = failure.failure_of(error)
-            if found is None or self._facts["ended"] is not None:
+            if found is None:  # A clean exit, which may be an early one.
+                self._sampler.note(failure.stack_of(error), None)
                 return
             self._beat()
             if isinstance(found.error, SystemExit) and (wait := self._sampler.recent_long_wait()):
                 found = dataclasses.replace(found, cause="timeout", wait=wait)
-            note = note_of(found.error) or ""
-            unwinding = self._journal.errors.get(note)
+            unwinding = self._journal.errors.get(note_of(found.error) or "")
             self._sampler.note(found.stack, found.wait)
-            known = [recent.frame for recent in self._journal.errors.values()]
             # What a handler of SIGTERM raises is not the rank's own fault.
             signalled = "signalled" in self._facts
             self._facts["ended"] = {
                 "kind": "terminated" if found.cause == "interrupt" else "failed",
                 "time": unwinding.time if unwinding else time.time(),
                 "cause": "interrupt" if signalled and found.cause == "own" else found.cause,
-                "error": failure.spell(found.error, scope_stack.top(), *known),
+                "error": self._spell(found.error),
             }
             self._journal.freeze_main(unwinding)
-            self._write()
+            self._write()  # Now, since a launcher may be about to stop the process.
+            if (
+                found.cause in ("peer_lost", "timeout")
+                and found.wait
+                and not found.wait.get("peer")
+            ):
+                with contextlib.suppress(Exception):
+                    self._sampler.collectives.list_pending(failed=found.wait["kind"] != "peer")
+                    self._sampler.note_collectives()
+                self._write()
 
-    def close(self, exiting: bool) -> None:
+    def vanish(self, code: int) -> None:
+        with contextlib.suppress(ValueError):
+            self._memory[_layout.HARD_EXIT : _layout.EXIT_CODE + 1] = bytes([1, code & 0xFF])
+
+    def close(self, exiting: bool = False, discard: bool = False) -> None:
         # The thread must be gone before the interpreter is: it calls into C++, without the GIL.
         self._stop.set()
-        self._thread.join(_PATIENCE)
+        self._heartbeat.join(PATIENCE)
         with _briefly(self.lock):
             self._beat()
-            if self._facts["ended"] is None:
-                self._facts.update(stack=[], other_stacks={}, wait=None)
+            finished = self._facts["ended"] is None
+            if finished:
+                self._facts.update(other_stacks={}, wait=None, handling=None)
                 self._facts["ended"] = {
                     "kind": "finished",
                     "time": time.time(),
                     "after_wait": self._sampler.recent_long_wait(),
                 }
-                self._write()
-                if exiting:
-                    write_exit_code(self._file.path, _layout.EXIT_CODE)
-            if (worker := _torch.loader_worker_id()) is not None and self._facts["parent"]:
-                # Loaders start workers each epoch. Keep the last of each, not thousands.
-                name = f"worker{worker}-of-{self._facts['parent']}{_layout.SUFFIX}"
-                with contextlib.suppress(OSError):
-                    self._file.path.replace(self._file.path.with_name(name))
-            self._file.send()
-            self.abandon()
-            if self._outer_marker is None:
-                os.environ.pop(PARENT_VARIABLE, None)
-            else:
-                os.environ[PARENT_VARIABLE] = self._outer_marker
+            self._write()
+            # Only now, or the copier might take what it has already sent for the last word.
+            self._closing, self._discarding = True, discard
+            self._write()
+        if self._copier is not None:
+            self._copier.join(PATIENCE)
+        if exiting and finished and self._file and not (self._copier and self._copier.is_alive()):
+            write_exit_code(self._file.path, _layout.EXIT_CODE)
+        self.abandon()
+        if self._outer_marker is None:
+            os.environ.pop(PARENT_VARIABLE, None)
+        else:
+            os.environ[PARENT_VARIABLE] = self._outer_marker
 
     def abandon(self) -> None:
         """Let go of the file and write nothing more, as a forked child must."""
         observers.remove(self._journal)
-        self._termination.close()
-        self._file.close()
+        steps.memory = None
+        self._memory.close()
+        if self._file is not None and self._signals is not None:
+            self._signals.close()
+            if self.mapped:
+                self._file.close()
+            elif self._copier is None or not self._copier.is_alive():
+                with contextlib.suppress(RuntimeError):  # Python is exiting, which closes it.
+                    start_thread(self._file.close, "closer")
 
 
 def _fitted(facts: dict[str, Any]) -> bytes:
@@ -160,105 +267,24 @@ def _fitted(facts: dict[str, Any]) -> bytes:
         data = _to_json(facts).encode()
         if len(data) <= _layout.BEAT_SIZE - _layout.BLOCK.size:
             return data
-        facts = {**facts, "other_stacks": {}}
         stack, groups = facts["stack"], facts["groups"]
-        if len(stack) > 2 and len(json.dumps(stack)) > len(json.dumps(groups)):
-            facts["stack"] = ["...(outer frames were cut)", *stack[len(stack) // 2 + 1 :]]
-        elif groups:
+        if facts.get("other_stacks") or facts.get("pace"):
+            facts.update(other_stacks={}, pace=None)
+        elif len(stack) > 8 and len(json.dumps(stack)) > len(json.dumps(groups)):
+            facts["stack"] = _stacks.shortened(stack, len(stack) // 3)
+        elif len(groups) > 1:
             facts.update(groups=groups[: len(groups) * 3 // 4], groups_cut=True)
         else:
-            facts.update(stack=[], ended=facts["ended"] and {**facts["ended"], "error": "...(cut)"})
+            ended = facts["ended"] and {**facts["ended"], "error": "...(cut)", "after_wait": None}
+            facts.update(stack=[], groups=[], pending=[], wait=None, groups_cut=True)
+            facts.update(ended=ended, last_wait=None, handling=None)
 
 
 @contextlib.contextmanager
 def _briefly(lock: "threading.RLock") -> Iterator[None]:
-    held = lock.acquire(timeout=_PATIENCE)
+    held = lock.acquire(timeout=PATIENCE)
     try:
         yield
     finally:
         if held:
             lock.release()
-
-
-class _Process:
-    """Owns the recorder, of which a process has at most one."""
-
-    def __init__(self) -> None:
-        self.recorder: Recorder | None = None
-        self._users: list[object] = []
-        self._exits: ExitWatch | None = None
-        self._forking: dict[int, Recorder] = {}
-
-    def record(self, directory: Path) -> Handle:
-        if self._exits is None:
-            self._exits = ExitWatch(self._fail, self._stop)
-            os.register_at_fork(
-                before=self._before_fork,
-                after_in_parent=self._in_parent,
-                after_in_child=self._in_child,
-            )
-        if self.recorder is None or self.recorder.directory != directory:
-            self._stop()
-            self._users = []
-            self._start(directory, forked=False)
-        user = object()
-        self._users.append(user)
-        return Handle(lambda error: self._release(user, error))
-
-    def _start(self, directory: Path, forked: bool) -> None:
-        try:
-            self.recorder = Recorder(directory, forked)
-        except (OSError, RuntimeError, ValueError) as error:
-            warn_once(
-                directory,
-                f"cannot keep a record in {str(directory)!r} ({error}); the job goes on without "
-                "one, so choose a folder that is writable and has room",
-            )
-
-    def _release(self, user: object, error: BaseException | None) -> None:
-        if self._users == [user]:
-            if error is not None:
-                self._fail(error)
-            self._stop()
-        self._users = [other for other in self._users if other is not user]
-
-    def _fail(self, error: BaseException) -> None:
-        if self.recorder is not None:
-            self.recorder.fail(error)
-
-    def _stop(self, exiting: bool = False) -> None:
-        recorder, self.recorder = self.recorder, None
-        if recorder is not None:
-            recorder.close(exiting)
-
-    def _before_fork(self) -> None:
-        # In the middle of a beat, the thread may hold a lock of torch's that the child would need.
-        if (recorder := self.recorder) is not None and recorder.lock.acquire(timeout=_PATIENCE):
-            self._forking[threading.get_ident()] = recorder
-
-    def _in_parent(self) -> None:
-        if (recorder := self._forking.pop(threading.get_ident(), None)) is not None:
-            recorder.lock.release()
-
-    def _in_child(self) -> None:
-        self._forking.clear()
-        inherited, self.recorder = self.recorder, None
-        if inherited is not None:
-            inherited.abandon()
-            self._start(inherited.directory, forked=True)
-
-
-_process = _Process()
-
-
-def record(directory: str | os.PathLike[str]) -> Handle:
-    """Keep a record of this process in a folder, for `torchkeel-debuginfo status`.
-
-    The record can be read while the process is stuck, and after it was killed. Forked children keep
-    their own. A folder that is full or read-only costs one warning, and the job goes on. Closing
-    the handle marks the process as finished. A process has one record: naming another folder ends
-    the first.
-    """
-    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
-        raise WrongTypeError(f"record: expected the path of a folder, found {directory!r}")
-    return _process.record(Path(directory).expanduser().absolute())

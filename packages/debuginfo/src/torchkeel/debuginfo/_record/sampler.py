@@ -1,4 +1,4 @@
-"""What a heartbeat notes about the process: who it is, its stack, and its process groups."""
+"""What a heartbeat notes about the process: who it is, where it stands, and what it waits for."""
 
 import contextlib
 import os
@@ -6,40 +6,56 @@ import socket
 import sys
 import threading
 import time
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
-from torchkeel.debuginfo import _layout, _machine, _torch
+from torchkeel.debuginfo import _c10d, _layout, _machine, _stacks, _startup, _torch
 from torchkeel.debuginfo._core.rank import rank_from_environment
-from torchkeel.debuginfo._record import waits
+from torchkeel.debuginfo._record import failure, waits
+from torchkeel.debuginfo._record.activity import Activity
+from torchkeel.debuginfo._record.collectives import Collectives
+from torchkeel.debuginfo._record.pace import Pace
+from torchkeel.debuginfo._record.steps import steps
 
-PARENT_VARIABLE = "TORCHKEEL_DEBUGINFO_PARENT"
-"""Tells a child which record is its parent's, and that an inherited RANK is not its own."""
-_MOST_FRAMES = 48
+_OWN = ("torchkeel.debuginfo._record", "torchkeel.debuginfo._handle")
 _MOST_THREADS = 4
 _LONG_WAIT, _CLEAN_UP = 3 * _layout.BEAT_INTERVAL, 5.0
 
 
 class Sampler:
-    def __init__(self, identifier: str, forked: bool) -> None:
-        self._parent, _, self._parents_rank = os.environ.get(PARENT_VARIABLE, "").partition(" ")
-        self.marker = f"{identifier} {rank_from_environment()[0]}"
-        self._inherited = weakref.WeakSet(_torch.process_groups() if forked else ())
-        self._groups: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+    def __init__(
+        self, identifier: str, forked: bool, spell: Callable[[BaseException], str]
+    ) -> None:
+        parent, self._parents_rank, family, *_ = (
+            f"{os.environ.get(_startup.PARENT_VARIABLE, '')}  ".split(" ")
+        )
+        self.family = family if family.isalnum() else identifier
+        """The record of its first recorded ancestor."""
+        self.marker = f"{identifier} {rank_from_environment()[0]} {self.family}"
+        self.collectives = Collectives(forked)
+        self.pace = Pace() if _startup.launch() else None
+        self.own_bytes = 0
+        self._activity = Activity()
+        self._spell = spell
         self._joined = False
-        self._long_wait: tuple[float, dict[str, Any] | None] = (0.0, None)
+        self._handled: tuple[int, float] | None = None
+        attempt = _startup.launch().rpartition("-")[2]
         self.facts: dict[str, Any] = {
             "id": identifier,
-            "parent": self._parent or None,
+            "parent": parent or None,
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "machine": _machine.identity("pid"),
+            "attempt": int(attempt) if attempt.isdecimal() else None,
             "started": time.time(),
             "changed": time.time(),
+            "rank": None,
+            "world_size": None,
+            "helper": False,
             "groups": [],
+            "stack": [],
         }
 
     def may_join_soon(self) -> bool:
@@ -47,113 +63,140 @@ class Sampler:
         return self.facts["rank"] is None and time.time() < self.facts["started"] + 60
 
     def has_just_joined(self) -> bool:
-        return not self._joined and self._in_own_group()
+        return not self._joined and self.collectives.in_own_group()
 
-    def _in_own_group(self) -> bool:
-        initialized = dist.is_available() and dist.is_initialized()
-        return initialized and dist.group.WORLD not in self._inherited
+    def _still_for(self) -> float:
+        return time.time() - max(self.facts["changed"], steps.time)
 
     def recent_long_wait(self) -> dict[str, Any] | None:
         """An exit code just after such a wait is likely the answer to a timeout that was caught."""
-        seen, wait = self._long_wait
-        unmoved = self.facts["changed"] <= seen and (self.facts["world_size"] or 0) > 1
-        return wait if unmoved and time.time() - seen < _CLEAN_UP else None
+        last = self.facts.get("last_wait")
+        counts = {group["name"]: group["count"] for group in self.facts["groups"]}
+        unmoved = last and counts == last["counts"] and (self.facts["world_size"] or 0) > 1
+        return last["wait"] if last and unmoved else None
 
     def sample(self) -> None:
-        for part in (self._sample_identity, self._sample_groups, self._sample_stacks):
+        threads = sys._current_frames()
+        main = waits.stack_of(threads.pop(threading.main_thread().ident or 0, None))
+        threads.pop(threading.get_ident(), None)
+        while main and main[-1].module.startswith(_OWN):  # The first beat, or the last.
+            main.pop()
+        steps.add_compiled()
+        for part in (self._identify, self._sample_groups, self._sample_stacks, self._sample_work):
             # This races with the job, which may be destroying its groups. The next beat will do.
             with contextlib.suppress(Exception):
-                part()
+                part(main, threads)
+        with contextlib.suppress(Exception):
+            self._sample_exception()
+        self._remember_a_long_wait()
 
-    def _sample_identity(self) -> None:
+    def _identify(self, main: Sequence[waits.Place], threads: object) -> None:
         facts = self.facts
-        if self._in_own_group():
+        if self.collectives.in_own_group():
+            if not self._joined:
+                facts["store"] = _c10d.store_name()
             self._joined = True
             facts.update(rank=dist.get_rank(), world_size=dist.get_world_size(), helper=False)
+        elif not self._joined and (joining := waits.joining_as(main)):
+            facts.update(rank=joining[0], world_size=joining[1], helper=False)
         elif not self._joined:
             rank, world_size = rank_from_environment()
-            inherited = bool(self._parent) and self._parents_rank == str(rank)
+            inherited = bool(facts["parent"]) and self._parents_rank == str(rank)
             helper = inherited or _torch.loader_worker_id() is not None
             facts.update(rank=rank, world_size=world_size, helper=helper)
         facts["run_id"] = os.environ.get("TORCHELASTIC_RUN_ID", "")[:128] or None
 
-    def _sample_groups(self) -> None:
-        live = [group for group in _torch.process_groups() if group not in self._inherited]
-        before = [(g["name"], g["count"]) for g in self.facts["groups"] if g["open"]]
-        if live:
-            self.facts["groups"] = [self._sample_group(group) for group in live]
-        else:  # Keep their members, which say whom a failed rank depended on.
-            self.facts["groups"] = [{**group, "open": False} for group in self.facts["groups"]]
-        counts = [(g["name"], g["count"]) for g in self.facts["groups"] if g["open"]]
-        self.facts["unfinished_collective"] = None
-        if counts and counts != before:
+    def _sample_groups(self, main: object, threads: object) -> None:
+        if self.collectives.sample(self._still_for()):
             self.facts["changed"] = time.time()
-        elif live and all(group["backend"] == "gloo" for group in self.facts["groups"]):
-            self.facts["unfinished_collective"] = _torch.has_unfinished_gloo_collective()
+        self.note_collectives()
 
-    def _sample_group(self, group: Any) -> dict[str, Any]:
-        if group not in self._groups:
-            self._groups[group] = {
-                "name": group.group_name,
-                "description": group.group_desc[:64],
-                "backend": _backend(group),
-                "members": _layout.spell_ranks(dist.get_process_group_ranks(group)),
-                "open": True,
-                "sends": False,
-            }
-        entry = self._groups[group]
-        entry["count"] = _torch.operation_count(group)
-        return entry
+    def note_collectives(self) -> None:
+        of = self.collectives
+        self.facts.update(groups=of.groups, unfinished_collective=of.unfinished, pending=of.pending)
 
-    def _sample_stacks(self) -> None:
-        threads = sys._current_frames()
-        main = waits.stack_of(threads.pop(threading.main_thread().ident or 0, None))
-        while main and main[-1].module.startswith(__package__):  # The first beat, or the last.
-            main.pop()
+    def _sample_stacks(self, main: Sequence[waits.Place], threads: dict[int, Any]) -> None:
         wait = waits.wait_of(main)
         others: dict[str, list[str]] = {}
         if waits.waits_for_a_thread(main):
             names = {thread.ident: thread.name[:64] for thread in threading.enumerate()}
-            threads.pop(threading.get_ident(), None)
             for ident, frame in threads.items():
                 stack = waits.stack_of(frame)
                 found = waits.wait_of(stack)
                 if found is not None and (wait is None or wait["kind"] == "possible"):
                     wait = found
                 if len(others) < _MOST_THREADS and stack[-1].module != threading.__name__:
-                    others[names.get(ident, f"thread {ident}")] = spell(stack[-8:])
-        self._remember(wait)
-        self.note(main, wait)
-        self.facts["other_stacks"] = others
+                    others[names.get(ident, f"thread {ident}")] = waits.spell(stack, 8)
+        if main:  # The last beat has none, and where a rank was before it left is worth keeping.
+            self.note(main, wait)
+        self.facts.update(other_stacks=others, doing=waits.doing(main))
 
-    def _remember(self, wait: dict[str, Any] | None) -> None:
-        if wait is None or time.time() - self.facts["changed"] < _LONG_WAIT:
-            return
-        if wait["kind"] != "possible":
-            self._long_wait = time.time(), wait
-        elif self.facts["unfinished_collective"] is not False:
-            # Decide now: once a collective has timed out, gloo calls it finished.
-            self._long_wait = time.time(), {**wait, "kind": "unknown"}
+    def _sample_work(self, main: Sequence[waits.Place], threads: dict[int, Any]) -> None:
+        activity = self._activity
+        activity.sample(main, self.facts.get("doing") == "loader")
+        if self._still_for() < _layout.BEAT_INTERVAL or self.facts["helper"]:
+            activity.rest()
+        else:
+            activity.sample_usage([main, *map(waits.stack_of, threads.values())], self.own_bytes)
+        self.facts.update(
+            activity=activity.kind, active=activity.time, computing=activity.computing
+        )
+        if self.pace is not None:
+            self.facts["pace"] = self.pace.summary()
+
+    def _sample_exception(self) -> None:
+        """An exception that the main thread is handling, as in a `finally` that never ends."""
+        error: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+        error = error[1] if isinstance(error, tuple) else error  # A tuple until Python 3.12.
+        if error is None or isinstance(error, StopIteration | GeneratorExit):
+            self._handled = self.facts["handling"] = None
+        elif self._handled is None or self._handled[0] != _fingerprint(error):
+            self._handled, self.facts["handling"] = (_fingerprint(error), time.time()), None
+        elif self.facts["handling"] is None:
+            found = failure.failure_of(error)
+            if found is not None and found.cause == "own":
+                site = _stacks.user_frame(waits.spell(found.stack))
+                spelled = self._spell(found.error)
+                self.facts["handling"] = {"error": spelled, "site": site, "since": self._handled[1]}
+
+    def _remember_a_long_wait(self) -> None:
+        """After a timeout the backend calls the work finished, and the rank may run on a little."""
+        facts = self.facts
+        wait, unfinished = facts.get("wait"), facts.get("unfinished_collective")
+        certain = wait is not None and wait["kind"] != "possible"
+        if self._still_for() >= _LONG_WAIT and (
+            certain or unfinished or (wait and unfinished is None)
+        ):
+            operation = wait["operation"] if wait else "a collective"
+            facts["last_wait"] = {
+                "seen": time.time(),
+                "wait": wait if certain else {"kind": "unknown", "operation": operation},
+                "pending": facts.get("pending", []),
+                "counts": {group["name"]: group["count"] for group in facts["groups"]},
+            }
+        elif "last_wait" in facts and time.time() - facts["last_wait"]["seen"] > _CLEAN_UP:
+            del facts["last_wait"]
 
     def note(self, stack: Sequence[waits.Place], wait: dict[str, Any] | None) -> None:
-        self.facts.update(stack=spell(stack), wait=wait, other_stacks={})
+        self.facts.update(stack=waits.spell(stack), wait=wait, other_stacks={})
         if wait is not None and wait["kind"] == "peer":
-            for group in self.facts["groups"]:
-                # Its counts now differ between healthy ranks.
-                group["sends"] = group["sends"] or group["name"] == wait["group"]
+            self.collectives.note_send(wait["group"])
+
+    def measures_pace(self) -> bool:
+        """Only gloo's waits show in the stack. NCCL's are in the device's queue."""
+        groups = self.facts["groups"]
+        on_gloo = bool(groups) and all(group["backend"] == "gloo" for group in groups)
+        return self.pace is not None and steps.count > 0 and on_gloo
+
+    def sample_pace(self) -> None:
+        main = waits.stack_of(sys._current_frames().get(threading.main_thread().ident or 0))
+        wait = waits.wait_of(main)
+        waiting = wait and (wait["kind"] != "possible" or self.collectives.has_unfinished_on_gloo())
+        if self.pace is not None and main:
+            line = None if waiting else _stacks.user_frame([str(place) for place in main])
+            self.pace.add(steps.count, steps.time, line)
 
 
-def _backend(group: Any) -> str:
-    """`gloo`, `nccl`, or `gloo+nccl` for a group that serves both devices."""
-    choices = str(dist.get_backend_config(group)).split(",")
-    return "+".join(sorted({choice.rpartition(":")[2] for choice in choices}))
-
-
-def spell(stack: Sequence[waits.Place]) -> list[str]:
-    lines = [
-        f"{place.frame.f_code.co_filename[-160:]}:{place.line} in {place.function[:80]}"
-        for place in stack[-_MOST_FRAMES:]
-    ]
-    if len(stack) > _MOST_FRAMES:
-        lines.insert(0, f"...({len(stack) - _MOST_FRAMES} outer frames were cut)")
-    return lines
+def _fingerprint(error: BaseException) -> int:
+    """Tells it from the next, which may get its address. Holding it would hold its tensors."""
+    return int(vars(error).setdefault("_torchkeel_seen", time.monotonic_ns()))

@@ -11,15 +11,37 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from torchkeel.debuginfo import _torch
+from torchkeel.debuginfo import _c10d, _layout, _stacks
 
 _COLLECTIVE = re.compile(
     r"_?(all_|reduce|gather|scatter|broadcast|barrier|monitored_barrier)(?!.*object)"
 )
 _SAME_SIZE_ON_ALL = frozenset({"all_reduce", "broadcast", "reduce"})
-_SET_UP = re.compile(r"(init|new|_new|split|destroy)_.*group|_store_based_barrier")
+_SET_UP = re.compile(r"(init|new|_new|split)_.*group|_store_based_barrier")
 _DEVICE_WAITS = frozenset({"item", "cpu", "tolist", "synchronize", "_cuda_synchronize"})
-_CALLEES = _DEVICE_WAITS | _torch.COMMUNICATING_CALLS | {"run_backward", "wait", "wait_tensor"}
+_CALLEES = _DEVICE_WAITS | _c10d.COMMUNICATING_CALLS | {"run_backward", "wait", "wait_tensor"}
+_POLLS = frozenset({"is_completed", "query", "done"})
+_LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader")
+_DEBUGGERS = ("bdb", "pdb", "ipdb", "pudb", "code", "IPython", "debugpy", "pydevd", "_pydevd")
+_PROMPTS = frozenset({"interaction", "interact", "do_wait_suspend", "wait_for_client"})
+_DTYPES = {
+    torch.float32: "Float",
+    torch.float64: "Double",
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat16",
+    torch.int64: "Long",
+    torch.int32: "Int",
+    torch.uint8: "Byte",
+    torch.bool: "Bool",
+}
+"""As the flight recorder spells them."""
+_LEAVING = {
+    ("destroy_process_group", "torch.distributed.distributed_c10d"),
+    ("_shutdown", "threading"),
+    ("_exit_function", "multiprocessing.util"),
+}
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_MOST_FRAMES = 40
 
 
 class Place(NamedTuple):
@@ -37,6 +59,9 @@ class Place(NamedTuple):
     def function(self) -> str:
         return self.frame.f_code.co_name
 
+    def __str__(self) -> str:
+        return _stacks.frame_text(self.frame.f_code.co_filename, self.line, self.function)
+
 
 def stack_of(frame: FrameType | None) -> list[Place]:
     """Outermost first."""
@@ -45,6 +70,10 @@ def stack_of(frame: FrameType | None) -> list[Place]:
         places.append(Place(frame, frame.f_lasti, frame.f_lineno or 0))
         frame = frame.f_back
     return places[::-1]
+
+
+def spell(stack: Sequence[Place], most: int = _MOST_FRAMES) -> list[str]:
+    return _stacks.shortened([str(place) for place in stack], most)
 
 
 def wait_of(stack: Sequence[Place]) -> dict[str, Any] | None:
@@ -66,6 +95,8 @@ def wait_of(stack: Sequence[Place]) -> dict[str, Any] | None:
             return _wait("peer", function, place.frame)
         if _COLLECTIVE.match(function):
             return _wait("collective", function, place.frame)
+        if function == _c10d.NEW_GROUP_HELPER:
+            return _connecting(place.frame)
         if _SET_UP.match(function):
             return _wait("unknown", "set-up of a process group")
     if module == "torch.distributed.rendezvous":
@@ -75,13 +106,32 @@ def wait_of(stack: Sequence[Place]) -> dict[str, Any] | None:
         return _wait("possible", "backward")
     if callee in _DEVICE_WAITS or (callee == "wait" and module == "torch.futures"):
         return _wait("possible", f"{callee}()")
-    if callee in _torch.COMMUNICATING_CALLS:
+    if callee in _c10d.COMMUNICATING_CALLS:
         return _wait("unknown", callee.lstrip("_"))
     if callee in ("wait", "wait_tensor") and place.frame is stack[-1].frame:
         # Python's own `wait` methods have frames of their own, so this one is torch's, in C++.
         in_pipeline = module.startswith("torch.distributed.pipelining")
         return _wait("peer", "send or recv") if in_pipeline else _wait("unknown", "wait()")
     return _wait("unknown", "wait()") if callee == "wait_tensor" else None
+
+
+def doing(stack: Sequence[Place]) -> str | None:
+    """What a thread is in that is no wait for a rank: `debugger`, `loader`, `exit` or `sleep`."""
+    found = None
+    for place in stack:
+        function = place.function
+        if function in _PROMPTS and place.module.startswith(_DEBUGGERS):
+            return "debugger"
+        if function == "_try_get_data" and place.module.startswith(_LOADERS):
+            found = "loader"
+        elif (function, place.module) in _LEAVING:
+            found = "exit"
+    if found is None and stack:
+        code = stack[-1].frame.f_code
+        may_sleep = "sleep" in code.co_names and _POLLS.isdisjoint(code.co_names)
+        if may_sleep and _read_callee(code, stack[-1].offset) == "sleep":
+            return "sleep"
+    return found
 
 
 def waits_for_a_thread(stack: Sequence[Place]) -> bool:
@@ -92,16 +142,37 @@ def waits_for_a_thread(stack: Sequence[Place]) -> bool:
     )
 
 
+def _connecting(call: FrameType) -> dict[str, Any]:
+    wait = _wait("unknown", "set-up of a process group")
+    arguments = call.f_locals
+    if members := arguments.get("global_ranks_in_group"):
+        wait.update(group=str(arguments.get("group_name")), members=_layout.spell_ranks(members))
+    return wait
+
+
+def joining_as(stack: Sequence[Place]) -> tuple[int, int] | None:
+    """The rank and world size that were passed to `init_process_group`, while that runs."""
+    for place in stack:
+        if place.function == "init_process_group" and place.module.startswith("torch."):
+            rank, size = (place.frame.f_locals.get(name) for name in ("rank", "world_size"))
+            if type(rank) is int and type(size) is int and 0 <= rank < size <= _layout.MOST_RANKS:
+                return rank, size
+    return None
+
+
 def _wait(kind: str, operation: str, call: FrameType | None = None) -> dict[str, Any]:
     wait: dict[str, Any] = {"kind": kind, "operation": operation, "group": None, "peer": None}
     if call is None:
         return wait
     arguments = dict(call.f_locals)
+    tensor: Any = arguments.get("tensor")
     try:
         group: Any = arguments.get("group") or dist.group.WORLD
         wait["group"] = group.group_name
-        if operation in _SAME_SIZE_ON_ALL and isinstance(arguments.get("tensor"), torch.Tensor):
-            wait["size"] = int(arguments["tensor"].nbytes)
+        if operation in _SAME_SIZE_ON_ALL and type(tensor) in _PLAIN:
+            wait.update(
+                size=tensor.nbytes, elements=tensor.numel(), dtype=_DTYPES.get(tensor.dtype)
+            )
         if kind == "peer":
             side = "dst" if operation == "send" else "src"
             peer, in_group = arguments.get(side), arguments.get(f"group_{side}")

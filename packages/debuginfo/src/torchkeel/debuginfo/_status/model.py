@@ -50,6 +50,47 @@ class Wait:
     peer: int | None
     size: int | None
     """In bytes, for a collective whose tensor has one size on all ranks."""
+    elements: int | None = None
+    dtype: str | None = None
+    sequence: int | None = None
+    """Its number among the group's collectives, where the flight recorder lists it."""
+    site: str | None = None
+    """The user's frame that began it."""
+    started: bool | None = None
+    """Whether the device has reached it. NCCL says so only with TORCH_NCCL_ENABLE_TIMING."""
+    repeats: bool | None = None
+    """Whether the rank has made this call before."""
+    members: str | None = None
+    """Of a group that is being made."""
+
+
+@dataclass(slots=True)
+class LongWait:
+    """A wait that ended in the last seconds, perhaps by a timeout, and the counts during it."""
+
+    wait: Wait
+    pending: list[Wait]
+    counts: dict[str, int | None]
+
+
+@dataclass(slots=True)
+class Handling:
+    """An exception that the main thread is handling."""
+
+    error: str
+    site: str | None
+    since: float
+
+
+@dataclass(slots=True)
+class Pace:
+    """The shares of recent steps that a rank spent waiting, and on its busiest lines."""
+
+    samples: int
+    steps: int
+    seconds: float
+    waiting: float
+    lines: dict[str, float]
 
 
 @dataclass(slots=True)
@@ -91,12 +132,36 @@ class Process:
     error: str | None
     unfinished_collective: bool | None
     groups_cut: bool
+    attempt: int | None
+    """As `torchkeel-run` counts them."""
+    store: str | None
+    steps: int | None
+    counted_step: bool | None
+    """Whether the scope `step` is the count of optimizer steps."""
+    activity: str | None
+    active: float | None
+    """When it last showed that activity."""
+    computing: bool | None
+    doing: str | None
+    """`debugger`, `loader`, `exit` or `sleep`, where the main thread's stack shows it."""
+    crash: str | None
+    """The fatal signal, in faulthandler's words."""
+    crashed_outside_python: bool | None
+    sees_crashes: bool | None
+    """Whether a crash would have been recorded."""
+    exact_stack: bool | None
+    """Whether a signal wrote the stack, after the last heartbeat."""
     scopes: Scopes
     threads: list[Scopes]
     stack: list[str]
     other_stacks: dict[str, list[str]]
     wait: Wait | None
     groups: list[Group]
+    pending: list[Wait]
+    """Its first unfinished operations, in the order in which it began them."""
+    last_wait: LongWait | None
+    handling: Handling | None
+    pace: Pace | None
 
     @property
     def last_seen(self) -> float:
@@ -114,6 +179,21 @@ class Process:
     def quiet(self) -> float:
         """Seconds with no change of scope or count: until now, or until the process ended."""
         return max(0.0, (self.last_seen if self.is_over else self.observed) - self.changed)
+
+    @property
+    def idle(self) -> float:
+        """Like `quiet`, but work such as writing a file counts too."""
+        return max(0.0, self.quiet - max(0.0, (self.active or 0) - self.changed))
+
+    @property
+    def queues(self) -> bool:
+        """Whether its collectives return before they are done, as NCCL's do."""
+        return any(group.backend != "gloo" for group in self.groups)
+
+    @property
+    def step(self) -> int | None:
+        step = self.scopes.values.get("step")
+        return step if type(step) is int else None
 
     def group(self, name: str | None) -> Group | None:
         return next((group for group in self.groups if group.name == name), None)
@@ -145,6 +225,18 @@ _SCALARS = {
     "error": _MAYBE_STR,
     "unfinished_collective": _MAYBE_BOOL,
     "groups_cut": _BOOL,
+    "attempt": _MAYBE_INT,
+    "store": _MAYBE_STR,
+    "steps": _MAYBE_INT,
+    "counted_step": _MAYBE_BOOL,
+    "activity": _MAYBE_STR,
+    "active": (*_TIME, _NONE),
+    "computing": _MAYBE_BOOL,
+    "doing": _MAYBE_STR,
+    "crash": _MAYBE_STR,
+    "crashed_outside_python": _MAYBE_BOOL,
+    "sees_crashes": _MAYBE_BOOL,
+    "exact_stack": _MAYBE_BOOL,
 }
 _GROUP = {
     "name": _STR,
@@ -161,7 +253,16 @@ _WAIT = {
     "group": _MAYBE_STR,
     "peer": _MAYBE_INT,
     "size": _MAYBE_INT,
+    "elements": _MAYBE_INT,
+    "dtype": _MAYBE_STR,
+    "sequence": _MAYBE_INT,
+    "site": _MAYBE_STR,
+    "started": _MAYBE_BOOL,
+    "repeats": _MAYBE_BOOL,
+    "members": _MAYBE_STR,
 }
+_HANDLING = {"error": _STR, "site": _MAYBE_STR, "since": _TIME}
+_PACE = {"samples": _INT, "steps": _INT, "seconds": _TIME, "waiting": _TIME, "lines": (dict,)}
 MALFORMED = (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError)
 """What parsing raises for JSON of the wrong shape."""
 
@@ -200,6 +301,18 @@ def _scopes(name: str, raw: Mapping[str, Any]) -> Scopes:
     return Scopes(str(name), values, {key: ages[key] for key in values})
 
 
+def _wait(raw: Mapping[str, Any]) -> Wait:
+    wait = Wait(*_fields(raw, _WAIT))
+    if wait.members:
+        _members(wait.members)
+    return wait
+
+
+def _long_wait(raw: Mapping[str, Any]) -> LongWait:
+    counts = {name: count if count is None else int(count) for name, count in raw["counts"].items()}
+    return LongWait(_wait(raw["wait"]), list(map(_wait, raw["pending"])), counts)
+
+
 def from_json(raw: Mapping[str, Any]) -> Process:
     """Raises one of `MALFORMED`. Unknown keys are ignored, so that the format can grow."""
     fields: tuple[Any, ...] = (
@@ -208,8 +321,12 @@ def from_json(raw: Mapping[str, Any]) -> Process:
         [_scopes(thread["name"], thread) for thread in raw["threads"]],
         _lines(raw["stack"]),
         {name: _lines(stack) for name, stack in raw.get("other_stacks", {}).items()},
-        Wait(*_fields(raw["wait"], _WAIT)) if raw.get("wait") else None,
+        _wait(raw["wait"]) if raw.get("wait") else None,
         [Group(*_fields(group, _GROUP)) for group in raw["groups"]],
+        list(map(_wait, raw.get("pending", ()))),
+        _long_wait(raw["last_wait"]) if raw.get("last_wait") else None,
+        Handling(*_fields(raw["handling"], _HANDLING)) if raw.get("handling") else None,
+        Pace(*_fields(raw["pace"], _PACE)) if raw.get("pace") else None,
     )
     process = Process(*fields)
     if process.state not in STATES:
@@ -218,23 +335,37 @@ def from_json(raw: Mapping[str, Any]) -> Process:
         if number is not None and not 0 <= number <= _layout.MOST_RANKS:
             raise ValueError(f"a rank should be from 0 to {_layout.MOST_RANKS}, found {number}")
     times = (process.started, process.heartbeat, process.changed, process.observed)
-    if not math.isfinite(sum(times) + (process.ended or 0)):
+    if not math.isfinite(sum(times) + (process.ended or 0) + (process.active or 0)):
         raise ValueError("times should be finite")
     for group in process.groups:
         _members(group.members)
     return process
 
 
+def _plain(record: Any, names: Mapping[str, object]) -> dict[str, Any] | None:
+    return None if record is None else {name: getattr(record, name) for name in names}
+
+
 def to_json(process: Process) -> dict[str, Any]:
     def scopes(of: Scopes) -> dict[str, Any]:
         return {"scopes": of.values, "scope_ages": of.ages}
 
+    last = process.last_wait
     return {
         **{name: getattr(process, name) for name in _SCALARS},
         **scopes(process.scopes),
         "threads": [{"name": thread.name, **scopes(thread)} for thread in process.threads],
         "stack": process.stack,
         "other_stacks": process.other_stacks,
-        "wait": process.wait and {name: getattr(process.wait, name) for name in _WAIT},
-        "groups": [{name: getattr(group, name) for name in _GROUP} for group in process.groups],
+        "wait": _plain(process.wait, _WAIT),
+        "groups": [_plain(group, _GROUP) for group in process.groups],
+        "pending": [_plain(wait, _WAIT) for wait in process.pending],
+        "last_wait": last
+        and {
+            "wait": _plain(last.wait, _WAIT),
+            "pending": [_plain(wait, _WAIT) for wait in last.pending],
+            "counts": last.counts,
+        },
+        "handling": _plain(process.handling, _HANDLING),
+        "pace": _plain(process.pace, _PACE),
     }

@@ -1,32 +1,38 @@
 """Read one record file, which its process may be writing."""
 
+import contextlib
 import fcntl
 import json
 import math
 import os
 import re
 import time
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from torchkeel.debuginfo import _layout, _machine
+from torchkeel.debuginfo import _layout, _machine, _stacks
 from torchkeel.debuginfo._status import model
 from torchkeel.debuginfo._status.model import Process, Value
 
 _ATTEMPTS = 20
 _SCOPE = re.compile(b"(%b.{8})([^%b]*)" % (_layout.SCOPE_MARK, _layout.SCOPE_MARK), re.S)
 _SIGNAL_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
+_CRASH = re.compile(r"Fatal Python error: (.*)")
+_SERVING = re.compile(r"/(threading|selectors|socketserver|asyncio/\w+)\.py:")
 
 
 class UnreadableError(Exception):
     """Says what is wrong with the file."""
 
 
-def read_record(descriptor: int, inode: int) -> tuple[Process, bool]:
-    """The process, and whether the file was whole."""
+def read_record(
+    descriptor: int, file: os.stat_result
+) -> tuple[Process, bool, "StackRequest | None"]:
+    """The process, whether the file was whole, and how to ask for its stack if that is old."""
     # Ask first: a process that is dead now has written all that it will.
     locked = _is_locked(descriptor)
     for _ in range(_ATTEMPTS):
-        data = os.pread(descriptor, _layout.SIZE, 0)
+        data = os.pread(descriptor, min(max(file.st_size, _layout.SIZE), _layout.LARGEST), 0)
         _check_header(data)
         beat, lanes, whole = _blocks(data)
         if whole:
@@ -37,11 +43,35 @@ def read_record(descriptor: int, inode: int) -> tuple[Process, bool]:
     try:
         raw = json.loads(beat.decode())
         raw.update(heartbeat=float(raw["heartbeat"]), observed=time.time())
-        _add_state(raw, data, locked, inode)
-        _add_scopes(raw, lanes)
-        return model.from_json(raw), whole
+        _add_state(raw, data, locked, file)
+        _add_scopes(raw, data, lanes)
+        return model.from_json(raw), whole, _stack_request(raw, file)
     except model.MALFORMED as error:
         raise UnreadableError(f"damaged: {error}") from None
+
+
+class StackRequest(NamedTuple):
+    """A signal to the heartbeat thread, which is idle while another thread holds the GIL."""
+
+    pid: int
+    thread: int
+    number: int
+
+    def send(self) -> None:
+        with contextlib.suppress(OSError, OverflowError):
+            # That thread ends before the handler goes, so no process is ever hit without one.
+            if Path(f"/proc/{self.pid}/task/{self.thread}").exists():
+                os.kill(self.thread, self.number)
+
+
+def _stack_request(raw: dict[str, Any], file: os.stat_result) -> StackRequest | None:
+    silent = raw["observed"] - max(raw["heartbeat"], raw["changed"]) >= _layout.MISSED_BEATS
+    if not silent or raw["state"] != "running" or raw["stopped"] or raw.get("exact_stack"):
+        return None
+    # Anyone may have written a file, so only our own can choose whom we signal.
+    ours = raw["alive"] and not raw["remote"] and file.st_uid == os.geteuid()
+    request = StackRequest(raw["pid"], raw.get("heartbeat_thread", 0), raw.get("stack_signal", 0))
+    return request if ours and all(type(n) is int and n > 0 for n in request) else None
 
 
 def _check_header(data: bytes) -> None:
@@ -96,32 +126,41 @@ def _blocks(data: bytes) -> tuple[bytes, list[Lane], bool]:
     return max(beats, default=b""), lanes, whole
 
 
-def _add_state(raw: dict[str, Any], data: bytes, locked: bool, inode: int) -> None:
+def _add_state(raw: dict[str, Any], data: bytes, locked: bool, file: os.stat_result) -> None:
     local = raw["machine"] == _machine.identity("pid")
     alive: bool | None = True if locked else None
     if local and not locked:
         # A copy has no lock, and some file systems have none.
-        original = raw["locked"] and raw["inode"] == inode
+        original = raw["locked"] and raw["inode"] == file.st_ino
         alive = False if original or _kernel_state(raw["pid"]) in "ZX" else None
-    ended = raw["ended"] or {}
-    if ended.get("kind") == "finished" and (code := data[_layout.EXIT_CODE]):
-        raw["wait"] = ended.get("after_wait")
-        cause = "interrupt" if "signalled" in raw else "timeout" if raw["wait"] else "own"
-        ended |= {"kind": "failed", "cause": cause, "error": f"SystemExit: {code}"}
+    ended = _ending(raw, data)
     state = ended.get("kind") or ("killed" if alive is False else "running")
-    if data[_layout.SIGNAL]:
-        overdue = alive is None and raw["observed"] - raw["heartbeat"] > 4 * _layout.BEAT_INTERVAL
-        if not ended and (alive is False or overdue):
-            state = "terminated"
-            raw["stack"] = _signal_stack(data) or raw["stack"]
-        elif ended and ended.get("cause") not in ("own", "timeout"):
-            state = "terminated"
-    stale = raw["observed"] - raw["heartbeat"] > 2 * _layout.BEAT_INTERVAL
+    silence = raw["observed"] - raw["heartbeat"]
+    dump = _text_at(data, _layout.SIGNAL)
+    gone = alive is False or (alive is None and silence > _layout.MISSED_BEATS)
+    if crash := _CRASH.search(dump):
+        # It may still be writing a core file. Or another handler, such as a JVM's, has saved it.
+        if not ended and (gone or file.st_mtime > raw["heartbeat"] + 0.01 or silence > 1):
+            state, dump = "killed", dump[crash.start() :]
+            raw.update(crash=crash[1], crashed_outside_python="Current thread" not in dump)
+            ended = {"time": file.st_mtime if raw["inode"] == file.st_ino else raw["heartbeat"]}
+            _add_stack(raw, dump)
+    elif dump and not ended and gone:
+        state = "terminated"
+        _add_stack(raw, dump)
+    elif dump and ended and ended.get("cause") not in ("own", "timeout"):
+        state = "terminated"
+    if not raw.get("exact_stack") and not ended:
+        _add_stack(raw, _text_at(data, _layout.REQUESTED_STACK))
+    stale = local and alive and silence > 2 * _layout.BEAT_INTERVAL
+    kernel_state = _kernel_state(raw["pid"]) if stale else "R"
+    if kernel_state == "t":
+        raw["doing"] = "debugger"
     raw.update(
         state=state,
         remote=not local,
         alive=alive,
-        stopped=bool(local and alive and stale and _kernel_state(raw["pid"]) in "Tt"),
+        stopped=kernel_state in "Tt",
         ended=raw.get("signalled", ended.get("time"))
         if state == "terminated"
         else ended.get("time"),
@@ -129,6 +168,35 @@ def _add_state(raw: dict[str, Any], data: bytes, locked: bool, inode: int) -> No
         error=ended.get("error"),
         groups_cut=raw.get("groups_cut", False),
     )
+
+
+def _ending(raw: dict[str, Any], data: bytes) -> dict[str, Any]:
+    """How the process said that it ended, with the exit code that may have come later."""
+    ended: dict[str, Any] = raw["ended"] or {}
+    if not ended and data[_layout.HARD_EXIT]:
+        after_wait = (raw.get("last_wait") or {}).get("wait")
+        ended = {"kind": "finished", "time": raw["heartbeat"], "after_wait": after_wait}
+        raw["wait"] = None
+    if ended.get("kind") == "finished" and (code := data[_layout.EXIT_CODE]):
+        raw["wait"] = ended.get("after_wait")
+        cause = "interrupt" if "signalled" in raw else "timeout" if raw["wait"] else "own"
+        error = f"os._exit({code})" if data[_layout.HARD_EXIT] else f"SystemExit: {code}"
+        ended |= {"kind": "failed", "cause": cause, "error": error}
+    return ended
+
+
+def _text_at(data: bytes, start: int) -> str:
+    if start >= len(data) or not data[start]:
+        return ""
+    return data[start:].partition(b"\0")[0].decode(errors="replace")
+
+
+def _add_stack(raw: dict[str, Any], dump: str) -> None:
+    """Where a signal found the process: true even of one that held the GIL."""
+    main = dump.rpartition("most recent call first")[2]  # The main thread comes last.
+    frames = [_stacks.frame_text(f, int(n), name) for f, n, name in _SIGNAL_FRAME.findall(main)]
+    if frames:
+        raw.update(stack=frames[::-1], exact_stack=True)
 
 
 def _kernel_state(pid: int) -> str:
@@ -149,26 +217,29 @@ def _kernel_state(pid: int) -> str:
         return "?"
 
 
-def _signal_stack(data: bytes) -> list[str]:
-    """Where SIGTERM found the process: true even of one that held the GIL."""
-    dump, complete, _ = data[_layout.SIGNAL :].partition(b"\0")
-    # The main thread comes last.
-    last = dump.decode(errors="replace").rpartition("most recent call first")[2] if complete else ""
-    return [f"{file}:{line} in {name}" for file, line, name in _SIGNAL_FRAME.findall(last)][::-1]
-
-
-def _add_scopes(raw: dict[str, Any], lanes: list[Lane]) -> None:
-    # No checksum covers a lane's time, so pass over one that cannot be right.
-    plausible = [t for t, _, _ in lanes if t < raw["heartbeat"] + 86400]
-    raw["changed"] = max([raw["changed"], *plausible])
+def _add_scopes(raw: dict[str, Any], data: bytes, lanes: list[Lane]) -> None:
+    steps, stepped, is_the_step = _layout.STEPS.unpack_from(data, _layout.STEPS_AT)
+    changes = [stepped, lanes[0][0]]
+    if len(lanes) > 1 and not steps and not raw["groups"] and _is_serving(raw, lanes[0][2]):
+        changes += [changed for changed, _, _ in lanes[1:]]
+    # No checksum covers these times, so pass over one that cannot be right.
+    raw["changed"] = max([raw["changed"], *(t for t in changes if t < raw["heartbeat"] + 86400)])
     over = raw["state"] != "running"
     now = max(raw["heartbeat"], raw["changed"]) if over else raw["observed"]
-    raw.update(_parse_lane(lanes[0][2], now))
+    raw.update(_parse_lane(lanes[0][2], now), steps=steps)
     raw["threads"] = [
         {"name": name.rstrip(b"\0").decode(errors="replace"), **lane}
         for _, name, scopes in lanes[1:]
         if scopes and (lane := _parse_lane(scopes, now))["scopes"]
     ]
+    if is_the_step and "step" not in raw["scopes"] and stepped <= raw["changed"]:
+        raw["scopes"] = {"step": steps, **raw["scopes"]}
+        raw["scope_ages"]["step"], raw["counted_step"] = round(now - stepped, 3), True
+
+
+def _is_serving(raw: dict[str, Any], main_scopes: bytes) -> bool:
+    """Whether the main thread leaves the work to others. If not, their scopes are no progress."""
+    return not main_scopes or any(map(_SERVING.search, raw["stack"][-1:]))
 
 
 def _parse_lane(payload: bytes, now: float) -> dict[str, Any]:

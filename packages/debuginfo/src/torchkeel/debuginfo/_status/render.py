@@ -1,7 +1,5 @@
 """The report for people. Every cell is `Text`, so no value is ever read as markup."""
 
-import functools
-import re
 from collections.abc import Iterator, Sequence
 
 from rich import box
@@ -10,17 +8,20 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from torchkeel.debuginfo import _stacks
 from torchkeel.debuginfo._layout import spell_ranks
+from torchkeel.debuginfo._status.findings import Suspect
 from torchkeel.debuginfo._status.model import Process, Scopes
-from torchkeel.debuginfo._status.verdict import Report, Suspect
+from torchkeel.debuginfo._status.report import Report, why
 from torchkeel.debuginfo._text import cut, pairs, printable
 
 _MOST_ROWS = 40
 _MOST_SUSPECTS = 8
 _MOST_PROBLEMS = 20
 _STACK_DEPTH = 12
-_COLORS = {"healthy": "green", "finished": "green", "partial": "yellow", "terminated": "yellow"}
-_LIBRARY = re.compile(r"(site|dist)-packages/|/lib/python3|^<frozen")
+_MOST_ATTEMPTS = 5
+_COLORS = dict.fromkeys(("healthy", "busy", "finished"), "green")
+_COLORS |= dict.fromkeys(("partial", "terminated"), "yellow")
 
 
 def _text(content: str, style: str = "") -> Text:
@@ -34,22 +35,27 @@ def render(report: Report) -> RenderableType:
         "",
         _table(report),
     ]
+    for title, *lines in details(report):
+        parts += ["", _text(title, "bold red" if report.suspects else "bold"), *_indented(lines)]
+    notes = list(_notes(report))
+    return Group(*parts, *([""] if notes else []), *notes)
+
+
+def details(report: Report) -> Iterator[list[str]]:
+    """A title and its lines for each suspect, or for a few kinds of rank if there is none."""
     for suspect in report.suspects[:_MOST_SUSPECTS]:
-        parts += ["", *_details(suspect, report.processes)]
+        yield _about(suspect, report.processes)
     if not report.suspects and report.verdict in ("stalled", "failed"):
         members = [process for process in report.processes if not process.helper]
         for alike in _rows(members, set())[:3]:
-            title = Text.assemble(_text(_ranks(alike, "rank ", "ranks "), "bold"), ":")
-            parts += ["", title, *_indented(_facts(alike[0]))]
-    notes = list(_notes(report))
-    return Group(*parts, *([""] if notes else []), *notes)
+            yield [f"{_ranks(alike, 'rank ', 'ranks ')}:", *_facts(alike[0])]
 
 
 def _notes(report: Report) -> Iterator[Text]:
     if len(report.suspects) > _MOST_SUSPECTS:
         yield Text(f"{len(report.suspects) - _MOST_SUSPECTS} more suspects are listed by --json")
-    if report.earlier:
-        yield Text(f"records of earlier attempts or jobs, left out: {report.earlier}", "dim")
+    for other in report.other_attempts[-_MOST_ATTEMPTS:]:
+        yield _text(f"--attempt {other.attempt}: {other.verdict}: {cut(why(other), 400)}", "dim")
     for problem in report.problems[:_MOST_PROBLEMS]:
         yield _text(f"{problem.path}: {problem.problem}", "yellow")
     if len(report.problems) > _MOST_PROBLEMS:
@@ -58,7 +64,8 @@ def _notes(report: Report) -> Iterator[Text]:
 
 def _state(process: Process) -> str:
     state = process.state
-    if process.wait and process.wait.kind != "possible" and state == "running":
+    certain = process.pending or (process.wait and process.wait.kind != "possible")
+    if certain and state == "running":
         state = "waiting"
     return f"{state} (helper)" if process.helper else state
 
@@ -68,16 +75,12 @@ def _counts(process: Process) -> str:
     return ", ".join(counts[:6]) + (", ..." if len(counts) > 6 or process.groups_cut else "")
 
 
-@functools.lru_cache(maxsize=256)
-def _own_line(stack: tuple[str, ...]) -> str:
-    own = [line for line in stack if not _LIBRARY.search(line)] or stack
-    return own[-1].rpartition("/")[2] if own else ""
-
-
 def _place(process: Process) -> str:
     """The innermost line of the user's own code, and what it waits in."""
-    place = _own_line(tuple(process.stack))
-    if (wait := process.wait) is not None:
+    if process.state == "finished":
+        return ""
+    place = (_stacks.user_frame(process.stack) or "").rpartition("/")[2]
+    if (wait := process.wait or next(iter(process.pending), None)) is not None:
         side = "to" if wait.operation == "send" else "from"
         place += f" > {wait.operation}" + ("" if wait.peer is None else f" {side} {wait.peer}")
     return place
@@ -142,15 +145,19 @@ def _seconds(seconds: float) -> str:
     return f"{max(seconds, 0):.1f} s" if seconds < 10 else f"{seconds:.0f} s"
 
 
-def _details(suspect: Suspect, processes: Sequence[Process]) -> list[RenderableType]:
+def _about(suspect: Suspect, processes: Sequence[Process]) -> list[str]:
     process = suspect.process
     name = "process" if process.rank is None else f"rank {process.rank}"
-    title = Text.assemble(_text(f"suspect: {name}", "bold red"), _text(f" {_where(process)}"))
-    lines = [f"reason: {suspect.reason}", *_facts(process)]
+    at = f" at {suspect.file}:{suspect.line}" if suspect.file else ""
+    lines = [f"suspect: {name} {_where(process)}", f"cause: {suspect.cause}{at}"]
+    lines += [f"reason: {suspect.reason}", *_facts(process)]
     helpers = [p for p in processes if p.helper and p.parent == process.id and not p.is_over]
-    for helper in helpers[:4]:
+    blamed = [helper for helper in helpers if suspect.site in helper.stack][:1]
+    for helper in blamed:
+        lines += _stack(f"stack of its worker {_where(helper)}", helper.stack)
+    for helper in (blamed or helpers)[:4]:
         lines.append(f"helper {_where(helper)}: {_aged(helper.scopes)} at {_place(helper)}")
-    return [title, *_indented(lines)]
+    return lines
 
 
 def _where(process: Process) -> str:
@@ -173,12 +180,13 @@ def _facts(process: Process) -> list[str]:
     lines += [f"scopes of {thread.name}: {_aged(thread)}" for thread in process.threads]
     if process.error and process.cause != "own":
         lines.append(f"ended with: {cut(process.error, 200)}")
-    old = " as of its last heartbeat" if process.state in ("silent", "killed") else ""
-    stacks = {f"stack{old}": process.stack}
-    stacks |= {f"stack of {name}": stack for name, stack in process.other_stacks.items()}
-    for title, stack in stacks.items():
-        if stack:
-            lines.append(f"{title}, innermost last:")
-            lines += ["  ..."] * (len(stack) > _STACK_DEPTH)
-            lines += [f"  {line.rpartition('-packages/')[2]}" for line in stack[-_STACK_DEPTH:]]
+    stale = process.state in ("silent", "killed", "finished") and not process.exact_stack
+    lines += _stack("stack as of its last heartbeat" if stale else "stack", process.stack)
+    for name, stack in process.other_stacks.items():
+        lines += _stack(f"stack of {name}", stack)
     return lines
+
+
+def _stack(title: str, stack: Sequence[str]) -> list[str]:
+    frames = [line.rpartition("-packages/")[2] for line in _stacks.shortened(stack, _STACK_DEPTH)]
+    return [f"{title}, innermost last:", *(f"  {frame}" for frame in frames)] if frames else []

@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchkeel.debuginfo import _layout
+from torchkeel.debuginfo import _events, _layout
 from torchkeel.debuginfo._errors import BadInputError
 from torchkeel.debuginfo._status import model
 from torchkeel.debuginfo._status.model import Problem, Process
-from torchkeel.debuginfo._status.records import UnreadableError, read_record
+from torchkeel.debuginfo._status.records import StackRequest, UnreadableError, read_record
 
 VIEW_FORMAT = 1
 _LARGEST_VIEW = 1 << 30
-_SECOND_LOOK = 4 * _layout.BEAT_INTERVAL
+_SECOND_LOOK = _layout.MISSED_BEATS
 
 Track = Callable[[Sequence[str]], Iterable[str]]
 
@@ -28,6 +28,7 @@ class Found:
     problems: list[Problem] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     """The record file of each process that has one here."""
+    stack_requests: dict[str, StackRequest] = field(default_factory=dict)
 
     def add(self, process: Process) -> None:
         known = self.processes.get(process.id)
@@ -39,7 +40,7 @@ def _freshness(process: Process) -> tuple[float, bool, float]:
     return process.last_seen, process.alive is not None, process.observed
 
 
-def collect(paths: Sequence[Path], track: Track = iter) -> Found:
+def collect(paths: Sequence[Path], track: Track = iter, prefix: str = "") -> Found:
     """Raises `BadInputError` for a path that cannot be opened. A bad file is only reported."""
     found = Found()
     files: list[str] = []
@@ -47,7 +48,10 @@ def collect(paths: Sequence[Path], track: Track = iter) -> Found:
         try:
             if path.is_dir():
                 with os.scandir(path) as entries:
-                    files += sorted(e.path for e in entries if e.name[0] != "." and not e.is_dir())
+                    wanted = (e for e in entries if e.name.startswith(prefix) and not e.is_dir())
+                    files += sorted(
+                        e.path for e in wanted if e.name[0] != "." and e.name != _events.NAME
+                    )
             elif stat.S_ISFIFO(path.stat().st_mode):  # As in `status <(ssh node ...)`.
                 with path.open("rb") as pipe, _reporting(found, str(path)):
                     _read_view(found, str(path), pipe.read(_LARGEST_VIEW))
@@ -60,6 +64,7 @@ def collect(paths: Sequence[Path], track: Track = iter) -> Found:
     for file in track(files):
         _read_file(found, file)
     _allow_for_other_clocks(found)
+    _ask_for_stacks(found)
     return found
 
 
@@ -90,7 +95,9 @@ def _read_file(found: Found, path: str) -> None:
                 raise UnreadableError("foreign: not a regular file")
             head = os.pread(descriptor, 1024, 0)
             if head.startswith(_layout.MAGIC):
-                process, whole = read_record(descriptor, status.st_ino)
+                process, whole, request = read_record(descriptor, status)
+                if request is not None:
+                    found.stack_requests[path] = request
                 found.add(process)
                 found.files[process.id] = path
                 if not whole:
@@ -137,6 +144,20 @@ def _read_view(found: Found, path: str, data: bytes) -> None:
                 f"{p['path']} (in {path})", str(p["problem"]), bool(p["hides_a_process"])
             )
             found.problems.append(problem)
+
+
+def _ask_for_stacks(found: Found) -> None:
+    """The last heartbeat of a process that holds the GIL is from before it took it."""
+    for request in found.stack_requests.values():
+        request.send()
+    for pause in (0.05, 0.1, 0.3):
+        paths, again = list(found.stack_requests), Found()
+        if paths:
+            time.sleep(pause)
+        for path in paths:
+            _read_file(again, path)
+        found.processes |= again.processes
+        found.stack_requests = again.stack_requests
 
 
 def _allow_for_other_clocks(found: Found) -> None:

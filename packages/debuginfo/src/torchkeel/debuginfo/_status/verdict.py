@@ -1,249 +1,267 @@
-"""Judge a job from its processes. Where the evidence decides nothing, nobody is named."""
+"""Judge one attempt from its processes. Where the evidence decides nothing, nobody is named."""
 
 import dataclasses
 import functools
-import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from torchkeel.debuginfo import _layout
-from torchkeel.debuginfo._status import model
-from torchkeel.debuginfo._status.attempts import current_attempt
-from torchkeel.debuginfo._status.mismatch import doubt_in_a_pair, odd_ones_out
-from torchkeel.debuginfo._status.model import Problem, Process
-from torchkeel.debuginfo._status.sources import VIEW_FORMAT, Found
-from torchkeel.debuginfo._status.waiting import Waits, name_ranks
-
-_MISSED_BEATS = 4 * _layout.BEAT_INTERVAL
-"""A shorter gap between two heartbeats, or two processes' ends, proves nothing."""
-
-
-@dataclass(frozen=True, slots=True)
-class Suspect:
-    process: Process
-    reason: str
+from torchkeel.debuginfo import _layout, _stacks
+from torchkeel.debuginfo._status import blame, circles, deaths, mismatch, silence
+from torchkeel.debuginfo._status.findings import (
+    Finding,
+    Suspect,
+    subject,
+    who,
+)
+from torchkeel.debuginfo._status.model import Process
+from torchkeel.debuginfo._status.waiting import Reasons, Waits, is_leaving
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class Judgement:
     verdict: str
-    """`healthy`, `finished`, `partial`, `stalled`, `failed` or `terminated`."""
+    """`healthy`, `busy`, `finished`, `partial`, `stalled`, `failed` or `terminated`."""
     summary: str
-    suspects: Sequence[Suspect]
-    missing_ranks: Sequence[int]
-    processes: Sequence[Process]
-    problems: Sequence[Problem]
-    earlier: int
-    """How many records are of earlier attempts."""
-
-    @property
-    def is_finding(self) -> bool:
-        return self.verdict not in ("healthy", "finished")
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "format": VIEW_FORMAT,
-            "verdict": self.verdict,
-            "summary": self.summary,
-            "suspects": [
-                {"rank": s.process.rank, "reason": s.reason, "id": s.process.id}
-                for s in self.suspects
-            ],
-            "missing_ranks": self.missing_ranks,
-            "problems": [dataclasses.asdict(problem) for problem in self.problems],
-            "earlier_records": self.earlier,
-            "processes": [model.to_json(process) for process in self.processes],
-        }
+    suspects: Sequence[Suspect] = ()
+    quiet: float = 0.0
+    """Seconds since any rank made progress."""
+    waited: float = 0.0
+    """Seconds that the longest wait for another rank has lasted."""
+    deadlock: bool = False
+    """Every live rank waits, in operations that cannot complete or for a rank that has exited."""
 
 
-def judge(found: Found, stalled_after: float) -> Report:
-    patience = max(stalled_after, _MISSED_BEATS)
-    for process in found.processes.values():
-        if not process.is_over:
-            process.state = "silent" if process.silence >= patience else "running"
-    processes = current_attempt(found.processes.values())
-    members = [p for p in processes if not p.helper]
-    members = [p for p in members if p.rank is not None] or members or processes
-    world_size = max((p.world_size or 0 for p in members), default=0)
-    missing = sorted(set(range(world_size)) - {p.rank for p in members})
-    hidden = not world_size and any(problem.hides_a_process for problem in found.problems)
-
-    job = _Job(members, processes, stalled_after, complete=not missing)
-    verdict, summary, suspects = job.judge()
-    if missing or hidden:
-        lacking = f"there is no record of {name_ranks(missing)}" if missing else "files are unread"
-        if verdict in ("healthy", "finished"):
-            verdict, summary = "partial", "nothing is wrong with the processes that are shown"
-        summary += f"; {lacking}"
-    earlier = len(found.processes) - len(processes)
-    return Report(verdict, summary, suspects, missing, processes, found.problems, earlier)
-
-
-Judgement = tuple[str, str, list[Suspect]]
-
-
-class _Job:
+class Job:
     def __init__(
         self, members: list[Process], everyone: list[Process], stalled_after: float, complete: bool
     ) -> None:
-        self._members = members
         self._stalled_after = stalled_after
         self._complete = complete
-        self._live = [p for p in members if not p.is_over]
-        if self._live:
-            # Ages, not moments: views come from other clocks, and were taken at other times.
-            self._quiet = min(
-                p.observed - p.changed for p in everyone if not (p.remote and p.is_over)
-            )
-        else:
-            end = max(p.last_seen for p in members)
-            waited = [p for p in members if p.wait or p.state != "finished"] or members
-            self._quiet = min(end - p.changed for p in waited)
+        self._helpers: dict[str | None, list[Process]] = defaultdict(list)
+        for process in everyone:
+            if process.helper:
+                self._helpers[process.parent].append(process)
+        self._members = [self._with_its_helpers(process) for process in members]
+        self._live = [p for p in self._members if not p.is_over]
         # A count is seen to stand still only by a later heartbeat.
-        self._stalled = self._quiet >= stalled_after and all(
-            p.state == "silent" or p.heartbeat - p.changed > _layout.BEAT_INTERVAL / 2
+        self._moving = {
+            p.rank
             for p in self._live
+            if p.state == "running"
+            and (p.quiet < stalled_after or p.heartbeat - p.changed <= _layout.BEAT_INTERVAL / 2)
+        }
+        self._timed_out = any(
+            p.cause == "timeout"
+            or (p.cause == "peer_lost" and p.last_wait and p.queues)
+            or (deaths.may_be_the_watchdogs(p) and deaths.waited_long(p))
+            for p in self._members
         )
+
+    def _with_its_helpers(self, process: Process) -> Process:
+        """What a child does is its parent's progress only if the parent depends on it."""
+        helpers = self._helpers.get(process.id, ())
+        is_training = process.groups or process.steps
+        if not helpers or process.is_over or (is_training and process.doing != "loader"):
+            return process
+        # They share a host, and so a clock.
+        if process.doing == "loader":
+            active = max(max(helper.changed, helper.active or 0) for helper in helpers)
+            if active > max(process.changed, process.active or 0):
+                return dataclasses.replace(process, active=active, activity="loading data")
+            return process
+        return dataclasses.replace(process, changed=max(p.changed for p in (process, *helpers)))
 
     def _in(self, *states: str) -> list[Process]:
         return [process for process in self._members if process.state in states]
 
+    @functools.cached_property
+    def _waits(self) -> Waits:
+        ranks = {p.rank: deaths.as_it_waited(p) for p in self._members if p.rank is not None}
+        moving = () if self._in("failed", "killed") else {r for r in self._moving if r is not None}
+        return Waits(ranks, self._complete, moving)
+
+    def _waits_for_a_rank(self, process: Process) -> bool:
+        return process.rank in self._waits.waiting
+
+    def _is_active(self, process: Process) -> bool:
+        return process.idle < self._stalled_after
+
+    @functools.cached_property
+    def _quiet(self) -> float:
+        if not self._live:
+            end = max(p.last_seen for p in self._members)
+            waited = [p for p in self._members if p.wait or p.state != "finished"] or self._members
+            return min(
+                end - (p.changed if p.wait else max(p.changed, p.active or 0)) for p in waited
+            )
+        # Ages, not moments: views come from other clocks, and were taken at other times.
+        just_ended = [p.observed - p.last_seen for p in self._in("finished") if not p.remote]
+        blocked = [p.quiet for p in self._live if self._is_blocked(p)]
+        return min(
+            [*just_ended, *blocked, *(p.idle for p in self._live if not self._is_blocked(p))]
+        )
+
+    def _is_blocked(self, process: Process) -> bool:
+        """If so, whatever activity it shows is another thread's."""
+        return process.wait is not None and self._waits_for_a_rank(process)
+
     def judge(self) -> Judgement:
         if len(self._in("finished")) == len(self._members):
-            return "finished", "every process ended cleanly", []
-        if (odd := odd_ones_out(self._members)) is not None and not self._first_error():
-            suspects = [Suspect(process, reason) for process, reason in odd]
-            who = _who(suspects) if suspects else "a rank that the records do not single out"
-            return "failed", f"a collective of {who} did not match the others'", suspects
-        killed = self._killed()
-        if len(killed) == 1 and (doubt := doubt_in_a_pair(killed[0].process, self._members)):
-            why = "on its own or because two ranks disagreed on a collective"
-            suspect = Suspect(killed[0].process, f"{killed[0].reason}; {doubt}")
-            return "failed", f"{_who(killed)} died first, {why}", [suspect]
-        if suspects := killed or self._first_error():
-            return "failed", f"{_who(suspects)} failed first", suspects
-        broken = self._in("failed", "killed")
-        verdict = "failed" if broken else "stalled" if self._live else "terminated"
-        suspects = self._silent() or self._waited_for()
-        if suspects:
-            verdict = "failed" if broken else "stalled"
-            return verdict, f"the job is held up by {_who(suspects)}", suspects
-        if broken:
-            return verdict, "processes died, and the records do not show which was the cause", []
+            return Judgement("finished", "every process ended cleanly")
+        judgement = (
+            self._after_a_death() if self._in("failed", "killed") else self._with_none_dead()
+        )
+        waited = max((p.quiet for p in self._live if self._waits_for_a_rank(p)), default=0.0)
+        return dataclasses.replace(judgement, quiet=self._quiet, waited=waited)
+
+    def _after_a_death(self) -> Judgement:
+        errors = deaths.first_error(self._members)
+        if not errors and (finding := mismatch.behind_an_abort(self._members)):
+            return self._conclude("failed", finding, "a collective of {} did not match the others'")
+        held_up = functools.cache(lambda: bool(self._awaited(stuck_only=True)))
+        if suspects := deaths.first_deaths(self._members, held_up) or errors:
+            return self._conclude("failed", Finding(suspects), "{} failed first")
+        finding = self._silence()
+        stalled = self._timed_out or self._quiet >= self._stalled_after
+        if finding is None and stalled:
+            finding = self._blame(self._awaited()) or self._circle()
+        if finding is None or not finding.suspects:  # Ranks lost a connection, so somebody left.
+            left = [r for r, process in self._waits.ranks.items() if is_leaving(process)]
+            found = self._blame(self._waits.awaited(among=left)) or self._terminated_alone()
+            finding = found or finding
+        if finding is None and (suspects := deaths.first_abort(self._members)):
+            return self._conclude("failed", Finding(suspects), "{} failed first")
+        if finding is None or not (finding.suspects or finding.doubt):
+            return Judgement(
+                "failed", "processes died, and the records do not show which was the cause"
+            )
+        return self._conclude("failed", finding, "the job was held up by {}")
+
+    def _with_none_dead(self) -> Judgement:
+        still = f"nothing has moved for {self._quiet:.0f} s"
+        if finding := self._silence():
+            return self._conclude("stalled", finding, "the job is held up by {}", still)
         if self._in("silent") and not self._in("running"):
-            return (
-                verdict,
-                "no record is being written: these are copies, or the hosts are gone",
-                [],
+            if any(process.alive for process in self._live):
+                return Judgement("stalled", f"{still}, and every process holds the GIL")
+            why = "no record is being written: these are copies, or the hosts are gone"
+            return Judgement("stalled", why)
+        stalled = self._quiet >= self._stalled_after
+        if not self._live and not (stalled and self._waits.waiting):
+            return Judgement(
+                "terminated", "the job was stopped from outside, and no rank held it up"
             )
-        if self._stalled and (self._live or any(p.wait for p in self._members)):
-            waiting = any(p.wait and p.wait.kind != "possible" for p in self._members)
-            why = "the waits single out no rank" if waiting else "no rank waits for another"
-            return "stalled", f"no scope or count changed for {self._quiet:.0f} s, and {why}", []
-        if self._in("terminated"):
-            return "terminated", "the job was stopped from outside, and no rank held it up", []
-        return "healthy", f"the last change of a scope or count was {self._quiet:.1f} s ago", []
+        awaited = self._waits.awaited()
+        if self._live and (busy := self._busy(awaited)):
+            return busy
+        finding = self._blame(awaited)
+        if (
+            finding
+            and self._live
+            and all(s.process.state == "terminated" for s in finding.suspects)
+        ):
+            finding = self._terminated_alone() or finding
+        if finding is None and (self._moving or not stalled):
+            return self._healthy()
+        if finding is None and not self._waits.waiting:
+            return Judgement("stalled", f"{still}, and no rank waits for another")
+        finding = finding or self._terminated_alone() or self._circle() or Finding()
+        judgement = self._conclude("stalled", finding, "the job is held up by {}", still)
+        return dataclasses.replace(judgement, deadlock=self._is_a_deadlock(awaited))
 
-    def _killed(self) -> list[Suspect]:
-        """Dead without a farewell, and not merely as a result of something earlier."""
-        killed = self._in("killed")
-        if not killed:
-            return []
-        errors = [p.ended for p in self._in("failed") if p.ended is not None]
-        first = min([*errors, *(p.last_seen for p in killed)])
-        raised = any(p.cause == "own" for p in self._members)
-        if raised and len(killed) == len(self._members) - 1 > 1:
-            return []  # That is a launcher's answer to the exception.
-        early = [p for p in killed if p.last_seen < first + _MISSED_BEATS]
-        if len(early) == len(self._members) > 1:
-            return []
-        # NCCL's watchdog aborts the ranks that have waited too long, which are the innocent.
-        survivor_waits = any(p.wait for p in self._in("running", "failed"))
-        held_up = functools.cache(lambda: bool(self._waits().suspects()))
-        return [
-            Suspect(p, "died without a farewell: SIGKILL, the OOM killer, a crash or os._exit")
-            for p in early
-            if not (
-                p.wait
-                and p.quiet >= self._stalled_after
-                and (not survivor_waits or any(g.backend != "gloo" for g in p.groups))
-                and held_up()
-            )
+    def _conclude(
+        self, verdict: str, finding: Finding, naming: str, opening: str = ""
+    ) -> Judgement:
+        suspects = [
+            blame.with_its_worker(suspect, self._helpers.get(suspect.process.id, ()))
+            for suspect in sorted(finding.suspects, key=lambda suspect: suspect.rank or 0)
         ]
+        if suspects:
+            return Judgement(verdict, naming.format(who(s.process for s in suspects)), suspects)
+        doubt = finding.doubt or "the waits single out no rank"
+        return Judgement(verdict, f"{opening}: {doubt}" if opening else doubt)
 
-    def _first_error(self) -> list[Suspect]:
-        """A timeout or a lost connection is another rank's doing, however early it came."""
-        failed = [p for p in self._in("failed") if p.cause == "own"]
-        if not failed:
-            return []
-        first = min(failed, key=lambda process: process.ended or 0)
-        also = sum(p.error == first.error for p in failed) - 1
-        reason = f"raised the first uncaught exception, {first.error}"
-        return [Suspect(first, reason + (f" (so did {also} more)" if also else ""))]
+    def _healthy(self) -> Judgement:
+        working = [p for p in self._live if p.rank not in self._moving and self._is_active(p)]
+        if working and not self._moving:
+            return Judgement("healthy", f"no rank waits, and {self._describe(working)}")
+        return Judgement("healthy", f"the last progress was {self._quiet:.1f} s ago")
 
-    def _silent(self) -> list[Suspect]:
-        silent = [(p, p.silence) for p in self._in("silent")]
-        if len(silent) == len(self._members) and not any(p.alive for p, _ in silent):
-            return []
-        if len(silent) == len(self._members) > 1:
-            return []
-        # One that was then stopped by the launcher fell silent long before the others ended.
-        timed_out = [p.ended for p in self._in("failed") if p.cause == "timeout" and p.ended]
-        first_timeout = min(timed_out, default=-math.inf)
-        end = max((p.ended or p.last_seen for p in self._in("terminated", "killed")), default=0)
-        for p in self._in("terminated", "running"):
-            gap = first_timeout - p.last_seen
-            unheard = p.state == "terminated" and p.ended is None and not self._live
-            if unheard and end - p.last_seen >= self._stalled_after:
-                gap = max(gap, end - p.last_seen)
-            if gap >= _MISSED_BEATS:
-                silent.append((p, gap))
-        return [Suspect(p, _why_silent(p, gap)) for p, gap in silent]
+    def _busy(self, awaited: Reasons) -> Judgement | None:
+        """Ranks have waited long, but for one that is getting on."""
+        waiters = [p for p in self._live if self._waits_for_a_rank(p)]
+        active = [p for p in self._live if self._is_active(p) and not self._is_blocked(p)]
+        if awaited:  # Any rank may be polling for a file that another writes.
+            writing = [p for p in active if p.activity == "writing files" and p.quiet > p.idle]
+            active = [p for p in active if p.rank in awaited] or writing
+        elif self._moving:
+            active = [p for p in active if not self._waits_for_a_rank(p)]
+        waiters = [p for p in waiters if p.id not in {process.id for process in active}]
+        if not active:
+            return None
+        longest = max((p.quiet for p in waiters), default=0.0)
+        if not waiters or longest - min(p.idle for p in active) < min(2, self._stalled_after / 2):
+            return self._healthy()  # They only came to a halt one after another.
+        waiting = subject((p.rank for p in waiters), "has", "have")
+        return Judgement(
+            "busy",
+            f"{waiting} waited {longest:.0f} s for {who(active)}; {self._describe(active)}",
+        )
 
-    def _waits(self) -> Waits:
-        ranks = {p.rank: _as_last_known(p) for p in self._members if p.rank is not None}
-        return Waits(ranks, self._complete)
+    def _describe(self, working: list[Process]) -> str:
+        first = working[0]
+        activity = first.activity if first.idle < first.quiet else "making progress"
+        place = _stacks.short_place(_stacks.user_frame(first.stack))
+        return f"{who([first])} is {activity}" + (f" at {place}" if place else "")
 
-    def _waited_for(self) -> list[Suspect]:
-        causes = {p.cause for p in self._in("failed")}
-        if self._stalled or "timeout" in causes:
-            reasons = self._waits().suspects()
-        elif causes:  # Ranks lost a connection in a job that was moving, so somebody left.
-            reasons = self._waits().suspects(_has_left)
+    def _silence(self) -> Finding | None:
+        silent = silence.silent_ranks(self._members, self._stalled_after)
+        return silence.blame(silent, self._members, self._waits) if silent else None
+
+    def _awaited(self, stuck_only: bool = False) -> Reasons:
+        """After a death the waits may be old, so leave out the ranks that have gone on since."""
+        ranks = self._waits.ranks
+        if stuck_only:
+            among = [r for r, p in ranks.items() if p.idle >= _layout.MISSED_BEATS]
         else:
-            return []
-        by_rank = {process.rank: process for process in self._members}
-        suspects = [Suspect(by_rank[rank], reasons[rank]) for rank in sorted(reasons)]
+            among = [r for r, p in ranks.items() if p.quiet >= 1 or p.cause != "peer_lost"]
+        return self._waits.awaited(
+            [
+                r
+                for r in among
+                if ranks[r].state != "killed" or not deaths.may_be_the_watchdogs(ranks[r])
+            ]
+        )
+
+    def _circle(self) -> Finding | None:
+        if not self._waits.waiting:
+            return None
+        if not self._complete:
+            return Finding(doubt="the ranks that are shown may be waiting for the others")
+        return circles.culprit(self._waits)
+
+    def _blame(self, awaited: Reasons) -> Finding | None:
+        return blame.the_awaited(self._waits, awaited)
+
+    def _terminated_alone(self) -> Finding | None:
         terminated = self._in("terminated")
-        missed = any(p.wait for p in self._in("running", "failed")) and "timeout" not in causes
-        if not suspects and len(terminated) == 1 and self._complete and missed:
-            return [Suspect(terminated[0], "was sent SIGTERM or SIGINT, and no other rank was")]
-        return suspects
+        missed = any(
+            p.wait or p.unfinished_collective for p in self._in("running", "failed", "killed")
+        )
+        if len(terminated) == 1 and self._complete and missed and not self._timed_out:
+            return Finding([blame.terminated(terminated[0])])
+        return None
 
-
-def _as_last_known(process: Process) -> Process:
-    """A heartbeat from before the last change of scope does not say where the process is."""
-    if process.wait and process.ended is None and process.heartbeat < process.changed:
-        return dataclasses.replace(process, wait=None)
-    return process
-
-
-def _has_left(process: Process) -> bool:
-    closed = bool(process.groups) and not any(group.open for group in process.groups)
-    return process.state == "finished" or (closed and process.cause is None)
-
-
-def _why_silent(process: Process, seconds: float) -> str:
-    if process.stopped:
-        cause = "it is stopped, by SIGSTOP or a debugger"
-    elif process.alive or process.is_over:
-        cause = "a call holds the GIL, or the process is frozen"
-    else:
-        cause = "it holds the GIL, was killed, or its host is down"
-    return f"its heartbeat was silent for {seconds:.0f} s: {cause}"
-
-
-def _who(suspects: Sequence[Suspect]) -> str:
-    ranks = [s.process.rank for s in suspects if s.process.rank is not None]
-    return name_ranks(ranks) if ranks else f"process {suspects[0].process.pid}"
+    def _is_a_deadlock(self, awaited: Reasons) -> bool:
+        waits = self._waits
+        if not self._complete or not self._live or self._moving:
+            return False
+        for process in self._live:
+            stuck = self._waits_for_a_rank(process) and process.doing not in ("sleep", "loader")
+            if not (stuck or is_leaving(process)) or process.doing == "debugger":
+                return False
+        if awaited:
+            return all(is_leaving(waits.ranks[rank]) for rank in awaited)
+        differ = mismatch.in_a_hang(waits) or mismatch.of_groups(waits.ranks)
+        return differ is not None or waits.none_can_complete()

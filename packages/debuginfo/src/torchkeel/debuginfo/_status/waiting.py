@@ -1,275 +1,202 @@
 """In a job that stands still, find the ranks that the others wait for.
 
-A rank that waits is innocent, however far behind its counts are, unless the waits form a circle.
-So the suspects are the ranks that someone waits for, and that wait for nobody. Stacks say who
-waits, and often for whom. Counts fill in where a stack cannot tell, as in a backward pass.
+A rank with unfinished work waits, wherever its stack stands and however far behind its counts are.
+So the suspects are the ranks that someone waits for, and that wait for nobody. The flight recorder
+and the stacks say who waits, and often for whom. Counts fill in where they cannot.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 
-from torchkeel.debuginfo._layout import spell_ranks
-from torchkeel.debuginfo._status.model import Group, Process
+from torchkeel.debuginfo._status.findings import name_group, subject
+from torchkeel.debuginfo._status.model import Group, Process, Wait
 
 Key = tuple[str, str]
 Reasons = dict[int, str]
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
-    unique = set(ranks)
-    return f"rank{'s' * (len(unique) > 1)} {spell_ranks(unique)}"
+def is_leaving(process: Process) -> bool:
+    closed = bool(process.groups) and not any(group.open for group in process.groups)
+    gone = process.state == "finished" or (closed and process.cause is None)
+    return gone or (process.doing == "exit" and not process.unfinished_collective)
 
 
-def _subject(ranks: Iterable[int], singular: str, plural: str) -> str:
-    unique = set(ranks)
-    return f"{name_ranks(unique)} {plural if len(unique) > 1 else singular}"
-
-
-def name_group(group: Group) -> str:
-    if group.description == "default_pg":
-        return "the default group"
-    name = group.name if group.description in ("", "undefined") else group.description
-    return f"group {name[:24]} ({group.members})"
+def _operations(process: Process) -> list[Wait]:
+    """What it certainly waits in, in the order in which it will have to get past them."""
+    wait = process.wait
+    if wait is None or wait.kind == "possible":
+        return process.pending
+    # gloo's flight recorder knows no sends, and NCCL's no group that is still connecting.
+    if not process.pending or (wait.kind == "peer" and not process.queues):
+        return [wait, *process.pending]
+    return process.pending
 
 
 class Waits:
-    """Who waits for whom. It works by group, so thousands of ranks cost no square."""
+    """Who waits for whom. It works by group, so thousands of ranks cost no square.
 
-    def __init__(self, ranks: Mapping[int, Process], complete: bool) -> None:
-        self._ranks = ranks
-        self._complete = complete
-        self._groups: dict[Key, Group] = {}
-        self._counts: dict[Key, dict[int, int]] = defaultdict(dict)
-        self._sends: set[Key] = set()
-        self._inside: dict[Key, set[int]] = defaultdict(set)
+    Ranks that are `moving` pass through waits all the time, and are not taken to be waiting.
+    """
+
+    def __init__(
+        self, ranks: Mapping[int, Process], complete: bool, moving: Collection[int] = ()
+    ) -> None:
+        self.ranks = ranks
+        self.complete = complete
+        self.groups: dict[Key, Group] = {}
+        self.counts: dict[Key, dict[int, int]] = defaultdict(dict)
+        self.sends: set[Key] = set()
+        """The groups whose counts cannot be compared."""
+        self.inside: dict[Key, dict[int, Wait]] = defaultdict(dict)
+        self.operations: dict[int, list[Wait]] = {}
+        still = {r for r, p in ranks.items() if r not in moving and p.state != "finished"}
         for rank, process in ranks.items():
+            self.operations[rank] = _operations(process) if rank in still else []
             for group in process.groups:
-                self._groups[group.key] = group
+                self.groups[group.key] = group
                 if group.sends:
-                    self._sends.add(group.key)
+                    self.sends.add(group.key)
                 if group.open and group.count is not None:
-                    self._counts[group.key][rank] = group.count
-            if (collective := self._collective_of(rank)) is not None:
-                self._inside[collective.key].add(rank)
+                    self.counts[group.key][rank] = group.count
+            for wait in self.operations[rank]:
+                if (own := self.group_of(rank, wait)) is not None:
+                    self.inside[own.key].setdefault(rank, wait)
         self._partly_seen = {
-            key for key, g in self._groups.items() if not complete and not ranks.keys() >= g.ranks
+            key for key, g in self.groups.items() if not complete and not ranks.keys() >= g.ranks
         }
-        self._lowest = {key: min(counts.values()) for key, counts in self._counts.items()}
-        self._highest = {key: max(counts.values()) for key, counts in self._counts.items()}
-        self._certain = {r for r, p in ranks.items() if p.wait and p.wait.kind != "possible"}
-        self._anyone_blocked = any(p.wait for p in ranks.values())
-        self._perhaps = {r for r in ranks.keys() - self._certain if self._may_wait(ranks[r])}
+        self._lowest = {key: min(counts.values()) for key, counts in self.counts.items()}
+        self._highest = {key: max(counts.values()) for key, counts in self.counts.items()}
+        self._certain = {r for r in still if self.operations[r] or ranks[r].unfinished_collective}
+        self._anyone_blocked = any(ranks[rank].wait for rank in still)
+        self._perhaps = {r for r in still - self._certain if self._may_wait(ranks[r])}
         self.waiting = self._certain | {r for r in self._perhaps if self._is_held_up(r)}
 
-    def _collective_of(self, rank: int) -> Group | None:
-        wait = self._ranks[rank].wait
-        return self._ranks[rank].group(wait.group) if wait and wait.kind == "collective" else None
+    def group_of(self, rank: int, wait: Wait | None) -> Group | None:
+        return self.ranks[rank].group(wait.group) if wait and wait.kind == "collective" else None
+
+    def first(self, rank: int) -> Wait | None:
+        return next(iter(self.operations[rank]), None)
 
     def _may_wait(self, process: Process) -> bool:
-        if process.state == "finished":
-            return False
-        # A GPU's collectives return at once, and the rank blocks later, on any line.
-        on_gpus = any(group.backend != "gloo" for group in process.groups)
-        return bool(
-            process.wait or process.unfinished_collective or (on_gpus and self._anyone_blocked)
-        )
+        """Only where the backend does not say. NCCL's ranks block on any line."""
+        could_block = process.wait is not None or (process.queues and self._anyone_blocked)
+        return process.unfinished_collective is None and could_block
 
     def _is_held_up(self, rank: int) -> bool:
-        process = self._ranks[rank]
-        ahead = any(self._is_ahead(rank, g) for g in process.groups if g.key not in self._sends)
-        if process.wait and process.unfinished_collective is not None:
-            return process.unfinished_collective
         # Perhaps blocked, and behind nobody: it cannot be what holds up a collective.
-        return ahead or (process.wait is not None and self._is_level(rank))
+        process = self.ranks[rank]
+        level = all(self.is_level(rank, group.key) for group in process.groups)
+        return bool(self.ahead_in(rank)) or (process.wait is not None and level)
 
-    def _is_level(self, rank: int) -> bool:
-        return all(
-            group.key not in self._sends and group.count == self._highest.get(group.key)
-            for group in self._ranks[rank].groups
-        )
+    def is_level(self, rank: int, key: Key) -> bool:
+        """Whether it has begun as many operations in the group as any member."""
+        return key not in self.sends and self.counts[key].get(rank, -1) == self._highest.get(key)
 
-    def _is_ahead(self, rank: int, group: Group) -> bool:
-        count = self._counts[group.key].get(rank)
-        return count is not None and count > self._lowest[group.key]
+    def ahead_in(self, rank: int) -> list[Key]:
+        return [
+            group.key
+            for group in self.ranks[rank].groups
+            if group.key not in self.sends
+            and self.counts[group.key].get(rank, 0) > self._lowest.get(group.key, 0)
+        ]
 
-    def suspects(self, eligible: Callable[[Process], bool] | None = None) -> Reasons:
-        """With `eligible`, only such ranks are named, and circles of waits are not looked at."""
-        free = {
-            rank
-            for rank in self._ranks.keys() - self.waiting
-            if eligible is None or eligible(self._ranks[rank])
-        }
-        awaited = self._awaited(free)
+    def awaited(self, among: Collection[int] | None = None) -> Reasons:
+        """The ranks that are waited for and wait for nobody, each with who waits for it."""
+        free = self.ranks.keys() - self.waiting
+        if among is not None:
+            free &= set(among)
+        reasons = self._reasons(free)
         # One that may itself be waiting is named only if nobody else explains the stall.
-        firm = {r for r in free if r not in self._perhaps or not self._ranks[r].wait}
-        if not self._complete:
+        firm = {r for r in free if r not in self._perhaps or not self.ranks[r].wait}
+        if not self.complete:
             free -= {r for r in self._perhaps if self._may_wait_for_the_unseen(r)}
         for candidates in (firm & free, free - firm):
-            found = {rank: awaited[rank] for rank in candidates if rank in awaited}
+            found = {rank: reasons[rank] for rank in candidates if rank in reasons}
             if found := found or self._by_elimination(candidates):
-                return {rank: self._opening(rank) + reason for rank, reason in found.items()}
-        if eligible is None and self._complete:
-            return self._at_a_later_step() or self._against_a_majority() or self._short_of_a_twin()
+                return found
         return {}
 
     def _may_wait_for_the_unseen(self, rank: int) -> bool:
-        process = self._ranks[rank]
-        unseen = any(group.key in self._partly_seen for group in process.groups)
-        return unseen and process.unfinished_collective is not False
+        return any(group.key in self._partly_seen for group in self.ranks[rank].groups)
 
-    def _opening(self, rank: int) -> str:
-        process = self._ranks[rank]
-        if process.state == "finished":
-            return "has exited, so it skipped a collective or left early: "
-        return "waits for no other rank, while "
-
-    def _awaited(self, free: set[int]) -> Reasons:
-        """Why each free rank is waited for, where a stack or a count says so."""
+    def _reasons(self, free: set[int]) -> Reasons:
         reasons: Reasons = {}
         senders: dict[int, list[int]] = defaultdict(list)
         blind: dict[Key, set[int]] = defaultdict(set)
         for rank in self.waiting:
-            wait = self._ranks[rank].wait
-            if wait and wait.peer is not None:
-                senders[wait.peer].append(rank)
-            elif not self._collective_of(rank) and not (wait and wait.kind == "peer"):
-                for group in self._ranks[rank].groups:
-                    if group.key not in self._sends and self._is_ahead(rank, group):
-                        blind[group.key].add(rank)
+            for wait in self.operations[rank]:
+                if wait.peer is not None:
+                    senders[wait.peer].append(rank)
+            if all(wait.kind == "unknown" for wait in self.operations[rank]):
+                for key in self.ahead_in(rank):
+                    blind[key].add(rank)
         for key, waiters in blind.items():
             reasons |= self._behind(key, waiters, free)
-        for key, waiters in self._inside.items():
-            behind = self._behind(key, waiters, free) if key not in self._sends else {}
-            if not behind and key not in self._partly_seen:
-                # Sends and receives have blurred the counts, but absence is plain.
-                absent = self._groups[key].ranks & free
-                behind = dict.fromkeys(absent, self._wait_for_it(waiters, key))
-            reasons |= behind
+        for key, inside in self.inside.items():
+            if key not in self.sends and self.counts[key]:
+                reasons |= self._behind(key, inside, free)
+                absent = self.groups[key].ranks & free - self.counts[key].keys()
+            else:  # Sends and receives have blurred the counts, but absence is plain.
+                absent = self.groups[key].ranks & free
+            if absent and key not in self._partly_seen:
+                stayers = {rank for rank in absent if not is_leaving(self.ranks[rank])}
+                reasons = dict.fromkeys(stayers or absent, self.wait_for_it(inside, key)) | reasons
         for peer in senders.keys() & free:
-            reasons[peer] = self._wait_for_it(senders[peer])
+            reasons[peer] = self.wait_for_it(senders[peer])
         return reasons
 
-    def _behind(self, key: Key, waiters: set[int], free: set[int]) -> Reasons:
-        counts = self._counts[key]
+    def _behind(self, key: Key, waiters: Collection[int], free: set[int]) -> Reasons:
+        counts = self.counts[key]
         most = max((counts[rank] for rank in waiters if rank in counts), default=0)
         late = [rank for rank in free & counts.keys() if counts[rank] < most]
-        reason = self._wait_for_it(waiters, key) if late else ""
+        reason = self.wait_for_it(waiters, key) if late else ""
         return {r: f"{reason}; it has begun {counts[r]} operations there, of {most}" for r in late}
 
-    def _wait_for_it(self, waiters: Iterable[int], key: Key | None = None) -> str:
-        where = f" of {name_group(self._groups[key])}" if key else ""
-        return f"{_subject(waiters, 'waits', 'wait')} for it in {self._doing(waiters)}{where}"
+    def wait_for_it(self, waiters: Collection[int], key: Key | None = None) -> str:
+        where = f" of {name_group(self.groups[key])}" if key else ""
+        return f"{subject(waiters, 'waits', 'wait')} for it in {self.doing(waiters, key)}{where}"
 
-    def _doing(self, ranks: Iterable[int]) -> str:
-        waits = (self._ranks[rank].wait for rank in ranks)
+    def doing(self, ranks: Iterable[int], key: Key | None = None) -> str:
+        inside = self.inside.get(key, {}) if key else {}
+        waits = (inside.get(r) or self.first(r) or self.ranks[r].wait for r in ranks)
         return " or ".join(sorted({w.operation if w else "a collective" for w in waits}))
 
     def _by_elimination(self, free: set[int]) -> Reasons:
         """For waits that name no peer, as `irecv().wait()`: the few who are not waiting."""
-        vague = {
-            rank
-            for rank in self._certain
-            if (wait := self._ranks[rank].wait)
-            and wait.peer is None
-            and not self._collective_of(rank)
-        }
-        if not vague or not self._complete:
+        vague = {rank for rank in self._certain if self._is_vague(rank)}
+        if not vague or not self.complete:
             return {}
-        free = {r for r in free if self._ranks[r].state != "finished"} or free
-        if len(free) > len(self.waiting):
+        free = {r for r in free if not is_leaving(self.ranks[r])} or free
+        connecting = all(not self.ranks[rank].groups for rank in vague)  # That takes every rank.
+        if len(free) > len(self.waiting) and not connecting:
             return {}
-        reason = f"{_subject(vague, 'waits', 'wait')} in {self._doing(vague)}"
-        return dict.fromkeys(free, reason)
+        return dict.fromkeys(free, f"{subject(vague, 'waits', 'wait')} in {self.doing(vague)}")
 
-    # In a circle every rank waits. One of them took a wrong turn, usually by skipping a collective.
+    def _is_vague(self, rank: int) -> bool:
+        waits = self.operations[rank]
+        return all(wait.peer is None and not self.group_of(rank, wait) for wait in waits)
 
-    def _meetings(self) -> dict[tuple[Key, str], set[int]]:
-        """The ranks that stand in each operation of each group."""
-        meetings: dict[tuple[Key, str], set[int]] = defaultdict(set)
-        for key, group in self._groups.items():
-            counts = self._counts[key]
-            most = max(counts.values(), default=0)
-            for rank in group.ranks & self.waiting:
-                wait, own = self._ranks[rank].wait, self._collective_of(rank)
-                if own is None:  # Its stack names no group: take those where it is behind nobody.
-                    there = not (wait and wait.kind == "peer") and key not in self._sends
-                    there = there and counts.get(rank, most) == most > 0
-                    there = there and (
-                        self._is_ahead(rank, group) or not self._ahead_anywhere(rank)
-                    )
-                else:
-                    there = own.key == key
-                if there:
-                    meetings[key, self._doing([rank])].add(rank)
-        return meetings
-
-    def _ahead_anywhere(self, rank: int) -> bool:
-        return any(self._is_ahead(rank, group) for group in self._ranks[rank].groups)
-
-    def _skipped(self, rank: int, evidence: str) -> str:
-        return f"skipped a collective, or made another than its peers: {evidence}"
-
-    def _at_a_later_step(self) -> Reasons:
-        """It has gone on to a later `step`, yet has begun no more operations in the group."""
-        steps = {
-            rank: step
-            for rank, process in self._ranks.items()
-            if type(step := process.scopes.values.get("step")) is int
-        }
-        reasons = {}
-        for (key, operation), waiters in self._meetings().items():
-            counts = self._counts[key]
-            known = waiters & steps.keys() & counts.keys()
-            if key in self._sends or not known:
-                continue
-            first = min(known, key=lambda rank: steps[rank])
-            for rank in steps.keys() & counts.keys():
-                if steps[rank] > steps[first] and counts[rank] <= counts[first]:
-                    reasons[rank] = self._skipped(
-                        rank,
-                        f"it is at step {steps[rank]}, while rank {first} waits for it at step "
-                        f"{steps[first]}, in {operation} of {name_group(self._groups[key])}",
-                    )
-                    if len(self._groups[key].ranks) == 2:
-                        reasons[rank] += f"; or else rank {first} made one too many"
-        return reasons
-
-    def _against_a_majority(self) -> Reasons:
-        """Most of a group wait for it in one collective; it is with a minority in another."""
-        meetings = self._meetings()
-        share = {m: 2 * len(ranks) - len(self._groups[m[0]].ranks) for m, ranks in meetings.items()}
-        with_minority = {r for m, ranks in meetings.items() if share[m] < 0 for r in ranks}
-        with_minority -= {r for m, ranks in meetings.items() if share[m] >= 0 for r in ranks}
-        reasons = {}
-        for (key, operation), waiters in meetings.items():
-            if share[key, operation] > 0:
-                where = (
-                    f"{name_ranks(waiters)} are in {operation} of {name_group(self._groups[key])}"
+    def none_can_complete(self) -> bool:
+        """Whether every operation that a rank stands in lacks a partner that stands in it too."""
+        firsts = {rank: self.first(rank) for rank in self.waiting}
+        meetings: dict[Key, set[int]] = defaultdict(set)
+        for rank, wait in firsts.items():
+            if (group := self.group_of(rank, wait)) is not None:
+                meetings[group.key].add(rank)
+            elif (
+                wait is None
+                or wait.peer is None
+                or any(
+                    theirs.peer == rank and theirs.operation != wait.operation
+                    for theirs in self.operations.get(wait.peer, ())
                 )
-                for rank in self._groups[key].ranks & with_minority:
-                    reasons[rank] = self._skipped(
-                        rank, f"it is in {self._doing([rank])}, while {where}"
-                    )
-        return reasons
-
-    def _short_of_a_twin(self) -> Reasons:
-        """It reached the same line as other ranks with fewer operations, and is waited for."""
-        reasons = {}
-        for key, waiters in self._inside.items():
-            totals = {r: sum(g.count or 0 for g in self._ranks[r].groups) for r in waiters}
-            most = Counter[tuple[str, ...]]()
-            for rank in waiters:
-                stack = tuple(self._ranks[rank].stack)
-                most[stack] = max(most[stack], totals[rank])
-            for rank in waiters:
-                process = self._ranks[rank]
-                short = most[tuple(process.stack)] - totals[rank]
-                for group in process.groups if short else ():
-                    others = self._inside.get(group.key)
-                    if group.key != key and others and group.key not in self._sends:
-                        reasons[rank] = self._skipped(
-                            rank,
-                            f"it reached {self._doing([rank])} with {short} fewer than other "
-                            f"ranks, and {self._wait_for_it(others, group.key)}",
-                        )
-        return reasons if len(reasons) == 1 else {}
+            ):
+                return False
+        for key, present in meetings.items():
+            counts = {} if key in self.sends else self.counts[key]
+            least = min((counts.get(rank, 0) for rank in present), default=0)
+            absent = self.groups[key].ranks - present
+            # A member that is past the operation, as the root of a broadcast may be, is not needed.
+            if not any(r in self.inside[key] or counts.get(r, -1) < least for r in absent):
+                return False
+        return bool(firsts)

@@ -1,0 +1,1 @@
+"""`torchkeel-run`: torchrun, with an agent that watches its workers."""
