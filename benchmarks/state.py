@@ -8,6 +8,13 @@ options, and also with its prefetching turned off. A consumer that shares a stre
 others deliver, which bounds the three rows with sharing at 2/3, 1/2 and 1/4. So where the consumers
 do not divide the streams, only `balance=False` can meet the target; [the
 guide](state-streams.md#streams) says what it gives up.
+
+`attach` is timed on one process, with a model of two weights. The stream is 20 JSON files of
+100-word rows, shuffled with a buffer of 1,000 and then tokenized row by row with a byte-level BPE.
+A resume is timed from `train(resume_from_checkpoint=...)` to the first forward pass, in a process
+that has imported the trainer; stock is run once. What `attach` adds to a step is the difference of
+the mean step times over 180 steps of 8 rows. `load` reads the files of 400 ranks, each with a model
+and an optimizer of 1,200 tensors, beside `torch.load` of the same files.
 """
 
 import gc
@@ -30,8 +37,17 @@ from torch.utils.data import Dataset, DistributedSampler, IterableDataset, get_w
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
+from benchmarks import _state_trainers
 from benchmarks.measure import Figure, in_turns, timed
-from torchkeel.state import ElasticSampler, ElasticStream, load, reshard, resume, set_worker_states
+from torchkeel.state import (
+    ElasticSampler,
+    ElasticStream,
+    load,
+    reshard,
+    resume,
+    set_worker_states,
+    verify,
+)
 
 BATCH = 32
 
@@ -104,7 +120,8 @@ def resharding() -> Iterator[Figure]:
     state = stock_state()
 
     def work(ranks: int, size: int) -> None:
-        reshard([state] * ranks, world_size=ranks * 3 // 4, num_workers=4, dataset_size=size)
+        shape = {"world_size": ranks * 3 // 4, "num_workers": 4, "dataset_size": size}
+        reshard([state] * ranks, **shape, sampler="distributed")
 
     cases = {
         "4,096 ranks": partial(work, 4096, 10**9),
@@ -278,6 +295,7 @@ def large_checkpoint() -> Iterator[Figure]:
             old,
         )
         options = ["--out", new, "--old-world-size", "4", "--world-size", "2"]
+        options += ["--sampler", "distributed"]
         argv = [sys.executable, "-m", "torchkeel.state", "reshard", old, *options]
         peak = 0
         with psutil.Popen(argv, stdout=subprocess.DEVNULL) as command:
@@ -285,13 +303,38 @@ def large_checkpoint() -> Iterator[Figure]:
                 memory = command.memory_info()
                 peak = max(peak, memory.rss - getattr(memory, "shared", 0))
                 time.sleep(0.005)
-        if load(new) != reshard([state], old_world_size=4, world_size=2)[:1]:
+        if load(new) != reshard([state], old_world_size=4, world_size=2, sampler="distributed")[:1]:
             raise AssertionError("the command wrote another state")
     yield Figure(
         "Reshard a checkpoint with 5 GB of weights", "MB", {"ours": [peak / 1e6]}, target=500
     )
 
 
+def many_ranks() -> Iterator[Figure]:
+    ranks, size = 400, 10**6
+    sampler = DistributedSampler(range(size), ranks, 0)
+    state = state_after(3, StatefulDataLoader(range(size), BATCH, sampler=sampler))
+    tensors = {str(index): torch.ones(2) for index in range(1200)}
+    with tempfile.TemporaryDirectory() as name:
+        torch.save({"training": tensors, "loader": state}, first := Path(name, "rank_0.pt"))
+        for rank in range(1, ranks):
+            Path(name, f"rank_{rank}.pt").hardlink_to(first)
+        ours = timed({"ours": lambda: load(name)}, 1)
+        # One file's time stands for each.
+        stock = timed({"torch.load": lambda: torch.load(first)["loader"]}, 5, ranks)
+    stock = {name: [statistics.median(times)] for name, times in stock.items()}
+    yield Figure("Load 400 ranks' files", "s", ours | stock, "torch.load", 4)
+
+    def check(world_size: int) -> bool:
+        old = [state] * world_size
+        new = reshard(old, world_size=world_size // 2, sampler="distributed")
+        return verify(old, new, dataset_size=size, batch_size=BATCH * 8).ok
+
+    cases = {f"{count:,} ranks": partial(check, count) for count in (1024, 4)}
+    yield Figure("Verify 10^6 samples on 1,024 ranks", "s", timed(cases, 1))
+
+
 def figures() -> Iterator[Figure]:
-    for part in (resharding, resuming, steady, replaying, large_checkpoint):
+    for part in (resharding, resuming, steady, replaying, large_checkpoint, many_ranks):
         yield from part()
+    yield from _state_trainers.figures()

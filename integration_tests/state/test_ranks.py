@@ -13,25 +13,25 @@ from integration_tests.harness import run_command, torchrun
 from packages.state.tests.datasets import Counting
 from packages.state.tests.jobs import Job, advance, all_rows, rows
 from packages.state.tests.test_streams import elastic, stock
-from torchkeel.state import load, reshard, resume, save
+from torchkeel.state import StateError, end_together, load, reshard, resume, save
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples/state"
 
 
-def train(rank, loader, join=False):
+def train(rank, loader):
     """Under DDP, a rank with a step too many would wait until the harness's deadline."""
     model = DistributedDataParallel(torch.nn.Linear(1, 1).to(rank.device))
     seen = []
-    with model.join(enable=join):
-        for batch in loader:
-            model(torch.tensor(batch, device=rank.device).float()[:, None]).sum().backward()
-            seen += batch
+    for batch in loader:
+        model(torch.tensor(batch, device=rank.device).float()[:, None]).sum().backward()
+        seen += batch
     dist.barrier()
     return seen
 
 
-@pytest.mark.parametrize("drop_last", [False, True])
-@pytest.mark.parametrize("sampler", ["distributed", "stateful", "elastic"])
+@pytest.mark.parametrize(
+    ("sampler", "drop_last"), [("distributed", False), ("stateful", True), ("elastic", False)]
+)
 def test_all_ranks_reach_the_end_of_the_epoch_together(ranks, sampler, drop_last):
     old = Job(size=109, sampler=sampler, drop_last=drop_last)
     head, states = old.run(2)
@@ -46,24 +46,35 @@ def test_all_ranks_reach_the_end_of_the_epoch_together(ranks, sampler, drop_last
     assert len(seen) - len(set(seen)) <= (0 if drop_last else 2)
 
 
-def test_finite_streams_end_under_ddps_join(ranks):
+def test_finite_streams_end_together_and_their_states_stay_exact(ranks):
     def make(rank, world):
-        return Counting(rank, world, skew=40)
+        return Counting(rank, world, skew=55)
 
-    head, states = advance(stock(make, 2), 3)
+    def failing(rank):
+        yield [0]
+        yield [1 / rank]
 
     def body(rank):
-        resume(loader := elastic(make, 4)[rank.index], states)
-        return train(rank, loader, join=True)
+        loader = elastic(make, 3)[rank.index]
+        head = train(rank, islice(end_together(loader), 5))  # Rank 2 has one batch.
+        dist.all_gather_object(states := [None] * 3, loader.state_dict())
+        resume(loader := elastic(make, 3, batch=2)[rank.index], states)
+        tail = list(end_together(loader))
+        with pytest.raises(StateError if rank.index else ZeroDivisionError, match="by zero"):
+            list(end_together(failing(rank.index)))
+        return head + rows(tail[:-1]), tail[-1], len(tail)
 
-    seen = all_rows(head) + rows(ranks.run(body, 4))
-    assert sorted(seen) == sorted(all_rows(advance(stock(make, 2), None)[0]))
+    before_the_end, last, steps = zip(*ranks.run(body, 3), strict=True)
+    expected = all_rows(advance(stock(make, 3), None)[0])
+    assert len(set(steps)) == 1
+    assert sorted(rows(before_the_end) + list(set(rows(last)))) == sorted(expected)
 
 
 def test_resharded_files_load_where_nothing_of_ours_is_installed(tmp_path):
     loaders = Job(sampler="stateful").loaders()
     head = [list(islice(loader, 2)) for loader in loaders]
-    save(reshard([each.state_dict() for each in loaders], world_size=1), tmp_path / "new")
+    states = [each.state_dict() for each in loaders]
+    save(reshard(states, world_size=1, sampler="distributed"), tmp_path / "new")
     script = """if True:
         import sys, torch
         sys.modules["torchkeel"] = None

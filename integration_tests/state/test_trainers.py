@@ -13,8 +13,8 @@ from integration_tests.harness import run_ranks
 from packages.state.tests.jobs import Job, advance, all_rows, rows
 from packages.state.tests.test_cli import run
 from packages.state.tests.test_streams import elastic, resumed, stock
-from torchkeel.state import for_dcp, resume
-from torchkeel.state._upstream import has_shuffle_buffer
+from torchkeel.state import ElasticStream, StateError, for_dcp, load, resume
+from torchkeel.state._streams.hugging_face import has_shuffle_buffer
 from torchkeel.state._values import same
 
 # These libraries warn about logging, hardware and their own deprecations.
@@ -72,7 +72,7 @@ def test_lightning_resumes_exactly(tmp_path, at, world, batch, workers):
     old, new = tmp_path / "last.ckpt", tmp_path / "new/last.ckpt"
     head = run_ranks(lightning_fit, 2, 4, 0, 2, old, at, env=LAUNCHED)
     shape = ("--world-size", world, "--batch-size", batch, "--num-workers", workers)
-    facts = ("--old-world-size", 2, "--dataset-size", SIZE)
+    facts = ("--sampler", "distributed", "--old-world-size", 2, "--dataset-size", SIZE)
     run("reshard", old, "--out", new.parent, *shape, *facts)
     tail = run_ranks(lightning_fit, world, batch, workers, 2, None, None, new, env=LAUNCHED)
     assert sorted(rows(head + tail)) == [(e, index) for e in range(2) for index in range(SIZE)]
@@ -94,7 +94,7 @@ def accelerate_epoch(rank, batch, workers, folder, steps):
     loader = DataLoader(range(SIZE), batch, shuffle=True, num_workers=workers)
     _, loader = accelerator.prepare(torch.nn.Linear(1, 1), loader)
     if isinstance(folder, dict):
-        resume(loader, folder, old_world_size=2, old_batch_size=4)
+        resume(loader, folder, old_world_size=2, old_batch_size=4, sampler="repeatable")
     elif steps is None:
         accelerator.load_state(folder)
     seen = []
@@ -115,7 +115,8 @@ def test_accelerate_resumes_exactly(tmp_path, world, batch, workers):
         new = torch.load(old / "dl_state_dict.bin")
     else:
         shape = ("--world-size", world, "--batch-size", batch, "--num-workers", workers)
-        run("reshard", old, "--out", new, *shape, "--old-world-size", 2, "--old-batch-size", 4)
+        facts = ("--sampler", "distributed", "--old-world-size", 2, "--old-batch-size", 4)
+        run("reshard", old, "--out", new, *shape, *facts)
         changed = [p.name for p in old.iterdir() if p.read_bytes() != (new / p.name).read_bytes()]
         assert changed == ["dl_state_dict.bin"]
     tail = run_ranks(accelerate_epoch, world, batch, workers or 0, new, None, env=LAUNCHED)
@@ -206,3 +207,52 @@ def test_hugging_face_streams_resume_exactly(shards, kind, world, workers, start
     third, _ = advance(resumed(elastic(make, 1, 2, 4), states), None)
     expected = sorted(row["id"] for row in all_rows(advance(started(), None)[0]))
     assert sorted(row["id"] for row in all_rows(first + second + third)) == expected
+
+
+class Wrapped:
+    def __init__(self, index):
+        self.index = index
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("rows_are", ["tables", "dicts", "objects"])
+def test_a_shuffled_stream_is_not_read_again(rows_are, workers):
+    """What is read again does not grow with the position, in a chain of two resumes."""
+    import datasets
+
+    computed = torch.zeros((), dtype=torch.int64).share_memory_()
+
+    def count(row):
+        computed.add_(1)
+        return {"object": Wrapped(row["id"])} if rows_are == "objects" else row
+
+    def make(rank, world):
+        stream = datasets.Dataset.from_dict({"id": range(6000)}).to_iterable_dataset(4)
+        if rows_are == "tables":
+            return stream.shuffle(seed=0, buffer_size=40).map(count)
+        return stream.map(count).shuffle(seed=0, buffer_size=40)
+
+    first, states = advance(elastic(make, 1, workers, 50), 80)
+    second, states = advance(resumed(elastic(make, 1, workers, 50), states), 20)
+    computed.zero_()
+    third, _ = advance(resumed(elastic(make, 1, workers, 50), states), None)
+    assert computed < 1000 + max(workers, 1) * 700
+    found = [row["id"] for row in rows(first[0] + second[0] + third[0])]
+    assert found == [row["id"] for row in all_rows(advance(stock(make, 1, workers, 50), None)[0])]
+
+
+def test_an_unseeded_shuffle_is_refused_although_its_copies_agree():
+    import datasets
+
+    stream = datasets.Dataset.from_dict({"id": range(60)}).to_iterable_dataset().shuffle()
+    with pytest.raises(StateError, match="without a seed"):
+        next(iter(ElasticStream(lambda *_: stream, rank=0, world_size=1)))
+
+
+def test_a_trainers_checkpoint_is_named_as_having_no_loader_state(tmp_path):
+    from transformers import TrainingArguments
+
+    torch.save(TrainingArguments(tmp_path, use_cpu=True), path := tmp_path / "training_args.bin")
+    for each in (tmp_path, path):
+        with pytest.raises(StateError, match=r"no loader state.*attach"):
+            load(each)

@@ -17,7 +17,15 @@ SAMPLERS = ["sequential", "shuffle", "distributed", "stateful", "elastic"]
 def test_the_public_names():
     assert sorted(torchkeel.state.__all__) == [
         *("ElasticSampler", "ElasticStream", "LoaderState", "RepeatWarning", "Resumed"),
-        *("SamplerState", "StateError", "Verification", "WorkerState", "for_dcp"),
+        *(
+            "SamplerState",
+            "StateError",
+            "Verification",
+            "WorkerState",
+            "attach",
+            "end_together",
+            "for_dcp",
+        ),
         *("get_worker_states", "load", "parse", "repair", "reshard", "resume", "save"),
         *("set_worker_states", "verify"),
     ]
@@ -65,7 +73,7 @@ def test_the_view_is_frozen_and_apart_from_its_input():
 
 def test_unknown_keys_survive_a_change_of_layout():
     states = [with_unknown_keys(state) for state in Job(sampler="stateful").states(2)]
-    [there] = reshard(states, world_size=1, num_workers=2)
+    [there] = reshard(states, world_size=1, sampler="distributed", num_workers=2)
     [back] = reshard([there], num_workers=0)
     assert there["future"] == back["future"] == [0]
     assert back["_sampler_iter_state"]["sampler_state"] == {"yielded": 40, "future": [2]}

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torchkeel.state._errors import RepeatWarning, StateError, spelt_call
 from torchkeel.state._map_style import plan as indexed
 from torchkeel.state._schema.facts import DISTRIBUTED, Facts
-from torchkeel.state._schema.job import Job, Plan, Saved, Shape, read_job
+from torchkeel.state._schema.job import Job, Loaded, Plan, Saved, Shape, read_job
 from torchkeel.state._schema.sampler import ONE_ORDER
 from torchkeel.state._streams import plan as streams
 from torchkeel.state._values import MAX_RANKS, MAX_WORKERS, brief, optional
@@ -117,7 +117,12 @@ def reshard(
         moved = state.sampler._with_epoch(own.epoch)
         result.append(replace(state, sampler=moved, world_size=world, facts=own).to_dict())
     warn_of_repeats(plan)
-    return result
+    # One state for an unknown number of ranks must not pass for a list of one rank.
+    return (
+        result
+        if world
+        else Loaded(result, job.places, shared=True, whole_batches=job.whole_batches)
+    )
 
 
 def checked_order(sampler: object) -> str | None:

@@ -18,6 +18,7 @@ from torchkeel.state._restore import is_at_end, require_recorded_order, restore
 from torchkeel.state._schema.job import Job, Plan, Saved, Shape, read_job
 from torchkeel.state._schema.sampler import NAMES, ONE_ORDER, SamplerState
 from torchkeel.state._streams import plan as streams
+from torchkeel.state._streams import trials
 from torchkeel.state._streams.dataset import ElasticStream
 from torchkeel.state._streams.rng import Rng
 from torchkeel.state._values import brief, same
@@ -89,6 +90,8 @@ def resume(
         old_ranks = job.world_size
         if job.first.iterable:
             plan = streams.keep(job, shape)
+            if job.first.batches_yielded and not job.first.finished and sampler is None:
+                _require_exact_stream(job, loader, call)
         else:
             require_recorded_order(job.first, live)
             if job.first.batches_yielded and not job.first.finished:
@@ -118,6 +121,17 @@ def _check_loader(job: Job, loader: StatefulDataLoader[Any]) -> None:
         )
     if streams.is_elastic(job.first) and not isinstance(loader.dataset, ElasticStream):
         raise StateError("an ElasticStream saved this state", "wrap the dataset in one again")
+
+
+def _require_exact_stream(job: Job, loader: Any, call: Callable[..., str]) -> None:
+    has_state = any(worker.has_state for worker in job.first.workers)
+    if not trials.stock_resumes_exactly(loader, has_state):
+        raise StateError(
+            "the dataset does not give the same rows again from its state, which may leave out a "
+            "buffer or a seed",
+            "wrap it in ElasticStream and pass these same states. If only the rows' content is "
+            f"random, say so: {call(sampler='repeatable')}",
+        )
 
 
 def _with_ranks_checked(job: Job, live: Live) -> Job:

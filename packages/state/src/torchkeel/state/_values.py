@@ -115,7 +115,8 @@ def same(a: Any, b: Any) -> bool:
         return False
     if hasattr(a, "shape") and hasattr(a, "all"):
         return bool(a.shape == b.shape and ((a == b) | ((a != a) & (b != b))).all())
-    if type(a).__eq__ is object.__eq__ and hasattr(a, "__dict__") and not callable(a):
+    compares: Any = type(a).__eq__
+    if compares is object.__eq__ and hasattr(a, "__dict__") and not callable(a):
         return same(vars(a), vars(b))
     try:
         return bool(a == b or (a != a and b != b))

@@ -27,6 +27,8 @@ class AcceleratorHooks:
         self._loaders: list[Any] = []
         self._training: list[int] = []
         """The loaders that were open during a backward pass."""
+        self._used: dict[Feed, Position] = {}
+        """Where each was at the last backward pass."""
         self._folder: Path | None = None
         self._checkpoint: Checkpoint | None = None
         wrap(accelerator, "prepare_data_loader", self._prepare)
@@ -53,17 +55,25 @@ class AcceleratorHooks:
 
     def _free_memory(self, stock: Any, *objects: Any) -> Any:
         self._loaders, self._training, self._checkpoint, self._folder = [], [], None, None
+        self._used.clear()
         return stock(*objects)
 
     def _commit_if_stepped(self, feed: Feed) -> None:
         # Gradients that are still being accumulated are not saved, so their batches come again.
-        if self._accelerator.sync_gradients:
+        # So does a batch that the script took just before it left its loop.
+        trains = any(
+            self._loaders[i].feed is feed for i in self._training if i < len(self._loaders)
+        )
+        if self._accelerator.sync_gradients and (
+            not trains or self._used.get(feed) is feed.delivered
+        ):
             feed.commit()
 
     def _backward(self, stock: Any, *args: Any, **options: Any) -> Any:
         for index, loader in enumerate(self._loaders):
             if loader.is_open and index not in self._training:
                 self._training.append(index)
+            self._used[loader.feed] = loader.feed.delivered
         return stock(*args, **options)
 
     def _ticks(self, scheduler: Any, loader: Any) -> schedule.Ticks:

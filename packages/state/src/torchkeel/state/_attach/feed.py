@@ -138,7 +138,7 @@ class Feed:
         assert first is not None
         same_ranks = len(saved) == self.ranks.world_size
         own = (saved[self.ranks.rank] if same_ranks else None) or first
-        positions: Sequence[Position | None] = [each and each.position for each in saved]
+        positions: Sequence[Position | None] = [each.position if each else None for each in saved]
         if cursors := (first.position.cursor or {}).get("all"):
             positions = [replace(first.position, cursor=cursor) for cursor in cursors]
         position = own.position

@@ -22,6 +22,7 @@ from torchkeel.state._attach.options import Options
 from torchkeel.state._attach.position import Position, Saved
 from torchkeel.state._errors import StateError
 from torchkeel.state._lockstep import Ranks
+from torchkeel.state._streams.hugging_face import closing_at_once
 
 KEY = "torchkeel_position"
 _BATCHES = "epoch_loop.batch_progress"
@@ -41,15 +42,13 @@ class _Loader(FedLoader):
     hooks: "_Hooks"
 
     def __iter__(self) -> Iterator[Any]:
-        # Lightning starts the loader before it has restored the checkpoint, or set the epoch.
+        # Lightning starts the loader before we can restore it, and before it sets the epoch.
         if self.hooks.awaits_position:
             return iter(())
         epoch = self.hooks.trainer.current_epoch
         if isinstance(source := self.feed.source, MapSource):
-            for sampler in (
-                source.shuffling.sampler,
-                getattr(source.shuffling.sampler, "sampler", None),
-            ):
+            outer: Any = source.shuffling.sampler
+            for sampler in (outer, getattr(outer, "sampler", outer)):
                 if hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(epoch)
         return self.batches(epoch)
@@ -84,7 +83,7 @@ class _Hooks:
         if stage != "fit":
             return
         self.trainer, self._loaders, self._checkpoint, self._stock = trainer, [], None, None
-        self.awaits_position = trainer.ckpt_path is not None
+        self.awaits_position = False
         self._originals: dict[int, Any] = {}
         self._epoch, self._batches = trainer.current_epoch, 0
         self._unwrap()
@@ -177,6 +176,7 @@ class _Hooks:
             return
         loop, place = checkpoint["loops"]["fit_loop"], f"{trainer.ckpt_path}[{KEY}]"
         loop["state_dict"].pop("combined_loader", None)
+        self.awaits_position = True
         if KEY in checkpoint:
             parts = (part.cpu().numpy().tobytes() for part in checkpoint[KEY])
             self._checkpoint = [Saved.from_bytes(raw, self._options.trust, place) for raw in parts]
@@ -231,7 +231,8 @@ class _Hooks:
             late = loop.epoch_loop.restarted_on_train_batch_end
             for name in ("ready", "started", "processed", "completed"):
                 setattr(progress.current, name, self._batches - (late and name == "completed"))
-        iter(loop._data_fetcher)
+        with closing_at_once():  # Under FSDP, a pass may have begun before the checkpoint was read.
+            iter(loop._data_fetcher)
 
     def _batches_done(self) -> int:
         """As many as leave Lightning just the batches that are left."""
@@ -251,7 +252,8 @@ class _Hooks:
         trainer, first = self.trainer, checkpoint[0]
         if len(first.loaders) != len(self._loaders):
             raise StateError(
-                f"the checkpoint is of {len(first.loaders)} training loaders, not {len(self._loaders)}"
+                f"the checkpoint is of {len(first.loaders)} loaders, not {len(self._loaders)}",
+                "train on the same loaders as the old job",
             )
         texts = [
             loader.feed.restore(position.by_rank(checkpoint, index))

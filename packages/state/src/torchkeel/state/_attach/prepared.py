@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
+import accelerate  # type: ignore[import-not-found, unused-ignore]
 import torch
-from accelerate import data_loader as upstream
-from accelerate.utils import concatenate, find_batch_size, recursively_apply
 from torch.utils.data import DataLoader, IterableDataset
 
 from torchkeel.state._attach import map_style
@@ -19,6 +18,8 @@ from torchkeel.state._attach.streams import Layout, StreamSource
 from torchkeel.state._errors import StateError
 from torchkeel.state._live import behaves_as
 from torchkeel.state._lockstep import Ranks
+
+upstream, utils = accelerate.data_loader, accelerate.utils
 
 
 def is_prepared(loader: object) -> bool:
@@ -155,15 +156,15 @@ class _Dispatched(Source):
         head = (start.cursor or {}).get("head")
         while len(read) >= least:
             group, cursor, following = [batch for batch, _ in read], read[-1][1], []
-            if pads and (head is None or find_batch_size(head) < world):
+            if pads and (head is None or utils.find_batch_size(head) < world):
                 head = self._first_rows(group, world)
-            if pads and (missing := -sum(map(find_batch_size, group)) % world):
+            if pads and (missing := -sum(map(utils.find_batch_size, group)) % world):
                 self.padding += missing
                 following = list(islice(batches, 1))
                 # Accelerate pads the last step by itself, with the first rows that it has seen.
                 if following or start.cursor is not None:
                     filler = self._first_rows([head] * missing, missing)
-                    group[-1] = concatenate([group[-1], filler])
+                    group[-1] = utils.concatenate([group[-1], filler])
             yield group, {**cursor, "head": head}
             read = following + list(islice(batches, self._count - len(following)))
 
@@ -171,9 +172,9 @@ class _Dispatched(Source):
         """As plain data with storage of its own, since it is saved."""
         world = self._ranks.world_size
         rows = self._dispatcher.slice_fn(
-            concatenate(batches), slice(0, count), process_index=0, num_processes=world
+            utils.concatenate(batches), slice(0, count), process_index=0, num_processes=world
         )
-        rows = recursively_apply(torch.clone, rows)
+        rows = utils.recursively_apply(torch.clone, rows)
         return dict(rows) if isinstance(rows, Mapping) else rows
 
 
@@ -254,11 +255,11 @@ class _Fed:
             self.is_open, self.base_dataloader.batches = False, iter(())
 
 
-class _FedShard(_Fed, upstream.DataLoaderShard):  # type: ignore[misc]
+class _FedShard(_Fed, accelerate.data_loader.DataLoaderShard):  # type: ignore[misc]
     pass
 
 
-class _FedDispatcher(_Fed, upstream.DataLoaderDispatcher):  # type: ignore[misc]
+class _FedDispatcher(_Fed, accelerate.data_loader.DataLoaderDispatcher):  # type: ignore[misc]
     pass
 
 

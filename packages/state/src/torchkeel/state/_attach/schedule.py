@@ -102,7 +102,7 @@ def stock_record(scheduler: Any, ticks: Ticks) -> dict[str, Any] | None:
 def followed(
     scheduler: Any, saved: dict[str, Any] | None, now: Ticks, feed: Feed, rebuilt: bool = True
 ) -> Any:
-    """The restored scheduler, or a `Paced` one. It is not `rebuilt` if we gave it its old length."""
+    """The restored scheduler, or a `Paced` one. `rebuilt` is false if we set its length."""
     scheduler = unwrapped(scheduler)
     if saved is None or not hasattr(scheduler, "last_epoch"):
         return scheduler

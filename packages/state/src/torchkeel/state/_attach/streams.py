@@ -1,13 +1,10 @@
 """An iterable dataset under `attach`: an `ElasticStream` over copies of the user's dataset."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
-import numpy as np
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -23,6 +20,7 @@ from torchkeel.state._lockstep import Lockstep, Ranks
 from torchkeel.state._schema.job import Shape, read_job
 from torchkeel.state._schema.stream import Origin, Share, Slots
 from torchkeel.state._streams import hugging_face, plan, trials
+from torchkeel.state._streams.copies import copy_of
 from torchkeel.state._streams.dataset import ElasticStream
 from torchkeel.state._streams.rng import Rng
 from torchkeel.state._streams.running import Recipe, Seeding
@@ -30,26 +28,6 @@ from torchkeel.state._values import derived_seed
 
 Split = Callable[[Any, int, int], Any]
 """Gives one rank's part of a Hugging Face stream."""
-_LARGE = 1000
-
-
-def copy_of(dataset: Any) -> Any:
-    """A deep copy that shares the rows of large containers, and what cannot be copied."""
-    if hugging_face.is_stream(dataset):
-        return hugging_face.clone(dataset)
-    if not hasattr(dataset, "__dict__"):
-        return copy.deepcopy(dataset)
-    new = object.__new__(type(dataset))
-    memo = {id(dataset): new}
-    memo |= {id(each): hugging_face.clone(each) for each in hugging_face.streams_in(dataset)}
-    for name, value in vars(dataset).items():
-        if isinstance(value, list | dict | set) and len(value) > _LARGE:
-            value = copy.copy(value)
-        elif not (isinstance(value, np.ndarray | torch.Tensor) and value.nbytes > _LARGE**2 * 64):
-            with suppress(TypeError, RuntimeError):  # Locks, files and connections.
-                value = copy.deepcopy(value, memo)
-        vars(new)[name] = value
-    return new
 
 
 class _Builder:
@@ -59,7 +37,8 @@ class _Builder:
     """
 
     def __init__(self, dataset: Any, split: Split | None, lends: bool) -> None:
-        self._dataset, self._split, self._lends = dataset, split, lends
+        self._dataset, self._split = dataset, split
+        self._lends = lends and hasattr(dataset, "__dict__")
         self.unread: Any = None
 
     def __call__(self, rank: int, world_size: int) -> Any:
@@ -68,10 +47,19 @@ class _Builder:
             part = self._split(dataset, rank, world_size) if self._split else dataset
             (part := hugging_face.clone(part)).set_epoch(dataset.epoch)
             return part
-        if self._lends and self.unread is None:
-            self.unread = copy_of(dataset)
+        if self._lends:
+            self.unread, self._lends = copy_of(dataset), False
             return dataset
         return copy_of(dataset if self.unread is None else self.unread)
+
+    def take_back(self, dataset: Any) -> None:
+        """Undo what was read of the user's object, and lend it again."""
+        if dataset is self._dataset and self.unread is not None:
+            epoch = getattr(dataset, "epoch", None)
+            vars(dataset).clear()
+            vars(dataset).update(vars(self.unread))
+            self.unread, self._lends = None, True
+            _set_epoch(dataset, epoch)
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +84,10 @@ class _Stream(ElasticStream[Any]):
     def _recipe(self, epoch: int, place: Origin) -> Recipe:
         recipe = super()._recipe(epoch, place)
         pretends = self.pretends_rank and recipe.pretends_rank
-        return replace(recipe, trainers_seeding=self.seeding, pretends_rank=pretends)
+        take_back = cast(_Builder, self.make_dataset).take_back
+        return replace(
+            recipe, trainers_seeding=self.seeding, pretends_rank=pretends, take_back=take_back
+        )
 
     def _fresh_shares(self, place: Origin) -> Iterator[Share]:
         if self.turn is None:
@@ -105,16 +96,15 @@ class _Stream(ElasticStream[Any]):
             yield Share(place._replace(rank=0, world_size=1), self.turn)
 
 
-def _beginning(dataset: Any, origin: Origin, place: Origin, pretends: bool) -> list[int]:
+def _trial_recipe(dataset: Any, place: Origin, pretends: bool) -> Recipe:
     builder = _Builder(dataset, None, lends=False)
-    recipe = Recipe(builder, 0, 0, True, place, None, pretends, pretends, {})
-    return trials.beginning(recipe, origin, rng=Rng.seeded(0))
+    return Recipe(builder, 0, 0, True, place, None, pretends, pretends, {})
 
 
 def asks_for_its_rank(dataset: Any, ranks: Ranks) -> bool:
     """Whether it begins differently under two pretended ranks."""
-    place = Origin(ranks.rank, ranks.world_size)
-    first, second = (_beginning(dataset, Origin(r, 2), place, True) for r in range(2))
+    recipe = _trial_recipe(dataset, Origin(ranks.rank, ranks.world_size), pretends=True)
+    first, second = (trials.beginning(recipe, Origin(r, 2), rng=Rng.seeded(0)) for r in range(2))
     return first != second
 
 
@@ -156,24 +146,17 @@ class StreamSource(Source):
         return {"generator": generator and generator.get_state()}
 
     def goes_on(self) -> bool:
-        dataset, unread = self._stock.dataset, self._builder and self._builder.unread
-        if self._exhausted or unread is None or not hasattr(dataset, "state_dict"):
+        unread = self._builder and self._builder.unread
+        if self._exhausted or unread is None:
             return False
-        place = Origin(0, 1)
-        return _beginning(dataset, place, place, False) != _beginning(unread, place, place, False)
-
-    def _rewind(self) -> None:
-        """Undo what an unfinished pass has read of the user's dataset."""
-        if self._builder and self._builder.unread is not None and not self._exhausted:
-            dataset, epoch = self._stock.dataset, getattr(self._stock.dataset, "epoch", None)
-            vars(dataset).clear()
-            vars(dataset).update(vars(self._builder.unread))
-            _set_epoch(dataset, epoch)
+        recipe = _trial_recipe(unread, Origin(0, 1), pretends=False)
+        return trials.next_pass_continues(recipe, recipe.place)
 
     def open(self, start: Position, ranks: Sequence[Position | None]) -> Steps:
         stock, readers = self._stock, self._layout.readers
-        if start.cursor is not None or self._read <= 1:
-            self._rewind()
+        # The unfinished pass is taken up from its cursor, or was dropped before its first step.
+        if self._builder and not self._exhausted and (start.cursor or self._read <= 1):
+            self._builder.take_back(stock.dataset)
         lives_on = stock.persistent_workers and (self._builder or self._restored)
         generator = draw_base_seed(stock, advance=start.cursor is None and not lives_on)
         cursors = []
@@ -188,6 +171,8 @@ class StreamSource(Source):
         loader = self._loader(shared, generator)
         if cursors:
             job = read_job([cursor["state"] for cursor in cursors])
+            # A rank that has run out waits for the others, and does not begin the next epoch.
+            job = replace(job, states=tuple(replace(each, finished=False) for each in job.states))
             shape = Shape(readers.world_size, loader.num_workers, self.batch_size)
             moved = plan.plan(job, shape, may_idle=True)
             loader.load_state_dict(moved.state_for(readers.rank).to_dict())

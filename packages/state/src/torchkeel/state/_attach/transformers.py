@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer, TrainerCallback
+import transformers  # type: ignore[import-not-found, unused-ignore]
 
 from torchkeel.state._attach import position, prepared, schedule
 from torchkeel.state._attach.counted import length_of
@@ -58,7 +58,7 @@ class _Run:
         self.began = False
 
 
-class TrainerHooks(TrainerCallback):  # type: ignore[misc]
+class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any, options: Options) -> None:
         self._trainer, self._options = trainer, options
         self._run: _Run | None = None
@@ -89,7 +89,8 @@ class TrainerHooks(TrainerCallback):  # type: ignore[misc]
         trainer, run = self._trainer, self._run
         if run is None or hasattr(run, "feed"):  # Someone else wants to look at the data.
             return stock()
-        accelerator, originals, built = trainer.accelerator, {}, []
+        accelerator, built = trainer.accelerator, []
+        originals: dict[int, tuple[Any, Any]] = {}
 
         def prepare(loader: Any, *args: Any, **options: Any) -> Any:
             result = prepare_stock(loader, *args, **options)
@@ -110,9 +111,11 @@ class TrainerHooks(TrainerCallback):  # type: ignore[misc]
         own = f"{kind.__name__} builds its own loader"
         # An override that only passes on the stock loader changes nothing.
         passed_on = any(loader is each for each in built) and (
-            kind._get_train_sampler is Trainer._get_train_sampler
+            kind._get_train_sampler is transformers.Trainer._get_train_sampler
         )
-        is_stock = kind.get_train_dataloader is Trainer.get_train_dataloader or passed_on
+        is_stock = (
+            kind.get_train_dataloader is transformers.Trainer.get_train_dataloader or passed_on
+        )
         if id(loader) in originals and prepared.is_prepared(loader):
             original = originals[id(loader)][0]
             loader = prepared.fed(

@@ -69,16 +69,21 @@ def save(
     by_key: Mapping[Any, Any] = states if isinstance(states, Mapping) else {key: states}
     if is_loader_state(states) or not by_key or (like is None and by_key is states):
         raise StateError("expected a list of states by rank, found a dict", "pass [state]")
-    by_key = {name: _recorded(each) for name, each in by_key.items()}
+    recorded = {name: _recorded(each) for name, each in by_key.items()}
     if like is None:
         with output.new_folder(out) as staging:
-            for rank, state in enumerate(by_key[key]):
+            for rank, state in enumerate(recorded[key]):
                 File(staging, None).write(state, staging / f"dataloader_rank_{rank}.pt")
         return
     if isinstance(like, str | os.PathLike) or not isinstance(like, Iterable):
         like = [checked_path("like", like)]
     checkpoint = search(list(like), trust, whole=True)
-    write(checkpoint, {choose(checkpoint, name): each for name, each in by_key.items()}, out, link)
+    changes = {}
+    for name, states_as_given in by_key.items():
+        # In a file for all ranks, one state does not mean one rank.
+        by_rank = (loader := choose(checkpoint, name)).members[0].digits
+        changes[loader] = recorded[name] if by_rank else states_as_given
+    write(checkpoint, changes, out, link)
 
 
 def _recorded(states: Saved) -> Saved:

@@ -63,6 +63,8 @@ class Reader:
                 self._read(recipe, self._running, cursor)
             else:
                 return True
+        if self._running is not None and self.stop == self.share.length:
+            self._running.skip(1)  # After a resume it has not seen its end, where it may reset.
         self._running = None
         return False
 
@@ -202,7 +204,15 @@ class Reader:
             # Many datasets report a stale state until they have yielded, so item 0 mostly has none.
             if not start and not self._needs_state(recipe, rows):
                 states = None, None
-            mark = Mark(start, start + len(rows), first_row, fingerprint(rows[-1]), *states, rng)
+            mark = Mark(
+                start,
+                start + len(rows),
+                first_row,
+                fingerprint(rows[-1]),
+                states[0],
+                states[1],
+                rng,
+            )
             rules = tuple(rule for rule in share.rules if rule.below > start)
             share = replace(share, mark=self._lengthened(mark, renew), rules=rules)
         self._keep(replace(share, length=start + len(rows)) if ended else share)

@@ -47,6 +47,8 @@ class Recipe:
     invents_group: bool = False
     trainers_seeding: Mapping[int, Seeding] | None = None
     """Under `attach`, by rank. `make_dataset` then sees to the epoch and to telling ranks apart."""
+    take_back: Callable[[Any], object] | None = None
+    """Gets a dataset that was not read to its end."""
     _built: list[object] = field(default_factory=list)
 
     def pretended(self, origin: Origin) -> Callable[[], contextlib.AbstractContextManager[None]]:
@@ -84,7 +86,7 @@ class Running:
     """A freshly built dataset. `start` it once, then read it inside `active()`."""
 
     def __init__(self, recipe: Recipe, origin: Origin, base_seed: int | None) -> None:
-        self._pretended = recipe.pretended(origin)
+        self._recipe, self._pretended = recipe, recipe.pretended(origin)
         with self._pretended():
             self.dataset = recipe.build(origin)
         own = derived_seed("stream", recipe.seed, recipe.epoch, origin.rank, origin.world_size)
@@ -140,6 +142,9 @@ class Running:
             if isinstance(self.rows, Generator):
                 self.rows.close()
             self.rows = iter(())
+        if self._recipe.take_back:
+            self._recipe.take_back(self.dataset)
+            self._recipe._built.clear()
 
     def states(self) -> tuple[Any, Any]:
         """The dataset's and the iterator's, where they can be relied on. Call it while active."""

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-from datasets import iterable_dataset as upstream
+import pyarrow as pa  # type: ignore[import-not-found, unused-ignore]
+from datasets import iterable_dataset as upstream  # type: ignore[import-not-found, unused-ignore]
 
 from torchkeel.state import _pickles
 from torchkeel.state._streams.fingerprint import fingerprint
@@ -86,7 +86,7 @@ class _Tables:
 class SavedShuffle(upstream.BufferShuffledExamplesIterable):  # type: ignore[misc]
     def _init_state_dict(self) -> dict[str, Any]:
         self.ex_iterable._init_state_dict()
-        self._state_dict = {"round": None, "given": 0, "type": type(self).__name__}
+        self._state_dict: dict[str, Any] = {"round": None, "given": 0, "type": type(self).__name__}
         return self._state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> Any:
@@ -102,7 +102,7 @@ class SavedShuffle(upstream.BufferShuffledExamplesIterable):  # type: ignore[mis
         state = self._state_dict or self._init_state_dict()
         generator, saved, skip = copy.deepcopy(self.generator), state["round"], state["given"]
         kept: list[Keyed] = []
-        held, packed = 0, b""
+        held, packed = 0, None
         if saved:
             generator.bit_generator.state = saved["generator"]
             held, packed = saved["held"], saved["kept"]
@@ -120,7 +120,7 @@ class SavedShuffle(upstream.BufferShuffledExamplesIterable):  # type: ignore[mis
                     break
             ends = [total, *map(form.digest, fill[:1] + fill[-1:])]
             if saved:
-                if ends != saved["fill"] or packed is None:
+                if ends != saved["fill"] or (held and packed is None):
                     raise LookupError("the shuffle buffer cannot be filled as it was")
                 kept, saved = form.unpack(packed, fill) if held else [], None
             if not total:

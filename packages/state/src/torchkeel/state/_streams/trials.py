@@ -5,6 +5,8 @@ from typing import Any
 
 from torchkeel.state._errors import StateError
 from torchkeel.state._schema.stream import Origin
+from torchkeel.state._streams import hugging_face
+from torchkeel.state._streams.copies import copy_of
 from torchkeel.state._streams.fingerprint import BLANK
 from torchkeel.state._streams.rng import Rng
 from torchkeel.state._streams.running import Recipe, Running, describe
@@ -51,6 +53,37 @@ def state_is_complete(
             if found != expected or set(expected) == {BLANK}:
                 return False
     return True
+
+
+def stock_resumes_exactly(loader: Any, has_state: bool) -> bool:
+    """Whether torchdata's own way, by the dataset's state or else by a replay, is right for it."""
+    if hugging_face.has_shuffle_buffer(loader.dataset):
+        return False
+    origin = Origin(0, 1, 0, loader.num_workers)
+    recipe = Recipe(
+        lambda *_: copy_of(loader.dataset),
+        0,
+        0,
+        True,
+        origin,
+        loader.worker_init_fn,
+        trainers_seeding={},
+    )
+    if has_state:
+        return state_is_complete(recipe, origin, None)
+    # The state has the workers' seed, but not the generators of a process without workers.
+    rngs = [Rng.seeded(0 if loader.num_workers else trial) for trial in range(2)]
+    return beginning(recipe, origin, rng=rngs[0]) == beginning(recipe, origin, rng=rngs[1])
+
+
+def next_pass_continues(recipe: Recipe, origin: Origin) -> bool:
+    """Whether a second `iter` goes on where the first was left."""
+    expected = beginning(recipe, origin)
+    with closing(Running(recipe, origin, None)) as running:
+        running.start()
+        running.skip(ROWS // 2)
+        running.start()
+        return running.fingerprints(ROWS // 2) == expected[ROWS // 2 :] != expected[: ROWS // 2]
 
 
 def require_own_part(recipe: Recipe, origin: Origin, same_rng: bool) -> None:

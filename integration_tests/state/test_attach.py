@@ -1,0 +1,306 @@
+"""`attach` in real runs. The oracle is the stock trainer, or the run that was not interrupted."""
+
+import itertools
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, WeightedRandomSampler
+
+from integration_tests.harness import run_ranks
+from integration_tests.state.training import LAUNCHED, TRAINERS, Job, collate, seen
+from torchkeel import state
+
+# These libraries warn about logging, hardware and their own deprecations.
+pytestmark = [pytest.mark.trainers, pytest.mark.filterwarnings("ignore")]
+NO_DISPATCH = {
+    "transformers": {"accelerator_config": {"dispatch_batches": False}},
+    "accelerate": {"dispatch_batches": False},
+    "lightning": {},
+}
+
+
+@pytest.fixture
+def job(tmp_path):
+    numbers = itertools.count()
+    return lambda trainer, **options: Job(trainer, tmp_path / f"run{next(numbers)}", **options)
+
+
+def assert_whole(job, *outcomes, padding=0):
+    counts = seen(*outcomes)
+    assert sorted(counts) == list(itertools.product(range(job.epochs), range(job.size)))
+    assert counts.total() - len(counts) <= padding
+    if counts.total() > len(counts):
+        assert any("padding" in line for outcome in outcomes for line in outcome.log)
+
+
+def assert_same_run(whole, *parts):
+    by_rank = zip(*(part.batches for part in parts), strict=True)
+    assert [list(itertools.chain(*each)) for each in by_rank] == whole.batches
+    assert [rate for part in parts for rate in part.rates] == whole.rates
+    assert parts[-1].weights.equal(whole.weights)
+
+
+@pytest.mark.parametrize(("first", "second"), [(3, 5), (5, 11), (8, 16)])
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_2_to_3_to_1_ranks_reach_the_weights_of_an_uninterrupted_run(job, trainer, first, second):
+    whole, job = job(trainer, attach=None, epochs=3).run(), job(trainer, epochs=3)
+    runs = [
+        job.run(first),
+        job.but(world=3, batch=2, accumulation=2, workers=1).run(second, resume=True),
+        job.but(world=1, batch=12).run(resume=True),
+    ]
+    assert_whole(job, *runs)
+    assert [len(run.log) for run in runs] == [0, 1, 1]
+    assert f"epoch {first // 8}" in runs[1].log[0]
+    assert runs[-1].step == whole.step == 24
+    assert [rate for run in runs for rate in run.rates] == pytest.approx(whole.rates)
+    torch.testing.assert_close(runs[-1].weights, whole.weights)
+
+
+@pytest.mark.parametrize(
+    ("data", "workers", "dispatch"),
+    [
+        ("files", 0, True),
+        ("files", 2, False),
+        ("stream", 2, True),
+        ("stream", 0, False),
+        ("sized", 2, True),
+    ],
+)
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_a_stream_goes_from_2_to_3_to_1_ranks_with_nothing_lost(
+    job, trainer, data, workers, dispatch
+):
+    options = {} if dispatch else NO_DISPATCH[trainer]
+    job = job(trainer, data=data, size=101, batch=4, workers=workers, options=options)
+    runs = [
+        job.run(3),
+        job.but(world=3, batch=3, workers=1).run(7, resume=True),
+        job.but(world=3, batch=2, accumulation=2).run(14, resume=True),
+        job.but(world=1, batch=5, workers=2 - workers).run(resume=True),
+    ]
+    assert_whole(job, *runs, padding=12)
+    assert not any("replaying" in line for run in runs for line in run.log)
+    assert not any(run.warnings for run in runs)
+
+
+@pytest.mark.parametrize(
+    ("data", "world", "stop"),
+    [
+        ("map", 2, 7),
+        ("map", 1, 2),
+        ("map", 1, 10),
+        ("files", 2, 7),
+        ("stream", 2, 3),
+        ("random", 1, 4),
+    ],
+)
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_at_an_unchanged_shape_a_resume_repeats_the_run(job, trainer, data, world, stop):
+    shape = {"data": data, "size": 77, "batch": 4, "accumulation": 2, "world": world}
+    whole, job = (job(trainer, **shape, dropout=0.5, epochs=3) for _ in range(2))
+    whole = whole.run()
+    assert_same_run(whole, job.run(stop), job.run(resume=True))
+    orders = [[ids for e, ids in whole.batches[0] if e == epoch] for epoch in (1, 2)]
+    assert data == "stream" or orders[0] != orders[1]
+
+
+@pytest.mark.parametrize(
+    ("trainer", "data", "shape"),
+    [
+        *((trainer, "map", {"size": 77, "workers": 1}) for trainer in TRAINERS),
+        *((trainer, "map", {"size": 77, "world": 1}) for trainer in TRAINERS),
+        *((trainer, "random", {"world": 1, "epochs": 1}) for trainer in TRAINERS),
+        *((trainer, "random", {"world": 1, "workers": 1}) for trainer in TRAINERS),
+        ("transformers", "files", {"size": 77}),
+        ("transformers", "map", {"options": {"train_sampling_strategy": "group_by_length"}}),
+        ("accelerate", "stream", {"options": {"dispatch_batches": False}, "workers": 2}),
+        ("accelerate", "map", {"options": {"split_batches": True}, "size": 77}),
+        ("accelerate", "map", {"options": {"dispatch_batches": True}, "size": 77}),
+        ("lightning", "files", {"world": 1}),
+    ],
+)
+def test_until_a_resume_the_run_is_stocks(job, trainer, data, shape):
+    stock, ours = (job(trainer, data=data, dropout=0.5, attach=a, **shape) for a in (None, {}))
+    assert_same_run(stock.run(), ours.run())
+
+
+@pytest.mark.parametrize(
+    ("trainer", "scheduler"),
+    [("transformers", "lambda"), *itertools.product(TRAINERS[1:], ["lambda", "cosine"])],
+)
+def test_a_limit_in_epochs_and_its_schedule_follow_the_samples(job, trainer, scheduler):
+    job = job(trainer, scheduler=scheduler)
+    runs = [
+        job.run(2),
+        job.but(world=3, batch=8).run(4, resume=True),
+        job.but(world=1, batch=6).run(resume=True),
+    ]
+    assert_whole(job, *runs)
+    assert runs[-1].step == 4 + 120 // 6
+    done = torch.tensor([0, 12, 24, 48, *range(72, 192, 6)]) / 192
+    expected = 1 - done if scheduler == "lambda" else (1 + (done * torch.pi).cos()) / 2
+    rates = [rate for run in runs for rate in run.rates]
+    assert rates == pytest.approx(
+        (expected / 10).tolist(), abs=1e-6 + (scheduler == "cosine") / 180
+    )
+
+
+@pytest.mark.parametrize("trainer", TRAINERS[:2])
+def test_an_explicit_max_steps_stays_a_number_of_steps(job, trainer):
+    job = job(trainer, epochs=9, options={"max_steps": 9})
+    head, tail = job.run(2), job.but(world=3, batch=8).run(resume=True)
+    assert (tail.step, len(tail.rates)) == (9, 7)
+    assert set(seen(head, tail).values()) == {1}
+    assert len(seen(head, tail)) == 2 * 96
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_padding_is_reported_and_the_checkpoint_loads_without_us(job, trainer):
+    job = job(trainer, epochs=1)
+    head, tail = job.run(2), job.but(world=3, batch=5, size=96).run(resume=True)
+    assert_whole(job, head, tail, padding=3)
+    assert job.but(attach=None).run(resume=True).step == 8 + 2 * (trainer == "accelerate")
+    assert "had 96" in job.but(size=97).run(resume=True, fails=True).error
+
+
+@pytest.mark.parametrize("data", ["map", "stream"])
+def test_sft_with_packing(job, data):
+    job = job("trl", data=data, batch=2)
+    runs = [job.run(3), job.but(world=3).run(12, True), job.but(world=1, batch=5).run(resume=True)]
+    assert_whole(job, *runs, padding=16)
+    assert not any("replaying" in line for run in runs for line in run.log)
+
+
+def test_grouping_by_length_survives_an_added_rank(job):
+    job = job("transformers", epochs=3, options={"train_sampling_strategy": "group_by_length"})
+    runs = [job.run(3), job.but(world=3, batch=4).run(18, True), job.but(world=1).run(resume=True)]
+    assert_whole(job, *runs)
+
+
+@pytest.mark.parametrize("data", ["map", "files"])
+def test_fsdp2_through_lightning(job, data):
+    whole, job = (job("lightning", data=data, options={"fsdp": True}) for _ in range(2))
+    runs = [job.run(3), job.but(world=3, batch=4).run(resume=True)]
+    assert_whole(job, *runs, padding=0 if data == "map" else 16)
+    if data == "map":
+        torch.testing.assert_close(runs[-1].weights, whole.run().weights)
+
+
+@pytest.mark.parametrize("attach", [{}, None])
+def test_a_lightning_epoch_that_should_stop_cut_short_is_finished(job, attach):
+    options = {"saves_at": "epoch", "limit_val_batches": 1.0}
+    job = job("lightning", options=options)
+    head = job.but(attach=attach).run(11)
+    told = {} if attach is not None else {"old_world_size": 2, "old_batch_size": 6}
+    assert_whole(job, head, job.but(world=3, batch=2, attach=told).run(resume=True))
+
+
+def weighted(dataset):
+    sampler = WeightedRandomSampler(torch.ones(len(dataset)), len(dataset), replacement=False)
+    return DataLoader(dataset, 4, sampler=sampler, collate_fn=collate)
+
+
+def test_any_sampler_is_saved_in_lightning(job):
+    job = job("lightning", options={"loaders": weighted, "reload_dataloaders_every_n_epochs": 1})
+    runs = [job.run(3), job.but(world=3).run(11, True), job.but(world=1).run(resume=True)]
+    assert_whole(job, *runs)
+
+
+def two_loaders(dataset):
+    return [
+        DataLoader(half, 3, shuffle=True, collate_fn=collate)
+        for half in (dataset[:48], dataset[48:])
+    ]
+
+
+@pytest.mark.parametrize(
+    ("trainer", "data", "options"),
+    [
+        ("transformers", "map", {"own_loader": "prepared"}),
+        ("transformers", "map", {"own_loader": "plain"}),
+        ("transformers", "map", {"own_loader": "list"}),
+        ("transformers", "map", {"train_sampling_strategy": "batch_rebalance"}),
+        ("lightning", "handed", {}),
+        ("lightning", "map", {"loaders": two_loaders}),
+    ],
+)
+def test_what_cannot_be_resized_warns_resumes_as_it_was_and_refuses_the_rest(
+    job, trainer, data, options
+):
+    job = job(trainer, data=data, options=options)
+    head = job.run(3)
+    assert "cannot be resized" in head.warnings[0]
+    assert "cannot be resumed on 3" in job.but(world=3).run(resume=True, fails=True).error
+    assert_whole(job, head, job.run(resume=True))
+
+
+@pytest.mark.parametrize(("world", "batch"), [(3, 4), (1, 6)])
+@pytest.mark.parametrize("trainer", TRAINERS[:2])
+def test_a_stock_checkpoint_of_map_style_data_is_resized(job, trainer, world, batch):
+    job = job(trainer, batch=3, accumulation=2, attach=None)
+    head, new = job.run(11), job.but(world=world, batch=batch, accumulation=1, attach={})
+    if trainer == "lightning":
+        assert "old_world_size=" in new.run(resume=True, fails=True).error
+        new = new.but(attach={"old_world_size": 2, "old_batch_size": 3})
+    tail = new.run(resume=True)
+    assert_whole(job, head, tail)
+    expected = [0.1 * (1 - done / 192) for done in range(132, 192, world * batch)]
+    assert tail.rates == pytest.approx(expected)
+
+
+def test_a_stock_checkpoint_of_a_stream_resumes_only_as_it_was(job):
+    job = job("transformers", data="files")
+    head = job.but(attach=None).run(11)
+    assert "before attach()" in job.but(world=3).run(resume=True, fails=True).error
+    assert_whole(job, head, job.run(resume=True))
+
+
+@pytest.mark.parametrize("data", ["map", "stream"])
+def test_skip_first_batches_skips_nothing_more_or_is_refused(job, data):
+    job = job("accelerate", data=data)
+    head, new = job.run(3), job.but(world=3, batch=4)
+    assert_whole(job, head, new.but(options={"skip": "method"}).run(resume=True))
+    refused = new.but(options={"skip": "function"}).run(resume=True, fails=True)
+    assert "accelerator.skip_first_batches" in refused.error
+
+
+def test_a_stream_that_goes_on_across_limited_epochs_loses_nothing(job):
+    job = job("lightning", data="stream", world=1, epochs=4, options={"limit_train_batches": 4})
+    runs = [job.run(4), job.run(6, resume=True), job.run(resume=True)]
+    assert [index for _, index in seen(*runs).elements()] == list(range(96))
+
+
+def test_a_state_that_leaves_out_a_buffer_is_replayed_and_later_epochs_are_whole(job):
+    job = job("accelerate", data="buffered", world=1)
+    assert_whole(job, job.run(5), job.but(world=2).run(resume=True))
+
+
+def test_a_batch_that_was_taken_and_not_trained_on_comes_again(job):
+    def body():
+        accelerator = accelerate.Accelerator(cpu=True)
+        state.attach(accelerator)
+        model, loader = accelerator.prepare(torch.nn.Linear(1, 1), DataLoader(range(9)))
+        for batch in loader:
+            if batch == 4:
+                break
+            accelerator.backward(model(batch.float()))
+        accelerator.save_state(folder)
+        accelerator.load_state(folder)
+        return [int(batch) for batch in loader]
+
+    import accelerate
+
+    folder = job("accelerate").folder
+    assert run_ranks(lambda _: body(), 1, env=LAUNCHED, start_method="fork") == [[4, 5, 6, 7, 8]]
+
+
+@pytest.mark.parametrize("every", [3, 8])
+def test_lightnings_own_checkpoints_resume(job, every):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    job = job("lightning", options={"limit_val_batches": 1.0})
+    saver = ModelCheckpoint(job.folder, "last", every_n_train_steps=every)
+    saving = {"callbacks": [saver], "enable_checkpointing": True, "max_steps": every}
+    head = job.but(options=job.options | saving).run()
+    assert_whole(job, head, job.but(world=3, batch=4).run(resume=True))

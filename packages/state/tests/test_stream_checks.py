@@ -1,0 +1,190 @@
+"""Streams that used to lose rows silently give the right ones, or are refused."""
+
+import os
+import random
+import weakref
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import get_rank, get_world_size
+from torch.utils.data import get_worker_info
+
+from packages.state.tests.datasets import (
+    Counting,
+    Forgetful,
+    GloballyShuffled,
+    Stateless,
+    Unrepeatable,
+)
+from packages.state.tests.jobs import advance, all_rows
+from packages.state.tests.test_streams import elastic, resumed, stock
+from torchkeel.state import ElasticStream, StateError
+from torchkeel.state._streams import reader
+
+
+def from_environment(*_):
+    return Counting(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+
+
+@pytest.mark.parametrize("start", [stock, elastic])
+def test_a_dataset_that_finds_its_own_rank_is_shown_the_old_one(start, monkeypatch):
+    def run(start, world, steps, states=None):
+        for rank in range(world):
+            monkeypatch.setenv("RANK", str(rank))
+            monkeypatch.setenv("WORLD_SIZE", str(world))
+            loaders = start(from_environment, world)[rank : rank + 1]
+            yield advance(resumed(loaders, states) if states else loaders, steps)
+            assert os.environ["WORLD_SIZE"] == str(world)
+
+    head = list(run(start, 2, 4))
+    tail = list(run(elastic, 3, None, [state for _, [state] in head]))
+    assert sorted(all_rows(batches for [batches], _ in head + tail)) == list(range(120))
+
+
+def test_it_is_shown_a_group_even_where_none_is_left():
+    def make(*_):
+        return Counting(get_rank(), get_world_size()) if dist.is_initialized() else Counting(0, 1)
+
+    head, states = advance(stock(Counting, 2), 4)
+    tail, _ = advance(resumed(elastic(make, 1), states), None)
+    assert sorted(all_rows(head + tail)) == list(range(120))
+    assert not dist.is_initialized()
+
+
+@pytest.mark.parametrize(("start", "message"), [(stock, "begins like"), (elastic, "other rows")])
+def test_a_dataset_that_keeps_its_new_rank_is_refused(start, message):
+    _, states = advance(start(Counting, 2), 4)
+    with pytest.raises(StateError, match=message):
+        advance(resumed(elastic(lambda *_: Counting(0, 3), 3), states), 1)
+
+
+class SplitLater(Stateless):
+    first, step = 0, 1
+
+    def part(self):
+        return range(self.first, 120, self.step)
+
+
+def split(worker):
+    info = get_worker_info()
+    info.dataset.first, info.dataset.step = worker, info.num_workers
+
+
+def test_a_worker_init_fn_runs_for_each_stream_or_is_refused():
+    with pytest.raises(StateError, match=r"ElasticStream\(..., worker_init_fn="):
+        advance(elastic(SplitLater, 1, 1, worker_init_fn=split), 1)
+    head, states = advance(stock(SplitLater, 1, 2, worker_init_fn=split), 5)
+    with pytest.raises(StateError, match="begins like"):
+        advance(resumed(elastic(SplitLater, 1), states), 1)
+    loaders = elastic(SplitLater, 3, stream={"worker_init_fn": split})
+    assert sorted(all_rows(head + advance(resumed(loaders, states), None)[0])) == list(range(120))
+
+
+class Plain:
+    def __init__(self, index):
+        self.index = index
+
+
+class Slotted:
+    __slots__ = ("index",)
+
+    def __init__(self, index):
+        self.index = index
+
+
+class Opaque:
+    __slots__ = ("get",)
+
+    def __init__(self, index):
+        self.get = lambda: index
+
+    index = property(lambda self: self.get())
+
+
+@pytest.mark.parametrize("kind", [Plain, Slotted, Opaque])
+def test_an_incomplete_state_is_noticed_in_rows_of_any_class(kind):
+    class Wrapping(Forgetful):
+        def __iter__(self):
+            return map(kind, super().__iter__())
+
+    head, states = advance(elastic(Wrapping, 2), 9)
+    tail, _ = advance(resumed(elastic(Wrapping, 3), states), None)
+    assert sorted(row.index for row in all_rows(head + tail)) == list(range(120))
+
+
+def test_a_stock_state_that_leaves_out_a_buffer_is_replayed():
+    head, states = advance(stock(Forgetful, 2), 6)
+    tail, _ = advance(resumed(elastic(Forgetful, 3), states), None)
+    assert sorted(all_rows(head + tail)) == list(range(120))
+    states[0]["dataset_state"]["at"] += 1
+    with pytest.raises(StateError, match="does not lead to that state"):
+        advance(resumed(elastic(Forgetful, 2), states), 1)
+
+
+@pytest.mark.parametrize("make", [Forgetful, Unrepeatable, GloballyShuffled])
+def test_without_an_elastic_stream_such_a_dataset_is_refused(make):
+    with pytest.raises(StateError, match="wrap it in ElasticStream"):
+        resumed(stock(make, 1), advance(stock(make, 1), 6)[1])
+
+
+@pytest.mark.parametrize("make", [Counting, Stateless])
+def test_and_a_sound_one_is_not(make):
+    head, states = advance(stock(make, 1), 6)
+    assert all_rows(head + advance(resumed(stock(make, 1), states), None)[0]) == list(range(120))
+
+
+def test_a_dataset_that_cannot_repeat_itself_is_refused_in_the_first_run():
+    with pytest.raises(StateError, match="could never be resumed; seed"):
+        advance(elastic(Unrepeatable, 1), 1)
+
+
+@pytest.mark.parametrize("steps", [1, 9])
+def test_one_whose_state_holds_its_random_order_is_not(steps):
+    class SavesOrder(Counting):
+        def __init__(self, *place):
+            self.order = random.Random().sample(range(120), 120)
+
+        def part(self):
+            return self.order
+
+        def state_dict(self):
+            return dict(vars(self))
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    head, states = advance(elastic(SavesOrder, 1), steps)
+    tail, _ = advance(resumed(elastic(SavesOrder, 2), states), None)
+    assert sorted(all_rows(head + tail)) == list(range(120))
+
+
+def test_the_read_ahead_is_bounded_in_bytes(monkeypatch):
+    class Images(Counting):
+        def __iter__(self):
+            for index in super().__iter__():
+                alive[index] = image = torch.full((1000,), index)
+                most.append(len(alive))
+                yield image
+
+    def read(loaders, steps):
+        return [int(batch[0][0]) for _, batch in zip(range(steps), loaders[0], strict=False)]
+
+    monkeypatch.setattr(reader, "_MAX_BYTES", 100_000)
+    monkeypatch.setattr(reader, "_WINDOW_SECONDS", 10**9)
+    alive, most, make = weakref.WeakValueDictionary(), [], partial(Images, size=400)
+    head = read(old := elastic(make, 1, batch=1), 300)
+    state, old = old[0].state_dict(), None
+    assert head + read(resumed(elastic(make, 1, batch=1), [state]), 400) == list(range(400))
+    assert max(most) < 50
+
+
+def test_a_full_dev_shm_matters_only_to_workers(monkeypatch):
+    def full(tensor):
+        raise RuntimeError("No space left on device")
+
+    monkeypatch.setattr(torch.Tensor, "share_memory_", full)
+    assert list(ElasticStream(Counting, rank=0, world_size=1)) == list(range(120))
+    with pytest.raises(StateError, match="/dev/shm"):
+        advance(elastic(Counting, 1, 1), 1)
