@@ -29,7 +29,7 @@ nav:
   - index.md
   - state: [state.md, state-streams.md, state-trainers.md]
   - rpc: [rpc.md, rpc-training.md, rpc-migration.md, rpc-backends.md]
-  - debuginfo: [debuginfo.md, debuginfo-status.md]
+  - debuginfo: [torchkeel-run.md, debuginfo-status.md, debuginfo.md]
   - contract: [contract.md, contract-audit.md]
   - roles: [roles.md, roles-packaging.md]
   - The project: [architecture.md, benchmarks.md, limits.md, contributing.md]

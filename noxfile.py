@@ -167,6 +167,8 @@ def docs(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Run the benchmarks beside their peers. See `-- --help`."""
     add(session, "bench")
+    apart = ("--quiet", "--no-deps", "--upgrade", f"--target={ENVS / 'ft_launcher'}")
+    run(session, "python", "-m", "pip", "install", *apart, *requirements("ft-launcher"))
     run(session, "python", "-m", "benchmarks", *session.posargs)
 
 

@@ -31,10 +31,10 @@ def compare(paths: list[Path], names: list[str], tolerance: float) -> int:
 
 def main(arguments: list[str] | None = None) -> int:
     packages = sorted(folder.name for folder in (HERE.parent / "packages").iterdir())
-    known = [name for name in packages if (HERE / f"{name}.py").exists()]
+    known = [name for name in packages if (HERE / f"{name}.py").exists()] + ["launcher"]
     parser = argparse.ArgumentParser(prog="nox -s bench --", description=__doc__)
     parser.add_argument(
-        "names", nargs="*", metavar="PACKAGE", help=f"of {known}, or gpu; by default all packages"
+        "names", nargs="*", metavar="PACKAGE", help=f"of {known}, or gpu; by default all but gpu"
     )
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--docs", action="store_true", help="also update docs/benchmarks.md")

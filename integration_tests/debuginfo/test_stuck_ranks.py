@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -291,9 +292,7 @@ def test_a_rank_that_skipped_a_collective_and_waits_in_another_is_named(
     settled(nodes, 1, "skipped a collective")
 
 
-def test_of_two_ranks_in_different_steps_nobody_is_named_and_both_explanations_are_given(
-    run, nodes
-):
+def test_of_two_ranks_at_different_steps_both_explanations_are_given(run, nodes):
     def layout(rank, trouble):
         groups = [dist.new_group() for _ in range(STEPS)]
         return lambda: trouble() or dist.all_reduce(torch.ones(1), group=groups[current()["step"]])
@@ -379,9 +378,10 @@ def trouble_after_the_collective(rank, trouble):
         (two_sizes(1000, 10), skip, False, []),
         (all_reduce, get_killed, False, [1]),
         (trouble_after_the_collective, get_killed, False, [1]),
-        (all_reduce, get_killed, True, []),
+        (two_sizes(1000, 10), skip, True, []),
+        (two_sizes(1000, 10), get_killed, True, [1]),
     ],
-    ids=["aborted", "killed", "killed a step behind", "killed or aborted"],
+    ids=["aborted", "killed", "killed a step behind", "aborted, no dump", "killed, no dump"],
 )
 def test_of_two_ranks_the_dead_one_is_named_unless_gloo_may_have_aborted_it(
     run, nodes, layout, fault, dumps, named
@@ -389,7 +389,7 @@ def test_of_two_ranks_the_dead_one_is_named_unless_gloo_may_have_aborted_it(
     run(layout, 2, 1, fault, dumps=dumps).outcomes()
     view = status(*nodes)
     assert (view["verdict"], suspects(view)) == ("failed", named)
-    assert named or "disagreed on a collective" in view["summary"]
+    assert named or "either" in view["summary"]
 
 
 def test_a_mismatch_is_shown_with_its_kinds_sizes_and_lines(run, nodes):
@@ -399,10 +399,11 @@ def test_a_mismatch_is_shown_with_its_kinds_sizes_and_lines(run, nodes):
     run(all_reduce, 3, 0, histogram).outcomes()
     (suspect,) = status(*nodes)["suspects"]
     theirs, ours = (f.__code__.co_firstlineno + 1 for f in (all_reduce, histogram))
-    assert (suspect["rank"], suspect["file"], suspect["line"]) == (0, __file__, ours)
+    assert (suspect["rank"], suspect["cause"], suspect["line"]) == (0, "mismatch", ours)
+    file = Path(suspect["file"]).name
     assert (
-        f"rank 0 was in all_reduce of 1,000 floats at test_stuck_ranks.py:{ours}; "
-        f"ranks 1,2 in all_reduce of 1 at test_stuck_ranks.py:{theirs}"
+        f"rank 0 was in all_reduce of 1,000 floats at {file}:{ours}; "
+        f"ranks 1,2 in all_reduce of 1 at {file}:{theirs}"
     ) in suspect["reason"]
 
 

@@ -237,3 +237,49 @@ def test_a_damaged_view_never_crashes_the_command(tmp_path_factory, data, value)
     part[data.draw(st.sampled_from(sorted(part)))] = value
     file = write_view(tmp_path_factory.mktemp("damaged") / "view.json", ranks)
     assert command("status", file).exit_code in (0, 1)
+
+
+def test_the_parents_of_mp_spawn_under_srun_are_no_ranks_however_late_a_node_starts(judge):
+    parents = [process(node, 3, id=f"p{node}", started=40 * node) for node in range(3)]
+    children = [
+        process(
+            rank,
+            4,
+            parent=f"p{rank // 2}",
+            started=10 + 40 * (rank // 2),
+            groups=[group(9 - (rank == 1), "0-3")],
+            wait=None if rank == 1 else ALL_REDUCE,
+        )
+        for rank in range(4)
+    ]
+    view = judge(*parents, *children)
+    assert (suspects(view), view["missing_ranks"], view["other_attempts"]) == ([1], [], [])
+
+
+def queued(rank, sequence, started, **changes):
+    pending = {**ALL_REDUCE, "sequence": sequence, "started": started, "elements": 8}
+    facts = {"groups": [group(9 + rank, backend="nccl")], "unfinished_collective": True}
+    return process(rank, **facts, pending=[pending], **changes)
+
+
+@pytest.mark.parametrize(("started", "named"), [((1, 0, 1), [1]), ((0, 0, 0), []), ((0, 0, 1), [])])
+def test_a_hung_kernel_is_named_only_where_nccl_says_whose_device_is_behind(judge, started, named):
+    assert suspects(judge(*[queued(r, 7, bool(each)) for r, each in enumerate(started)])) == named
+
+
+def test_ranks_that_move_on_their_own_do_not_hide_a_hang_of_others(judge):
+    hung = [
+        process(0, 4, groups=[group(9, "0,1", "a")], wait=wait("collective", "all_reduce", "a"))
+    ]
+    hung += [process(1, 4, groups=[group(8, "0,1", "a")])]
+    moving = [process(r, 4, groups=[group(99, "2,3", "b")], changed=1000) for r in (2, 3)]
+    assert suspects(judge(*hung, *moving)) == [1]
+
+
+def test_a_rank_that_polls_for_a_file_which_another_writes_is_not_named(judge):
+    writer = process(0, groups=[group(8)], activity="writing files", active=999)
+    view = judge(
+        writer, process(1, groups=[group(8)]), process(2, groups=[group(9)], wait=ALL_REDUCE)
+    )
+    assert (view["verdict"], view["suspects"], view["exit_code"]) == ("busy", [], 0)
+    assert "rank 2 has waited 60 s for rank 0; rank 0 is writing files" in view["summary"]

@@ -4,6 +4,7 @@ A stack cannot tell. NCCL's collectives return once they are queued, and the ran
 any line that needs the device. gloo's block, but DDP's do so deep inside `backward`.
 """
 
+import itertools
 import math
 import re
 import weakref
@@ -139,7 +140,6 @@ class Collectives:
                 continue
             frames = entry.get("frames", ())
             stack = [_stacks.frame_text(f["filename"], f["line"], f["name"]) for f in frames]
-            earlier = entries[: next(at for at, e in enumerate(entries) if e is entry)]
             firsts[key] = wait = {
                 "kind": "peer" if entry.get("is_p2p") else "collective",
                 "operation": operation,
@@ -148,7 +148,7 @@ class Collectives:
                 "sequence": None if entry.get("is_p2p") else entry["collective_seq_id"],
                 "site": _stacks.user_frame(stack[::-1]),
                 "started": entry.get("state") == "started",
-                "repeats": any(e.get("frames", ()) == frames for e in earlier),
+                "repeats": _repeats(entry, entries),
             }
             if _SAME_SIZE_ON_ALL.fullmatch(operation) and entry.get("input_sizes"):
                 elements = sum(map(math.prod, entry["input_sizes"]))
@@ -159,6 +159,17 @@ class Collectives:
         """On gloo that group's counts now differ between healthy ranks."""
         for group in self.groups:
             group["sends"] |= group["name"] == name and group["backend"] == "gloo"
+
+
+def _repeats(entry: Entry, entries: Sequence[Entry]) -> bool:
+    """Whether the rank has gone from its previous call to this one before, as a loop does."""
+    calls = []
+    for each in entries:
+        calls.append((each["profiling_name"], each.get("input_sizes"), each.get("frames")))
+        if each is entry:
+            break
+    *earlier, last = list(itertools.pairwise([None, *calls]))
+    return last in earlier
 
 
 def _unfinished_on_nccl(

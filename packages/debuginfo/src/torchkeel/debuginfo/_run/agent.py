@@ -120,6 +120,8 @@ class Agent(LocalElasticAgent):
         overdue = self._failed_at and time.monotonic() > self._failed_at + _LONGEST_DECISION
         if watch is not None and watch.decision is not None:
             return self._carry_out(watch.decision, worker_group)
+        if watch is not None and watch.lost_the_store:
+            self._remaining_restarts = 0
         if watch is None or not watch.will_decide or overdue:
             return self._poll(worker_group)
         if codes != self._exit_codes:

@@ -41,11 +41,11 @@ def node_view(folders: Sequence[Path], launch: str, workers: Sequence[Worker]) -
     ]
     return {
         "workers": [(worker.rank, worker.pid, worker.exit_code) for worker in workers],
-        "processes": [_compact(model.to_json(process)) for process in kept],
+        "processes": [compact(model.to_json(process)) for process in kept],
     }
 
 
-def _compact(raw: dict[str, Any]) -> dict[str, Any]:
+def compact(raw: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in raw.items() if value is not None}
 
 

@@ -176,7 +176,10 @@ def _explain(survivors: Side, dead: list[Process], members: Sequence[Process]) -
     all_agree = len(dead) == 1 and len(survivors) == len(group.ranks) - 1 > 1
     if not dead[0].crash:
         alone = len(survivors) == 1 and (len(group.ranks) == 2 or elsewhere or stopped)
-        return _either(dead, "it was killed or crashed") if alone else None
+        # A survivor that did as it always does, or sent next to nothing, cannot have caused it.
+        wait = survivors[0][1]
+        harmless = wait.repeats or wait.operation == "barrier" or wait.elements == 1
+        return _either(dead, "it was killed or crashed") if alone and not harmless else None
     if all_agree and _seen_in(dead[0]):
         reason = (
             f"made a smaller collective than its peers, for which gloo aborted it: "

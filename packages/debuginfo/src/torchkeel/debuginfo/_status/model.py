@@ -59,7 +59,7 @@ class Wait:
     started: bool | None = None
     """Whether the device has reached it. NCCL says so only with TORCH_NCCL_ENABLE_TIMING."""
     repeats: bool | None = None
-    """Whether the rank has made this call before."""
+    """Whether the rank has come to this call, from the same previous one, before."""
     members: str | None = None
     """Of a group that is being made."""
 
