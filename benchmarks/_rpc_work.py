@@ -1,5 +1,6 @@
 """What the ranks of the RPC benchmarks do. One body runs on either implementation."""
 
+import dataclasses
 import itertools
 import os
 import socket
@@ -8,12 +9,21 @@ import threading
 import time
 import types
 import warnings
+from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 from torch import nn
 
-OURS, TCP, TORCH = "torchkeel", "torchkeel, TCP", "TensorPipe"
+OURS, TORCH = "torchkeel", "TensorPipe"
+TLS, TCP = "torchkeel, encrypted TCP", "torchkeel, plain TCP"
+SLEEPING, GLOO = "torchkeel, polling off", "torchkeel, process_group"
+OPTIONS = {
+    TLS: {"transport": "tcp"},
+    TCP: {"transport": "tcp", "tls": "off"},
+    SLEEPING: {"wait": "sleep"},
+}
 
 
 def start(rank, contender):
@@ -28,13 +38,11 @@ def start(rank, contender):
     else:
         from torchkeel import rpc
 
-        transport = {"transport": "tcp" if contender == TCP else "auto"}
-        options = rpc.RpcBackendOptions(init_method=url, backend_options=transport)
+        options = rpc.RpcBackendOptions(init_method=url, backend_options=OPTIONS.get(contender))
         autograd, optimizer = rpc.autograd, rpc.DistributedOptimizer
-    began = time.perf_counter()
-    rpc.init_rpc(f"w{rank.index}", None, rank.index, rank.world_size, options)
-    started = time.perf_counter() - began
-    return types.SimpleNamespace(rpc=rpc, autograd=autograd, optimizer=optimizer, started=started)
+    backend = "process_group" if contender == GLOO else None
+    rpc.init_rpc(f"w{rank.index}", backend, rank.index, rank.world_size, options)
+    return types.SimpleNamespace(rpc=rpc, autograd=autograd, optimizer=optimizer)
 
 
 def nothing():
@@ -45,11 +53,11 @@ def echo(value):
     return value
 
 
-def latencies(call, seconds, warm_up=10):
+def latencies(call, seconds, warm_up=10, least=5):
     for _ in range(warm_up):
         call()
     times, end = [], time.perf_counter() + seconds
-    while (began := time.perf_counter()) < end or len(times) < 5:
+    while (began := time.perf_counter()) < end or len(times) < least:
         call()
         times.append(time.perf_counter() - began)
     return times
@@ -66,18 +74,73 @@ def calls(rank, contender):
     rpc = start(rank, contender).rpc
     found = None
     if rank.index == 0:
-        found = summary(latencies(lambda: rpc.rpc_sync("w1", nothing), 0.4, 200))
+        found = summary(latencies(lambda: rpc.rpc_sync("w1", nothing), 0.2, 200))
 
         def burst():
             torch.futures.wait_all([rpc.rpc_async("w1", nothing) for _ in range(1000)])
 
-        found["async"] = 1000 / statistics.median(latencies(burst, 1, 1))
+        found["async"] = 1000 / statistics.median(latencies(burst, 0.3, 1, 2))
         for name, size in (("4 KB", 1 << 10), ("1 MB", 1 << 18), ("64 MB", 1 << 24)):
             tensor = torch.rand(size)
             assert torch.equal(rpc.rpc_sync("w1", echo, (tensor,)), tensor)
-            warm_up = 2 if name == "64 MB" else 50
-            times = latencies(lambda t=tensor: rpc.rpc_sync("w1", echo, (t,)), 0.25, warm_up)
+            warm_up = 2 if name == "64 MB" else 30
+            times = latencies(lambda t=tensor: rpc.rpc_sync("w1", echo, (t,)), 0.15, warm_up, 2)
             found[name] = statistics.median(times) * 1e6
+    rpc.shutdown()
+    return found
+
+
+@dataclasses.dataclass
+class Transition:
+    step: int
+    reward: float
+    done: bool
+    action: str
+
+
+STATE_DICTS = {f"1,000 tensors of {size} KiB": size for size in (1, 4, 16, 30, 64)}
+LISTS = {
+    "10,000 dataclasses": lambda: [Transition(n, n / 2, False, "left") for n in range(10_000)],
+    "5,000 small arrays": lambda: [np.full(8, n, np.float32) for n in range(5_000)],
+}
+
+
+def payloads(rank, contender):
+    """Returns the milliseconds of an echo of each."""
+    rpc, found = start(rank, contender).rpc, {}
+    if rank.index == 0:
+        latencies(lambda: rpc.rpc_sync("w1", nothing), 0.02)
+        for name in (*STATE_DICTS, *LISTS):
+            if name in LISTS:
+                value = LISTS[name]()
+            else:
+                value = {f"layer{n}": torch.rand(STATE_DICTS[name] * 256) for n in range(1000)}
+            assert len(rpc.rpc_sync("w1", echo, (value,))) == len(value)
+            times = latencies(lambda v=value: rpc.rpc_sync("w1", echo, (v,)), 0.1, 1, 3)
+            found[name] = statistics.median(times) * 1e3
+    rpc.shutdown()
+    return found
+
+
+def consume(tensor):
+    time.sleep(0.02)
+
+
+def peak_megabytes():
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def flood(rank, contender, calls=600):
+    """Each call brings a new tensor of 1 MB. Returns calls per second, and the rise in memory."""
+    rpc, found = start(rank, contender).rpc, None
+    if rank.index == 0:
+        before = peak_megabytes() + rpc.rpc_sync("w1", peak_megabytes)
+        began = time.perf_counter()
+        futures = [rpc.rpc_async("w1", consume, (torch.ones(1 << 18),)) for _ in range(calls)]
+        torch.futures.wait_all(futures)
+        rate = calls / (time.perf_counter() - began)
+        found = rate, peak_megabytes() + rpc.rpc_sync("w1", peak_megabytes) - before
     rpc.shutdown()
     return found
 
@@ -140,7 +203,7 @@ def ring(rank):
     return held
 
 
-def idle(rank, contender, seconds=2):
+def idle(rank, contender, seconds=1.5):
     rpc = start(rank, contender).rpc
     for _ in range(10):
         rpc.rpc_sync(1 - rank.index, nothing)
@@ -194,7 +257,7 @@ def train(rank, contender, two_stages):
             return torch.cat(torch.futures.wait_all(outputs))
 
         times, losses = [], []
-        for _ in range(50 if two_stages else 300):
+        for _ in range(30 if two_stages else 300):
             began = time.perf_counter()
             with api.autograd.context() as context_id:
                 loss = nn.functional.cross_entropy(model(), labels)

@@ -200,6 +200,28 @@ def test_memory_is_not_recycled_under_a_view_a_forked_child_or_after_shutdown(tr
     assert run(body, 2)[0] == list(range(150))
 
 
+def test_a_forked_child_and_its_parent_each_have_their_own_received_tensor():
+    def fork_and_change(rank, tensor, flag):
+        if (child := os.fork()) == 0:
+            tensor.numpy()[:10] = 2
+            wait_for(rank, flag)
+            os._exit(int(tensor.numpy()[-1] != 1))
+        tensor.numpy()[-1] = 3
+        post(rank, flag)
+        return os.waitpid(child, 0)[1], tensor[0].item()
+
+    def body(rank):
+        init(rank)
+        first, second = (rpc.rpc_sync(1 - rank.index, torch.ones, (1 << 18,)) for _ in range(2))
+        assert fork_and_change(rank, first, f"running{rank.index}") == (0, 1)
+        third = rpc.rpc_sync(1 - rank.index, torch.ones, (1 << 18,))
+        rpc.shutdown()
+        for number, tensor in enumerate((second, third)):
+            assert fork_and_change(rank, tensor, f"after{rank.index}{number}") == (0, 1)
+
+    run(body, 2)
+
+
 def test_a_function_that_the_callee_lacks_is_explained():
     def body(rank):
         if rank.index == 1:

@@ -160,7 +160,7 @@ def test_a_message_that_does_not_fit_fails_its_call_alone(route):
     def calls(rank):
         if route != "process_group":
             open_dedicated_connection(1)
-        large = torch.empty(100 * MIB, dtype=torch.uint8)
+        large, larger = torch.empty(25 * MIB), torch.empty(40 * MIB)
         there = rpc.remote(1, torch.empty, (25 * MIB,))
         there.rpc_sync().numel()
         attempts = [
@@ -168,7 +168,7 @@ def test_a_message_that_does_not_fit_fails_its_call_alone(route):
             (1, lambda: rpc.remote(1, len, (bytes(100 * MIB),)).to_here()),
             (1, lambda: there.rpc_async().detach().wait()),
             (0, there.to_here),
-            (0, lambda: rpc.rpc_async(1, len, (large,)).wait()),
+            (0, lambda: rpc.rpc_async(1, len, (larger,)).wait()),
         ]
         for short, attempt in attempts:
             rpc.rpc_sync(short, leave_free, (60 * MIB,))

@@ -6,7 +6,9 @@ import os
 import pickle
 import random
 import socket
+import ssl
 import stat
+import threading
 from pathlib import Path
 
 import pytest
@@ -28,6 +30,7 @@ from integration_tests.rpc.helper import (
 from torchkeel import rpc
 from torchkeel.rpc._backends import process_group
 from torchkeel.rpc._backends.socket import connector, frames, handshake
+from torchkeel.rpc._backends.socket import tls as transport_security
 from torchkeel.rpc._core import current, wire
 
 
@@ -174,6 +177,59 @@ def test_a_forged_gloo_message_is_not_unpickled():
         return marker.exists()
 
     assert run(body, 2) == [False, False]
+
+
+def relayed(connect, seen, flips):
+    """This worker's TCP connections pass through a relay, which flips a bit once asked to."""
+
+    def pump(source, sink):
+        with contextlib.suppress(OSError), source:
+            while data := bytearray(source.recv(1 << 16)):
+                seen.extend(data)
+                if len(data) > 10_000 and flips:
+                    data[5000] ^= flips.pop()
+                sink.sendall(data)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+    def relay(listener, target):
+        with listener:
+            near, far = listener.accept()[0], socket.create_connection(target)
+        threading.Thread(target=pump, args=(far, near), daemon=True).start()
+        pump(near, far)
+
+    def connect_ex(sock, target):
+        listener = socket.create_server(("127.0.0.1", 0))
+        address = listener.getsockname()
+        threading.Thread(target=relay, args=(listener, target), daemon=True).start()
+        return connect(sock, address)
+
+    return connect_ex
+
+
+def test_by_default_tcp_can_be_neither_read_nor_changed_nor_joined_without_the_key():
+    def body(rank):
+        seen, flips, tensor = bytearray(), [], torch.full((1 << 16,), 1.5)
+        socket.socket.connect_ex = relayed(socket.socket.connect_ex, seen, flips)
+        init(rank, backend_options={"transport": "tcp"})
+        if rank.index == 0:
+            assert torch.equal(rpc.rpc_async(1, echo, (tensor,)).wait(), tensor)
+            assert len(seen) > tensor.nbytes
+            assert tensor[:8].numpy().tobytes() not in seen
+            peer = current.agent().endpoint.peers.find(1).peer
+            stranger = transport_security._from_key(bytes(32)).client
+            with pytest.raises(ssl.SSLCertVerificationError), connect(peer) as sock:
+                stranger.wrap_socket(sock)
+            stranger.verify_mode = ssl.CERT_NONE
+            with stranger.wrap_socket(connect(peer)) as sock, contextlib.suppress(OSError):
+                assert sock.recv(1) == b""
+            flips.append(0x40)
+            with pytest.raises(rpc.PeerLostError):
+                rpc.rpc_async(1, echo, (tensor,)).wait()
+        meet(rank, "done")
+        rpc.shutdown(graceful=False)
+
+    run(body, 2)
 
 
 def test_tls_carries_calls_and_a_wrong_set_up_is_named(tmp_path):

@@ -206,7 +206,7 @@ def test_a_file_left_by_a_killed_job_does_not_stop_the_next(tmp_path):
             lambda: (
                 (tmp_path / "store").exists() and b"arrived/0" in (tmp_path / "store").read_bytes()
             ),
-            "a card",
+            "its record",
         )
     run(lambda rank: works(rank, url=url), 2)
 
@@ -264,5 +264,5 @@ def test_workers_that_torchrun_restarts_ignore_the_entries_of_the_last_attempt(t
         works(rank, url=tcp_url)
 
     with start(on_its_own_host, 2, lambda rank: init(rank, url=tcp_url, size=3), env=env):
-        wait_until(lambda: agents_store.num_keys() > 12, "both to have arrived")
+        wait_until(lambda: sum("arrived" in key for key in agents_store.list_keys()) == 2, "both")
     run(on_its_own_host, 2, rank_0_comes_last, env=env)

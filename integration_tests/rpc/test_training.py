@@ -11,6 +11,7 @@ from torch.distributed._composable.replicate import replicate
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import parallel
 from torch.nn.parallel import DistributedDataParallel
 
 from integration_tests.rpc.helper import init, run, start
@@ -83,6 +84,21 @@ HOOKS = {"clipping hook": clip, "fp16 hook": default_hooks.fp16_compress_hook}
 REDUCERS = [*HOOKS, "static graph", "join", "replicate", "copied"]
 
 
+def check_tensor_parallel(rank):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(2, 4), nn.Linear(4, 2)), torch.ones(1, 2)
+    reference = copy.deepcopy(model)
+    plan = {"0": parallel.ColwiseParallel(), "1": parallel.RowwiseParallel()}
+    parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+    optimizer = rpc.DistributedOptimizer(torch.optim.SGD, map(rpc.RRef, model.parameters()), lr=1)
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [model(x).square().sum()])
+        optimizer.step(context_id)
+    reference(x).square().sum().backward()
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(ours.full_tensor(), theirs - theirs.grad)
+
+
 def test_every_reducer_trains_in_a_context_as_it_does_outside():
     def train(rank, how, in_context):
         model = wrapped(how)
@@ -107,6 +123,7 @@ def test_every_reducer_trains_in_a_context_as_it_does_outside():
         init(rank)
         for how in REDUCERS:
             torch.testing.assert_close(train(rank, how, True), train(rank, how, False), msg=how)
+        check_tensor_parallel(rank)
         delayed = nn.Linear(2, 2)
         refused = {
             "FSDP": fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,))),

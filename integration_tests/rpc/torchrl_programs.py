@@ -1,6 +1,5 @@
 """Programs on TorchRL, which is written for torch's RPC and knows nothing of ours."""
 
-import socket
 import sys
 
 import torch
@@ -14,7 +13,6 @@ from torchrl.envs import PendulumEnv
 
 
 def collector():
-    socket.gethostbyname = lambda name: "127.0.0.1"  # This host's name has no route here.
     for sync in (True, False):
         layer = torch.nn.Linear(1, 1)
         torch.nn.init.zeros_(layer.weight)

@@ -223,10 +223,9 @@ def guard_pickler(api: types.ModuleType, internal: types.ModuleType) -> None:
     """Reducers that are registered with torch's pickler count. Another pickler is refused."""
     default = getattr(internal, "_internal_rpc_pickler", None)
     if default is not None:
-        ours = (torch.jit.RecursiveScriptModule, *pickling.reducers)
         for kind, reducer in default._class_reducer_dict.items():
-            if kind not in ours and not kind.__module__.startswith("torch.distributed.nn"):
-                pickling.reducers[kind] = reducer
+            if not kind.__module__.startswith(("torch.distributed.nn", "torch.jit")):
+                pickling.reducers.setdefault(kind, reducer)
         default._register_reducer = pickling.reducers.setdefault
 
     @contextlib.contextmanager

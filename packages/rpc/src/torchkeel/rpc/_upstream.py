@@ -172,7 +172,7 @@ def has_accumulation_hooks(leaf: torch.Tensor) -> bool:
 
 def any_is_fsdp(leaves: Collection[torch.Tensor]) -> bool:
     """Whether one is what FSDP puts in a parameter's place during forward, in either version."""
-    if "torch.distributed.fsdp" not in sys.modules:
+    if "torch.distributed.fsdp" not in sys.modules or not dist.is_initialized():
         return False
     if any(getattr(leaf, "_is_flat_param", False) for leaf in leaves):
         return True

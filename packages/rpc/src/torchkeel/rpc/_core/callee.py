@@ -233,7 +233,8 @@ class Callee:
     def _pack_result(self, call: IncomingCall, value: Any) -> Message:
         attachments = Attachments(call.devices, call.linker)
         body = pickling.dumps_items((value,), attachments)
-        wire.check_size(body, attachments.buffers)
+        if attachments.buffers or len(body) > wire.LARGE:
+            wire.check_size(body, attachments.buffers)
         references = attachments.references
         loans = self._refcounts.lend(references, call.caller) if references else None
         return wire.pack(RESULT, 0, self._endpoint.me.key, call.number, loans, body, attachments)

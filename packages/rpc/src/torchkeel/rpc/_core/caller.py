@@ -74,8 +74,8 @@ class Caller:
                 callee.watched = True
                 reply = endpoint.backend.request(callee.peer, message, timeout)
         except BaseException as error:
-            endpoint.clock.post((self._withdraw, callee, number, message[0]))
             if not isinstance(error, OSError) or from_signal_handler(error):
+                endpoint.clock.post((self._withdraw, callee, number, message[0]))
                 raise
             if isinstance(error, TimeoutError):
                 unsent = type(error) is _NeverSent or self._withdraw(callee, number, message[0])
@@ -164,7 +164,8 @@ class Caller:
         payloads = propagation.capture(self._propagators) if self._propagators else None
         attachments, extras = Attachments(to.devices, linker), None
         body = pickling.dumps_call(func, args, kwargs, attachments)
-        wire.check_size(body, attachments.buffers)
+        if attachments.buffers or len(body) > wire.LARGE:
+            wire.check_size(body, attachments.buffers)
         references = attachments.references
         if payloads or references or linker or keep_as or to.devices or to.notes:
             loans = self._refcounts.lend(references, to) if references else None
@@ -197,9 +198,9 @@ class Caller:
             self._out_of_memory(callee, message[0], error)
 
     def _out_of_memory(self, callee: Contact, first: Any, error: MemoryError) -> None:
-        self._send_stub(callee, first)
         number = HEADER.unpack_from(first)[3]
         reason = f"{self._endpoint.me} is out of memory, and cannot queue the call: {error!r}"
+        self._send_stub(callee, first, reason)
         reply = wire.stub(HEADER.pack(RESULT, 0, callee.key, number, 0), reason)
         self._endpoint.clock.post((self.answered, callee, number, reply))
 
@@ -212,9 +213,9 @@ class Caller:
         self._send_stub(callee, first)
         return True
 
-    def _send_stub(self, callee: Contact, first: Any) -> None:
+    def _send_stub(self, callee: Contact, first: Any, reason: str = wire.WITHDRAWN) -> None:
         if HEADER.unpack_from(first)[4]:
-            self._endpoint.send_soon(callee, wire.stub(first, wire.WITHDRAWN))
+            self._endpoint.send_soon(callee, wire.stub(first, reason))
 
     def _forget(self, number: int) -> None:
         self._pending.pop(number, None)

@@ -208,7 +208,7 @@ class Failure:
         """A new copy. With `exact` it is of its own class alone, as from torch's `to_here()`."""
         self.mark_seen()
         source = self._error
-        kind = _class_of(source)
+        kind: Any = _class_of(source)
         if kind is not type(source) or (self.origin and not (exact or _torch_keeps(kind))):
             kind = _also_runtime_error(kind)
         error: BaseException = _build(kind, source.args, _state(source))

@@ -35,6 +35,23 @@ def dumps_call(func: Any, args: Sequence[Any], attachments: Attachments) -> byte
 
 def dumps(items: list[Any], attachments: Attachments) -> bytes | None:
     """It changes `items`."""
+    table = None
+    for item in items:
+        if type(item) not in _ATOMS:
+            if not _replace_objects(items, attachments):
+                return None
+            table = attachments.table and attachments.table.finish(attachments.buffers)
+            break
+    items.append(table)
+    try:
+        return marshal.dumps(items, _VERSION)
+    except ValueError as error:  # A string of 2 GiB or more.
+        if from_signal_handler(error):
+            raise
+        return None
+
+
+def _replace_objects(items: list[Any], attachments: Attachments) -> bool:
     places = {}
     for place, item in enumerate(items):
         if (kind := type(item)) not in _ATOMS:
@@ -43,13 +60,12 @@ def dumps(items: list[Any], attachments: Attachments) -> bytes | None:
             else:
                 fits = isinstance(item, Reference)
             if not fits or id(item) in places:  # One object twice must stay one.
-                return None
+                return False
             places[id(item)] = place
-    table, linker = None, attachments.linker
     for place in places.values():
         if type(item := items[place]) is Tensor:
-            table = table or tensors.TableWriter()
-            grad = item.requires_grad
+            table = attachments.table = attachments.table or tensors.TableWriter()
+            grad, linker = item.requires_grad, attachments.linker
             items[place] = (
                 table.add(item),
                 grad,
@@ -58,14 +74,7 @@ def dumps(items: list[Any], attachments: Attachments) -> bytes | None:
         else:
             attachments.references.append(item)
             items[place] = ...
-    attachments.table = table
-    items.append(table and table.finish(attachments.buffers))
-    try:
-        return marshal.dumps(items, _VERSION)
-    except ValueError as error:  # A string of 2 GiB or more.
-        if from_signal_handler(error):
-            raise
-        return None
+    return True
 
 
 def loads(data: Any, buffers: Sequence[Any], attachments: Any) -> list[Any]:

@@ -240,7 +240,8 @@ def dumps_plainly(value: object) -> bytes:
 
 
 def loads_plainly(data: bytes) -> Any:
-    return _unpickle(*pickle.loads(data), None)
+    body, buffers = pickle.loads(data)
+    return _unpickle(body, buffers, None)
 
 
 def loads_call(data: Any, buffers: Sequence[Any], attachments: Attachments | None) -> Any:

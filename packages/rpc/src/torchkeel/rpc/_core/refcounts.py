@@ -106,15 +106,15 @@ class RefCounts:
     def lend(self, references: list[Any], to: Contact) -> list[Loan]:
         """Count these RRefs as sent. The message, or its stub, must then be delivered."""
         me, handles = self._endpoint.me, [reference._handle for reference in references]
-        for reference, handle in zip(references, handles, strict=True):
+        for handle in handles:
             if handle.me is not me:
-                reference._check_open("fork an UserRRef")
+                references[handles.index(handle)]._check_open("fork an UserRRef")
                 raise RpcError(f"{me}: this RRef is {handle.me}'s; pass it in a call")
         for handle in handles:
-            if handle.owned is not None:
-                self.apply([(handle.id, (me.key, -1, to.key), -1)])
-            else:
-                with self._lock:
+            with self._lock:
+                if handle.owned is not None:
+                    self._add(handle.owned, (me.key, -1, to.key), -1)
+                else:
                     handle.lent[to.key] = handle.lent.get(to.key, 0) + 1
         return [(h.id, h.owner.key, h.owner.peer.name, h.owner.peer.rank, h.hold) for h in handles]
 
@@ -129,7 +129,8 @@ class RefCounts:
             receipt: Change = (value_id, (sender.key, parent, me.key), 1)
             if owner is me:
                 handle.owned = self.owned(value_id)
-                self.apply([receipt])
+                with self._lock:
+                    self._add(handle.owned, receipt[1], 1)
             else:
                 handle.hold = next(self._serials)
                 held = (value_id, (me.key, handle.hold, 0), 1)
@@ -180,14 +181,17 @@ class RefCounts:
         found = [(self.owned(value_id), entry, step) for value_id, entry, step in changes]
         with self._lock:
             for owned, entry, step in found:
-                if self._counts(entry[0]) and (not entry[2] or self._counts(entry[2])):
-                    self._kept[owned.id] = owned  # First, in case of an interrupt.
-                    if total := owned.sums.get(entry, 0) + step:
-                        owned.sums[entry] = total
-                    else:
-                        owned.sums.pop(entry, None)
-                    if not owned.sums:
-                        del self._kept[owned.id]
+                self._add(owned, entry, step)
+
+    def _add(self, owned: Owned, entry: Entry, step: int) -> None:
+        if self._counts(entry[0]) and (not entry[2] or self._counts(entry[2])):
+            self._kept[owned.id] = owned  # First, in case of an interrupt.
+            if total := owned.sums.get(entry, 0) + step:
+                owned.sums[entry] = total
+            else:
+                owned.sums.pop(entry, None)
+            if not owned.sums:
+                del self._kept[owned.id]
 
     def close(self) -> None:
         with self._lock:
@@ -222,7 +226,7 @@ class RefCounts:
 
     def _counts(self, key: int) -> bool:
         contact = self._endpoint.peers.live.get(key)
-        if contact is not None:
+        if contact is not None and not contact.watched:
             self._endpoint.watch(contact)
         return contact is not None or key in self._in_grace
 

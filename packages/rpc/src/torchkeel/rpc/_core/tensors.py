@@ -34,8 +34,8 @@ _CPU = torch.device("cpu")
 _STRIDED = torch.strided
 
 DeviceMap = Mapping[torch.device, torch.device]
-View = tuple[int, str, tuple[int, ...], tuple[int, ...] | None, int]
-"""Its storage's index, dtype, shape, strides and offset. No strides: the whole storage, flat."""
+View = tuple[int, str, tuple[int, ...], tuple[int, ...], int | None]
+"""Its storage's index, dtype, shape, strides and offset. No offset: it fills the whole storage."""
 Table = tuple[list[View], list[bytes | int], dict[int, str]]
 """The views, each storage's bytes or the index of its part, and the storages' devices."""
 
@@ -61,23 +61,23 @@ class TableWriter:
 
     def add(self, tensor: Tensor, device: torch.device | None = None) -> int:
         """Returns the index of this dense tensor. Only one on the CPU needs no `device`."""
-        if tensor.is_conj() or tensor.is_neg():
+        dtype = tensor.dtype
+        if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
             tensor = tensor.resolve_conj().resolve_neg()
         storage, size = tensor.untyped_storage(), tensor.nbytes
-        total = storage.nbytes()
-        strides: tuple[int, ...] | None = tensor.stride()
-        offset = tensor.storage_offset()
-        if size != total or offset or not tensor.is_contiguous():
+        total, views = storage.nbytes(), self._views
+        offset: Any = tensor.storage_offset()
+        if size == total and not offset and tensor.is_contiguous():
+            offset = None
+        else:
             _check_bounds(tensor, total)
             if total >= _THIN_FROM and total >= 2 * size:
                 return self._add_alone(tensor, device)
-        elif strides == (1,):
-            strides = None
         if (index := self._storages.get(storage)) is None:
             memory = storage if device is None else storage.cpu()
             index = self._storages[storage] = self._add_bytes(memory, total, device)
-        self._views.append((index, _NAMES[tensor.dtype], tuple(tensor.shape), strides, offset))
-        return len(self._views) - 1
+        views.append((index, _NAMES[dtype], tuple(tensor.shape), tensor.stride(), offset))
+        return len(views) - 1
 
     def _add_alone(self, tensor: Tensor, device: torch.device | None) -> int:
         tensor = tensor.detach()
@@ -131,15 +131,18 @@ def read_table(table: Table, buffers: Sequence[Any]) -> list[Tensor]:
         if index < len(first_users):
             tensors.append(_view_of(first_users[index], dtype, shape, strides, offset))
             continue
-        data = storages[index]
-        memory = buffers[data] if type(data) is int else data
-        if index in devices or len(memory) % dtype.itemsize:
-            whole = move(_copied(memory, torch.uint8), torch.device(devices.get(index, "cpu")))
+        data: Any = storages[index]
+        if is_part := type(data) is int:
+            data = buffers[data]
+        if index in devices or len(data) % dtype.itemsize:
+            whole = move(_copied(data, torch.uint8), torch.device(devices.get(index, "cpu")))
             tensor = _view_of(whole, dtype, shape, strides, offset)
+        elif offset is None and not is_part:
+            tensor = _filled(torch.empty_strided(shape, strides, dtype=dtype, device=_CPU), data)
         else:
-            if memory is data or (tensor := torch.frombuffer(memory, dtype=dtype)).data_ptr() % 16:
-                tensor = _copied(memory, dtype)
-            if strides is not None:
+            if not is_part or (tensor := torch.frombuffer(data, dtype=dtype)).data_ptr() % 16:
+                tensor = _copied(data, dtype)
+            if offset is not None or strides != (1,):
                 tensor.as_strided_(shape, strides, offset)
         first_users.append(tensor)
         tensors.append(tensor)
@@ -147,7 +150,10 @@ def read_table(table: Table, buffers: Sequence[Any]) -> list[Tensor]:
 
 
 def _copied(data: Any, dtype: torch.dtype) -> Tensor:
-    tensor = torch.empty(len(data) // dtype.itemsize, dtype=dtype, device=_CPU)
+    return _filled(torch.empty(len(data) // dtype.itemsize, dtype=dtype, device=_CPU), data)
+
+
+def _filled(tensor: Tensor, data: Any) -> Tensor:
     if data:
         if not (address := tensor.data_ptr()):
             raise RpcError("cannot receive a tensor under a mode that gives it no storage")
@@ -155,10 +161,10 @@ def _copied(data: Any, dtype: torch.dtype) -> Tensor:
     return tensor
 
 
-def _view_of(other: Tensor, dtype: torch.dtype, shape: Any, strides: Any, offset: int) -> Tensor:
+def _view_of(other: Tensor, dtype: torch.dtype, shape: Any, strides: Any, offset: Any) -> Tensor:
     """On the same storage, but no view to autograd."""
     tensor = torch.empty(0, dtype=dtype, device=other.device)
-    return tensor.set_(other.untyped_storage(), offset, shape, (1,) if strides is None else strides)
+    return tensor.set_(other.untyped_storage(), offset or 0, shape, strides)
 
 
 def shielded(view: memoryview) -> Any:

@@ -121,6 +121,31 @@ class Threads:
             patience = FOREVER
 
 
+class _Stall:
+    """Tells when a full pool should grow. It grows ever more patient, as tasks may just be slow."""
+
+    def __init__(self, finished: int) -> None:
+        self._finished = finished
+        self._progress_at = time.monotonic()
+        self._grown_at = 0.0
+        self._patience = STALL
+
+    def seconds(self) -> float:
+        return time.monotonic() - self._progress_at
+
+    def is_due(self, finished: int) -> bool:
+        now = time.monotonic()
+        if finished != self._finished:
+            growth_helped = now - self._grown_at < STALL / 10
+            self._patience = STALL if growth_helped else max(self._patience, 2 * self.seconds())
+            self._finished, self._progress_at = finished, now
+        return now - max(self._progress_at, self._grown_at) > self._patience
+
+    def grew(self) -> None:
+        self._grown_at = time.monotonic()
+        self._patience *= 1.2
+
+
 class Pool:
     """Runs each task in a fresh copy of one context.
 
@@ -179,7 +204,7 @@ class Pool:
                     return
             if not self._watching:
                 self._watching = True
-                self._clock.after(_RETRY, self._watch, self._finished, time.monotonic())
+                self._clock.after(_RETRY, self._watch, _Stall(self._finished))
 
     def is_busy(self) -> bool:
         return bool(self.tasks or self._active)
@@ -204,21 +229,19 @@ class Pool:
         self._finished += 1
         return True
 
-    def _watch(self, finished: int, since: float) -> None:
-        now = time.monotonic()
-        if finished != self._finished:
-            since = now
+    def _watch(self, stall: _Stall) -> None:
+        is_stalled = stall.is_due(self._finished)
         with self._lock:
             if not self.tasks:
                 self._watching = False
                 return
-            if now - since > STALL and self._shortage is None:
+            if is_stalled and self._shortage is None:
                 self._limit += self._limit // 4 + 4
-                since = now
-        self._clock.after(_RETRY, self._watch, self._finished, since)
+                stall.grew()
+        self._clock.after(_RETRY, self._watch, stall)
         self.wake()
         if (shortage := self._shortage) is not None and self._starved is not None:
-            self._starved(self, shortage, now - since)
+            self._starved(self, shortage, stall.seconds())
 
     def _work(self) -> None:
         running.pool, running.depth = self, self.depth

@@ -27,7 +27,7 @@ STUB = 0x80
 """Added to the kind of a message that has lost its body. The reason stands there instead."""
 
 WITHDRAWN = "the call timed out, or failed, before it was sent"
-_LARGE = 1 << 30
+LARGE = 1 << 30
 
 
 def pack(
@@ -52,10 +52,9 @@ def size(message: Message) -> int:
 
 
 def check_size(body: bytes, buffers: list[memoryview]) -> None:
-    if buffers or len(body) > _LARGE:
-        total = len(body) + sum(map(len, buffers))
-        if total > MAX_BYTES - _LARGE or len(buffers) >= MAX_PARTS:
-            raise RpcError(
-                f"a message may hold 63 GiB in {MAX_PARTS - 1} buffers, found {total} bytes in "
-                f"{len(buffers)}; send it in pieces"
-            )
+    total = len(body) + sum(map(len, buffers))
+    if total > MAX_BYTES - LARGE or len(buffers) >= MAX_PARTS:
+        raise RpcError(
+            f"a message may hold 63 GiB in {MAX_PARTS - 1} buffers, found {total} bytes in "
+            f"{len(buffers)}; send it in pieces"
+        )

@@ -123,10 +123,14 @@ class Store:
 
     def _do(self, job: Callable[[], T]) -> T:
         if self._thread is None:
-            self._thread = threading.Thread(
+            thread = threading.Thread(
                 target=_work, args=(self._jobs,), name="torchkeel-rpc-store", daemon=True
             )
-            self._thread.start()
+            try:
+                thread.start()
+            except RuntimeError as error:
+                raise StoreLostError(f"cannot start a thread to reach {self}: {error}") from None
+            self._thread = thread
         result: Future[T] = Future()
         if not self._stuck:
             self._jobs.put((job, result))

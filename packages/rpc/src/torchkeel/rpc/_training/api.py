@@ -31,7 +31,7 @@ class context:  # torch's name
                     f"Already have an autograd context id for this thread ({outer.id}); "
                     "leave it first"
                 )
-            self._contexts.release(outer.id)  # An interrupt kept its block from leaving it.
+            self._contexts.leave(outer)  # An interrupt kept its block from leaving it.
         self._outer = outer if outer is None or outer.block is None else None
         self._context = self._contexts.open()
         self._context.block = weakref.ref(self)
@@ -43,10 +43,9 @@ class context:  # torch's name
         try:
             context.closed = True
             active.set(self._outer)
-            if not endpoint.closed:
-                self._contexts.release(context.id)
+            self._contexts.leave(context)
         except BaseException:
-            endpoint.clock.post((self._contexts.release, context.id))
+            endpoint.clock.post((self._contexts.leave, context))
             raise
 
 

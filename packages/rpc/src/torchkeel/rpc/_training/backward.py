@@ -132,7 +132,7 @@ class Part:
 
     def _run_with_reducers(
         self, starts: list[tuple[Tensor, Tensor]], replicated: set[Tensor], retain_graph: bool
-    ) -> list[Tensor | None]:
+    ) -> Sequence[Tensor | None]:
         """Let DDP's parameters accumulate, and take each other gradient just before it would."""
         taken: dict[Tensor, Tensor | None] = {}
 
@@ -160,6 +160,8 @@ class Part:
                 if (before := totals.get(leaf)) is not None:
                     gradient = gradient + before if before.is_sparse else before + gradient
                 elif gradient.layout is not torch.strided or leaf.layout is not torch.strided:
+                    gradient = gradient.clone()
+                elif type(gradient) is not Tensor:  # Such as a DTensor, which has no storage.
                     gradient = gradient.clone()
                 elif gradient.stride() != leaf.stride() or (at := _storage(gradient)) in storages:
                     # Like `.grad`, it must be safe to change in place: not expanded, not shared.

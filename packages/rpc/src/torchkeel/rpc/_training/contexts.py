@@ -85,10 +85,13 @@ class Contexts:
             )
         return context
 
-    def release(self, context_id: int, caller: int = 0, calls: int = 0) -> None:
+    def release(self, context_id: int, caller: int, calls: int) -> None:
         with self._lock:
             context = self.table.get(context_id) or self._add(context_id, 0)
             self._owe(context, caller, -calls)
+        self.leave(context)
+
+    def leave(self, context: Context) -> None:
         context.close()
         self._forget_if_settled(context)
 

@@ -115,7 +115,7 @@ class RemoteModule(nn.Module):
         callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
         if nn.Module.requires_grad_.__code__ in callers:
             self.requires_grad_()
-        return super().named_modules(*args, **kwargs)
+        return super().named_modules(*args, **kwargs)  # type: ignore[no-any-return]
 
     def _apply(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(

@@ -67,8 +67,10 @@ class Stream:
 
     def frame(self, message: Message) -> Frame:
         """Its pieces are the message's own buffers, unless those went into a segment."""
+        if len(message) == 1:
+            return frames.encode(message), None
         ticket = None
-        if self._shares and len(message) > 1 and sum(map(len, message[1:])) >= MIN_SHARED:
+        if self._shares and sum(map(len, message[1:])) >= MIN_SHARED:
             ticket = self._segments.share(self.peer, message[1:])
         return frames.encode(message, ticket.segment.number if ticket else 0), ticket
 
