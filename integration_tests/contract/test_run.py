@@ -142,7 +142,7 @@ def test_every_job_ends_with_its_code_and_its_findings(results):
         "stop ranks": ([1, 0], same),
         "second group": ([1, 0], same),
         "idle rank": ([1, 0], CARRIED),
-        "other order": ([1, 0], {"replicas-differ": ["a.weight"]}),
+        "other order": ([1, 0], {"replicas-differ": ["a.weight", "a.bias", "b.weight", "b.bias"]}),
         "forks": ([1], same),
         "stop forks": ([1], same),
     }
@@ -191,7 +191,8 @@ def test_torch_is_imported_by_the_script_alone_and_other_sitecustomizes_still_ru
     (tmp_path / "site/sitecustomize.py").write_text("print('site')")
     (tmp_path / "train.py").write_text(
         "import subprocess, sys\n"
-        'check = \'import sys; print("torch" in sys.modules, sum("_site" in p for p in sys.path))\'\n'
+        "check = '''import sys; ours = [p for p in sys.path if '_site' in p]\n"
+        "print('torch' in sys.modules, len(ours))'''\n"
         "exec(check); sys.stdout.flush(); subprocess.run([sys.executable, '-c', check])"
     )
     argv = [sys.executable, "-m", "torchkeel.contract", "run", "-m", "train"]
@@ -205,7 +206,7 @@ def launch(tmp_path, launcher, body, *args, options=(), env=None):
     argv = [*launcher, "-m", "torchkeel.contract", "run", "--json", "report.json", *options]
     env = {**OFFLINE, "SAVING": "3", **(env or {})}
     done = run_command(
-        [*argv, path, tmp_path, *args], cwd=tmp_path, env=env, check=False, timeout=280
+        [*argv, path, tmp_path, *args], cwd=tmp_path, env=env, check=False, timeout=200
     )
     assert done.stderr.count(" optimizer steps") >= 1, done.stderr
     report = json.loads((tmp_path / "report.json").read_text())

@@ -52,6 +52,24 @@ PLAIN = {
     "tensor-parallel fsdp 4": {"same-data": "same-batches"},
 }
 GAN = {"": {"no-zero": "gradients-not-cleared"}, "slow-generator": {}, "ddp": {}}
+UNUSUAL = {
+    "in-backward": {},
+    "lbfgs": {"no-zero": "gradients-not-cleared"},
+    "sam": {},
+    "penalty": {"no-zero": "gradients-not-cleared"},
+    "scripted": {"no-zero": "gradients-not-cleared"},
+    "tensors": {"no-zero": "gradients-not-cleared"},
+    "masters": {},
+    "selective-checkpoint ddp": {"same-data": "same-batches"},
+    "bucket-view ddp": {"no-zero": "gradients-not-cleared"},
+    "replicate 2": {"same-data": "same-batches", "no-zero": "gradients-not-cleared"},
+    "compiled-step ddp": {"no-zero": "gradients-not-cleared"},
+    "compiled-blocks fsdp": {"same-data": "same-batches"},
+    "mixed-precision fsdp": {"no-zero": "gradients-not-cleared"},
+    "ignored fsdp": {"unreduced": "added-after-fsdp"},
+    "uneven ddp": {},
+    "pipeline 2": {"no-zero": "gradients-not-cleared"},
+}
 TRANSFORMERS = {
     "accumulate warm-up": {},
     "bf16 warm-up": {"low-rate": "never-updated"},
@@ -63,6 +81,7 @@ TRANSFORMERS = {
 LIGHTNING = {
     "accumulate clip": {"detach": "no-gradient"},
     "ema": {},
+    "fsdp": {"detach": "no-gradient"},
     "manual": {"no-zero": "gradients-not-cleared"},
     "bf16": {"low-rate": "never-updated"},
     "ddp": {"same-data": "same-batches", "unfreeze": "unfrozen-after-ddp replicas-differ"},
@@ -118,6 +137,7 @@ def test_a_sample_of_faults_is_caught_and_their_twins_are_neither_flagged_nor_ch
     ("script", "table", "imports"),
     [
         pytest.param("plain", PLAIN, PARALLEL, id="plain"),
+        pytest.param("unusual", UNUSUAL, [*PARALLEL, "torch.distributed.pipelining"], id="unusual"),
         pytest.param("gan", GAN, [], id="gan"),
         pytest.param(
             "with_transformers",
@@ -126,7 +146,12 @@ def test_a_sample_of_faults_is_caught_and_their_twins_are_neither_flagged_nor_ch
             id="transformers",
         ),
         pytest.param("with_lightning", LIGHTNING, ["lightning"], id="lightning"),
-        pytest.param("with_accelerate", ACCELERATE, ["accelerate"], id="accelerate"),
+        pytest.param(
+            "with_accelerate",
+            ACCELERATE,
+            ["accelerate", "transformers:PreTrainedModel", "peft"],
+            id="accelerate",
+        ),
     ],
 )
 def test_each_fault_is_caught_and_each_twin_is_neither_flagged_nor_changed(script, table, imports):

@@ -21,7 +21,7 @@ def on(flag):
 
 
 def start():
-    if WORLD > 1:
+    if WORLD > 1 and "RANK" in os.environ:  # Lightning joins the ranks that it starts itself.
         dist.init_process_group("gloo", (OUT / "store").as_uri(), rank=RANK, world_size=WORLD)
     torch.manual_seed(RANK if on("own-seed") else 0)
 

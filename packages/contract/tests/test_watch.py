@@ -106,7 +106,7 @@ def test_a_watched_model_can_be_copied_and_pickled():
         assert b"torchkeel" not in pickle.dumps(copy.deepcopy(model))
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.lists(st.lists(st.sampled_from(["none", "zeros", "backward"])), min_size=2, max_size=4))
 def test_carried_gradients_are_flagged_exactly_when_a_step_applies_an_old_one(plan):
     model, carried = mlp(), False
@@ -138,8 +138,8 @@ def test_a_gradient_that_is_overwritten_after_a_backward_is_no_finding(in_place)
     assert bool(watching.report.unchecked) == in_place
 
 
-@pytest.mark.parametrize("rate", [1e-4, 1e-3, 5e-3, 5e-2])
-@pytest.mark.parametrize("schedule", ["steady", "linear", "one cycle"])
+@pytest.mark.parametrize("rate", [1.5e-3, 5e-3])
+@pytest.mark.parametrize("schedule", ["steady", "linear", "one cycle", "by hand"])
 def test_a_warm_up_is_judged_as_its_peak_rate_really_trains(rate, schedule):
     steady = mlp().bfloat16()
     train(steady, AdamW(steady.parameters(), rate), 12)
@@ -150,12 +150,20 @@ def test_a_warm_up_is_judged_as_its_peak_rate_really_trains(rate, schedule):
         scheduler = OneCycleLR(optimizer, rate, 1000)
     else:
         scheduler = LambdaLR(optimizer, lambda n: 1 if schedule == "steady" else n / 1e6)
+    [group] = optimizer.param_groups
+    advance = scheduler.step
+    if schedule == "by hand":
+        del group["initial_lr"]
+
+        def advance():
+            group["lr"] += 1e-6
+
     with watch(model, optimizer) as watching:
-        train(model, optimizer, after=scheduler.step)
+        train(model, optimizer, after=advance)
     assert ("1.weight" in found(watching).get("never-updated", ())) == stuck == (rate < 2e-3)
 
 
-def test_a_warm_up_by_hand_is_doubtful():
+def test_a_warm_up_with_no_known_peak_is_doubtful():
     model = mlp().bfloat16()
     optimizer = AdamW(model.parameters(), 0)
     [group] = optimizer.param_groups

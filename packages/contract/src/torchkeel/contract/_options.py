@@ -64,8 +64,11 @@ class Verdict:
     report: Report
     steps: int
 
-    def to_json(self) -> str:
-        return json.dumps({**asdict(self.report), "steps": self.steps})
+    def to_json(self, *, for_user: bool = False) -> str:
+        data = {**asdict(self.report), "steps": self.steps}
+        for finding in data["findings"] if for_user else ():
+            del finding["seen"]  # The message has it.
+        return json.dumps(data)
 
     @classmethod
     def from_json(cls, text: str) -> "Verdict":
@@ -88,11 +91,11 @@ class Verdict:
         try:
             if _is_stream(Path(path)):
                 with Path(path).open("a") as stream:
-                    stream.write(self.to_json() + "\n")
+                    stream.write(self.to_json(for_user=True) + "\n")
                 return
             target = Path(path).resolve()
             partial = target.with_name(f".report-{os.getpid()}.partial")
-            partial.write_text(self.to_json() + "\n")
+            partial.write_text(self.to_json(for_user=True) + "\n")
             partial.replace(target)
         except OSError as error:
             say(f"error: could not write the report: {error}")

@@ -6,7 +6,7 @@ The hard part is `torch.compile`. Dynamo guards on what it traces, so a hook tha
 cause a second compilation when it is removed. There are three defences:
 
 - Our frames are marked so that dynamo never compiles them by themselves.
-- The forward hook is taken out while dynamo traces. Compiled code then never calls it.
+- The hooks on modules are taken out while dynamo traces. Compiled code then never calls them.
 - A replaced function that dynamo does trace, such as clipping inside a compiled step, calls only
   the original there. It is then left in place, idle, so that the guard on it holds.
 """
@@ -33,6 +33,7 @@ Keywords: TypeAlias = dict[str, object]
 
 
 class Listener(Protocol):
+    def module_built(self, module: nn.Module) -> None: ...
     def module_ran(self, module: nn.Module, inputs: object, output: object) -> None: ...
     def before_backward(self) -> None: ...
     def after_backward(self) -> None: ...
@@ -103,6 +104,11 @@ def _on_forward(module: nn.Module, args: object, kwargs: object, output: object 
 
 
 @_never_traced
+def _on_submodule(parent: nn.Module, name: str, child: object) -> None:
+    _tell("module_built", parent)
+
+
+@_never_traced
 def _on_step(event: str, optimizer: Optimizer, args: Args, kwargs: Keywords) -> None:
     frame: Any = sys._getframe()
     depth = 0
@@ -163,32 +169,34 @@ def _set_default_group(original: Any, group: object) -> object:
 
 def _has_other_hooks(original: Any) -> object:
     """torch warns at each call of a compiled module if there is a global hook."""
-    _set_forward_hook(False)
+    _set_module_hooks(False)
     try:
         return bool(original())
     finally:
-        _set_forward_hook(True)
+        _set_module_hooks(True)
 
 
 def _compile_starts(original: Any, *args: object) -> object:
     _tell("compiled")
-    _set_forward_hook(False)
+    _set_module_hooks(False)
     return original(*args)
 
 
 def _compile_ends(original: Any, *args: object) -> object:
-    _set_forward_hook(True)
+    _set_module_hooks(True)
     return original(*args)
 
 
-def _set_forward_hook(present: bool) -> None:
-    hooks: Any = module_hooks._global_forward_hooks
-    if present and _listeners:
-        hooks[_KEY] = _on_forward
-        module_hooks._global_forward_hooks_with_kwargs[_KEY] = True
-    else:
-        hooks.pop(_KEY, None)
-        module_hooks._global_forward_hooks_with_kwargs.pop(_KEY, None)
+def _set_module_hooks(present: bool) -> None:
+    for name, value in (
+        ("_global_forward_hooks", _on_forward),
+        ("_global_forward_hooks_with_kwargs", True),
+        ("_global_module_registration_hooks", _on_submodule),
+    ):
+        if present and _listeners:
+            getattr(module_hooks, name)[_KEY] = value
+        else:
+            getattr(module_hooks, name).pop(_KEY, None)
 
 
 def _replace(owner: object, name: str, through: Callable[..., object], traceable: bool) -> None:
@@ -249,7 +257,7 @@ def add(listener: Listener) -> None:
     _undo.append(after_import("torch._dynamo.callback", _follow_dynamo))
     for hooks, hook in _STEP_HOOKS:
         hooks[_KEY] = hook
-    _set_forward_hook(True)
+    _set_module_hooks(True)
 
 
 def remove(listener: Listener) -> None:
@@ -257,7 +265,7 @@ def remove(listener: Listener) -> None:
         _listeners.remove(listener)
     if _listeners:
         return
-    _set_forward_hook(False)
+    _set_module_hooks(False)
     for hooks, _ in _STEP_HOOKS:
         if "step" not in _traced:
             hooks.pop(_KEY, None)

@@ -23,8 +23,6 @@ _NOTED = frozenset({"__get__", "__set__", "numpy", "__array__"})
 
 
 def _version(tensor: Tensor) -> object:
-    if type(tensor) is nn.Parameter and not tensor.is_inference():
-        return tensor._version
     if tensors.is_lazy(tensor) or tensor.is_meta:
         return None
     if tensor.is_inference():  # These have no counter.
@@ -32,6 +30,16 @@ def _version(tensor: Tensor) -> object:
     if hasattr(tensor, "__tensor_flatten__"):
         return tensor._version, [part._version for part in tensors.local_parts(tensor)]
     return tensor._version
+
+
+def _versions(several: Sequence[Tensor]) -> list[object]:
+    try:
+        return [
+            t._version if type(t) is nn.Parameter and not t.is_meta else _version(t)
+            for t in several
+        ]
+    except RuntimeError:  # An inference tensor.
+        return list(map(_version, several))
 
 
 def _memory(tensor: Tensor) -> set[int]:
@@ -44,9 +52,8 @@ class Writes(TorchFunctionMode):
     """Enter it around the transform. `data` has each tensor's `.data` from before."""
 
     def __init__(self, watched: Sequence[Tensor], data: Sequence[Tensor]) -> None:
-        super().__init__()
         self._watched, self._data = watched, data
-        self._versions = list(map(_version, watched))
+        self._versions = _versions(watched)
         self._aliases: list[tuple[Tensor, Callable[[Tensor], object], object]] = []
         # The version at which a tensor was given other memory. Later writes are undone with that.
         self._moved: dict[int, object] = {}

@@ -54,7 +54,6 @@ class Evidence:
     weights: replicas.Weights = field(default_factory=replicas.Weights)
 
     _waiting: list[Tensor] = field(default_factory=list)
-    _idle_noted: bool = True
     _unchanged: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
     _readings: int = 0
 
@@ -63,7 +62,7 @@ class Evidence:
         self.roots, self.models = roots, models.take_inventories(roots)
         self.slots = [slot for model in self.models.values() for slot in model.slots]
         self._waiting = [slot.tensor for slot in self.slots if slot.tensor.is_leaf]
-        self.audit, self._idle_noted = Notes(), False
+        self.audit = Notes()
         for model in self.models.values():
             check_structure(model, Past(), None, self.audit)
         if replicas.is_distributed():
@@ -106,9 +105,6 @@ class Evidence:
         return set(self._unchanged) if self._readings > 1 else set()
 
     def note_idle(self, parameters: Sequence[Tensor]) -> None:
-        if self._idle_noted:
-            return
-        self._idle_noted = True
         updated = self.received.intersection(map(id, parameters))
         for tensor in (slot.tensor for slot in self.slots):
             if tensor.requires_grad and id(tensor) not in updated and id(tensor) not in self.idle:

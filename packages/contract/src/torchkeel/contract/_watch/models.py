@@ -20,22 +20,34 @@ def instances(cls: type) -> list[Any]:
     return list(compress(objects, map(issubclass, map(type, again), repeat(cls))))
 
 
-def find(optimized: Sequence[Tensor], ran: Mapping[int, nn.Module]) -> list[nn.Module]:
+def find(
+    optimized: Sequence[Tensor], built: Mapping[int, nn.Module], ran: Mapping[int, nn.Module]
+) -> list[nn.Module]:
     """The outermost modules with a parameter that is optimized, or that has a gradient.
 
-    A stale optimizer holds nothing of its model, hence the second test. `ran` also has the modules
-    that `gc.freeze` hides from the heap.
+    A stale optimizer holds nothing of its model, hence the second test. The heap is searched only
+    if the modules that were seen to be built or to run do not account for every optimized tensor,
+    since that takes a tenth of a second.
     """
-    found, keys = _search(optimized, ran), set(map(id, optimized))
-    if not any(keys.isdisjoint(map(id, modules.all_parameters(root))) for root in found):
+    keys = set(map(id, optimized))
+
+    def held(roots: list[nn.Module]) -> list[set[int]]:
+        return [keys.intersection(map(id, modules.all_parameters(root))) for root in roots]
+
+    found = _outermost(optimized, {**built, **ran}, ran)
+    if all(shares := held(found)) and keys == set().union(*shares):
         return found
-    del found
-    gc.collect()  # A model that the script has dropped can linger in a cycle.
-    return _search(optimized, ran)
+    if not all(shares):
+        del found
+        gc.collect()  # A model that the script has dropped can linger in a cycle.
+    heap = {id(module): module for module in instances(nn.Module)}
+    return _outermost(optimized, {**heap, **built, **ran}, ran)
 
 
-def _search(optimized: Sequence[Tensor], ran: Mapping[int, nn.Module]) -> list[nn.Module]:
-    alive = {id(m): m for m in instances(nn.Module) if "_modules" in vars(m)} | dict(ran)
+def _outermost(
+    optimized: Sequence[Tensor], alive: dict[int, nn.Module], ran: Mapping[int, nn.Module]
+) -> list[nn.Module]:
+    alive = {key: module for key, module in alive.items() if "_modules" in vars(module)}
     inner = {id(child) for module in alive.values() for _, child in modules.children(module)}
     position = {id(tensor): index for index, tensor in enumerate(optimized)}
     candidates = []

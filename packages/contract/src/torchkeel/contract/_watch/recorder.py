@@ -30,9 +30,13 @@ class Recorder:
         self.evidence = Evidence()
         self._counts: Counter[int] = Counter()
         self._ran: weakref.WeakValueDictionary[int, nn.Module] = self.evidence.ran
+        self._built: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._known: set[int] = set()
         self._stepping: Optimizer | None = None
-        self._survey_again = False
+        self._surveyed = self._survey_again = False
+
+    def module_built(self, module: nn.Module) -> None:
+        self._built[id(module)] = module
 
     def module_ran(self, module: nn.Module, inputs: object, output: object) -> None:
         if replicas.may_take_batches(type(module)) and torch.is_grad_enabled():  # type: ignore[arg-type]
@@ -106,7 +110,9 @@ class Recorder:
         with values.unobserved():
             if has_closure:
                 self._read_gradients(parameters)
-            evidence.note_idle(parameters)
+            if self._surveyed or not self._counts[id(optimizer)]:
+                evidence.note_idle(parameters)
+                self._surveyed = False
             evidence.weights.after_step(parameters)
             evidence.rounding.after_step(optimizer)
             evidence.rounding.excuse_noise(evidence.slots)
@@ -140,8 +146,9 @@ class Recorder:
         optimized = held_by(evidence.stepped.values())
         roots = self._models or evidence.roots
         if search and not self._models:
-            roots = models.find(optimized, self._ran)
+            roots = models.find(optimized, self._built, self._ran)
         evidence.survey(list(roots))
+        self._surveyed = True
         self._known |= {*map(id, optimized), *(id(slot.tensor) for slot in evidence.slots)}
 
     def _read_gradients(self, parameters: list[Tensor]) -> None:

@@ -18,6 +18,7 @@ from torchkeel.contract._upstream import values
 _NARROW = (torch.bfloat16, torch.float16)
 # An element moves by about the learning rate at most.
 _NORMALIZING = (torch.optim.Adam, torch.optim.Adamax, torch.optim.NAdam)
+_DEFAULT_RATE = 1e-3
 _CHUNK = 1 << 15
 
 
@@ -78,6 +79,8 @@ def _moves(tensor: Tensor, still: _Still, rule: Optimizer, group: dict[str, Any]
     still.rates.append(rate := float(group.get("lr") or 0))
     if (peak := group.get("max_lr", group.get("initial_lr"))) is not None:
         still.peak = float(peak)
+    elif rate > still.rates[0] and rate < (given := _given_rate(rule)):
+        still.peak = given
     if tensor.grad is None or not (still.had_gradient or values.nonzero([tensor.grad])[0]):
         return False
     still.had_gradient = True
@@ -88,6 +91,13 @@ def _moves(tensor: Tensor, still: _Still, rule: Optimizer, group: dict[str, Any]
         return False
     still.predicted = True
     return _would_move(tensor, tensor.grad, still.peak, rule, group)
+
+
+def _given_rate(rule: Optimizer) -> float:
+    """A warm-up by hand climbs to the rate that the optimizer was built with, if it was given."""
+    rate = float(rule.defaults.get("lr") or 0)
+    shared = len({float(group.get("lr") or 0) for group in rule.param_groups}) == 1
+    return rate if shared and rate != _DEFAULT_RATE else 0
 
 
 def _would_move(

@@ -110,9 +110,9 @@ class Session:
     def _group_ending(self) -> None:
         patience = PATIENCE_AFTER_FAILURE if sys.exc_info()[0] else PATIENCE
         peers, recorder = self._find_peers(), self._recorder
-        if peers is None or recorder is None:
+        if peers is None:
             return
-        if recorder.evidence.steps:
+        if recorder is None or recorder.evidence.steps:
             self.close(None if peers.on_launcher else patience)
         elif not peers.on_launcher:
             # The others may be waiting for this rank. If none has stepped, a new group may follow.
