@@ -1,5 +1,6 @@
 """`attach` in real runs. The oracle is the stock trainer, or the run that was not interrupted."""
 
+import importlib
 import itertools
 
 import pytest
@@ -93,6 +94,7 @@ def test_a_stream_goes_from_2_to_3_to_1_ranks_with_nothing_lost(
         ("files", 2, 7),
         ("stream", 2, 3),
         ("random", 1, 4),
+        ("counts", 1, 7),
     ],
 )
 @pytest.mark.parametrize("trainer", TRAINERS)
@@ -118,6 +120,7 @@ def test_at_an_unchanged_shape_a_resume_repeats_the_run(job, trainer, data, worl
         ("accelerate", "map", {"options": {"split_batches": True}, "size": 77}),
         ("accelerate", "map", {"options": {"dispatch_batches": True}, "size": 77}),
         ("lightning", "files", {"world": 1}),
+        ("accelerate", "counts", {}),
     ],
 )
 def test_until_a_resume_the_run_is_stocks(job, trainer, data, shape):
@@ -240,6 +243,8 @@ def test_what_cannot_be_resized_warns_resumes_as_it_was_and_refuses_the_rest(
 def test_a_stock_checkpoint_of_map_style_data_is_resized(job, trainer, world, batch):
     job = job(trainer, batch=3, accumulation=2, attach=None)
     head, new = job.run(11), job.but(world=world, batch=batch, accumulation=1, attach={})
+    for path in job.folder.glob("*/rng_state_1.pth"):
+        path.unlink()  # The ranks are not taken from a count of files.
     if trainer == "lightning":
         assert "old_world_size=" in new.run(resume=True, fails=True).error
         new = new.but(attach={"old_world_size": 2, "old_batch_size": 3})
@@ -304,3 +309,50 @@ def test_lightnings_own_checkpoints_resume(job, every):
     saving = {"callbacks": [saver], "enable_checkpointing": True, "max_steps": every}
     head = job.but(options=job.options | saving).run()
     assert_whole(job, head, job.but(world=3, batch=4).run(resume=True))
+
+
+def test_a_stream_without_dispatch_resumes_as_it_was_after_a_rank_has_run_out(job):
+    options = {"dispatch_batches": False}
+    whole, job = (job("accelerate", data="files", options=options, dropout=0.5) for _ in range(2))
+    assert_same_run(whole.run(), job.run(6), job.run(resume=True))
+
+
+@pytest.mark.parametrize("data", ["map", "stream"])
+def test_trainer_saves_at_the_end_of_an_epoch_and_drops_what_it_is_told_to(job, data):
+    options = {"save_strategy": "epoch", "dataloader_drop_last": True, "save_total_limit": 1}
+    job = job("transformers", data=data, options=options)
+    head = job.but(epochs=1).run()
+    middle = job.but(world=3, batch=4, epochs=3).run(15, resume=True)
+    tail = job.but(world=1, batch=24, epochs=3).run(resume=True)
+    counts, kept = seen(head, middle, tail), 84 if data == "map" else 96  # It drops from no stream.
+    assert set(counts.values()) == {1}
+    assert [sum(epoch == e for e, _ in counts) for epoch in range(3)] == [96, kept, 96]
+
+
+def evaluates(rank, folder, resumes):
+    import accelerate
+
+    options = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
+    state.attach(accelerator := accelerate.Accelerator(cpu=True, dataloader_config=options))
+    loaders = DataLoader(range(11), 2), DataLoader(range(36), 2, shuffle=True)
+    model, held_out, training = accelerator.prepare(torch.nn.Linear(1, 1), *loaders)
+    assert isinstance(training, DataLoader)
+    if resumes:
+        accelerator.load_state(folder)
+        gathered = [accelerator.gather_for_metrics(batch) for batch in held_out]
+        assert torch.cat(gathered).tolist() == list(range(11))
+    seen = []
+    for batch in itertools.islice(training, None if resumes else 3):
+        accelerator.backward(model(batch.float()[:, None]).sum())
+        seen += batch.tolist()
+    if not resumes and accelerator.is_main_process:
+        next(iter(held_out))
+        accelerator.save_state(folder)
+    return seen
+
+
+def test_an_accelerator_that_evaluates_and_saves_on_rank_0_alone(tmp_path):
+    importlib.import_module("accelerate")
+    options = {"env": LAUNCHED, "start_method": "fork"}
+    runs = [run_ranks(evaluates, world, tmp_path, world == 3, **options) for world in (2, 3)]
+    assert sorted(itertools.chain(*runs[0], *runs[1])) == list(range(36))

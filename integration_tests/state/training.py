@@ -30,7 +30,9 @@ def row(index):
 
 
 def collate(rows):
-    return {"ids": torch.tensor([each["ids"] for each in rows])}
+    """It draws random numbers, as one for masked tokens does, unless it runs in a worker."""
+    noise = torch.zeros(len(rows)) if get_worker_info() else torch.rand(len(rows))
+    return {"ids": torch.tensor([each["ids"] for each in rows]), "noise": noise}
 
 
 class Numbers(IterableDataset):
@@ -71,6 +73,15 @@ class Buffered(Numbers):
             yield from reversed(buffer)
 
 
+class CountsPasses(IterableDataset):
+    def __init__(self, size):
+        self.size, self.epoch = size, 0
+
+    def __iter__(self):
+        self.epoch += 1
+        return map(row, random.Random(self.epoch).sample(range(self.size), self.size))
+
+
 class GloballyShuffled(IterableDataset):
     def __init__(self, size):
         self.size = size
@@ -86,8 +97,8 @@ class Model(torch.nn.Module):
             torch.nn.Linear(2, 6), torch.nn.Dropout(dropout), torch.nn.Linear(6, 1)
         )
 
-    def forward(self, ids):
-        inputs = torch.stack([ids.sin(), ids.cos()], 1)
+    def forward(self, ids, noise):
+        inputs = torch.stack([ids.sin(), ids.cos() + noise * self.layers[1].p], 1)
         return {"loss": (self.layers(inputs)[:, 0] - (ids / 7).sin()).square().mean()}
 
 
@@ -164,8 +175,8 @@ class Job:
             return split_dataset_by_node(stream, rank.index, rank.world_size) if splits else stream
         if self.data == "handed":
             return Numbers(self.size, place=(rank.index, rank.world_size))
-        if self.data == "random":
-            return GloballyShuffled(self.size)
+        if kind := {"random": GloballyShuffled, "counts": CountsPasses}.get(self.data):
+            return kind(self.size)
         kinds = {"stream": Numbers, "sized": SizedNumbers, "buffered": Buffered}
         return kinds[self.data](self.size, asks=splits)
 
@@ -349,9 +360,10 @@ def _with_lightning(rank, job, stop, resume, outcome):
                 self.dataset.set_epoch(self.current_epoch)
 
         def training_step(self, batch):
-            ids = torch.cat([each["ids"] for each in (batch if type(batch) is list else [batch])])
-            outcome.batches.append((self.current_epoch, ids.tolist()))
-            return self.model(ids)["loss"]
+            if type(batch) is list:
+                batch = {key: torch.cat([each[key] for each in batch]) for key in batch[0]}
+            outcome.batches.append((self.current_epoch, batch["ids"].tolist()))
+            return self.model(**batch)["loss"]
 
         def on_before_optimizer_step(self, optimizer):
             outcome.rates.append(optimizer.param_groups[0]["lr"])
@@ -421,7 +433,7 @@ def _with_accelerate(rank, job, stop, resume, outcome):
         for batch in batches if epoch == first else loader:
             with accelerator.accumulate(model):
                 outcome.batches.append((epoch, batch["ids"].tolist()))
-                accelerator.backward(model(batch["ids"])["loss"])
+                accelerator.backward(model(**batch)["loss"])
                 if accelerator.sync_gradients:
                     outcome.step += 1
                     outcome.rates.append(optimizer.param_groups[0]["lr"])

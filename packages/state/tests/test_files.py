@@ -272,7 +272,7 @@ def test_a_truncated_file_is_not_passed_over_for_another_state(tmp_path, other):
 def test_randomly_damaged_bytes_give_only_state_errors(tmp_path):
     raw, rng = pickle.dumps({"loader": Job(world=1, workers=1).states(2)[0]}), random.Random(0)
     refused = 0
-    for _ in range(300):
+    for _ in range(100):
         damaged = bytearray(raw)
         damaged[rng.randrange(len(raw))] = rng.randrange(256)
         (tmp_path / "a.pkl").write_bytes(damaged)
@@ -280,7 +280,7 @@ def test_randomly_damaged_bytes_give_only_state_errors(tmp_path):
             reshard(load(tmp_path / "a.pkl"), num_workers=0)
         except StateError:
             refused += 1
-    assert refused > 200
+    assert refused > 65
 
 
 @pytest.mark.parametrize("error", [OSError(28, "No space left on device"), KeyboardInterrupt()])

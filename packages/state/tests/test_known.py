@@ -1,6 +1,7 @@
 """What a checkpoint does not show is recorded, asked for or refused, and never assumed."""
 
 import stat
+from collections import defaultdict
 from itertools import islice
 
 import pytest
@@ -217,6 +218,12 @@ def test_load_builds_no_tensor_outside_the_state(tmp_path, monkeypatch):
     [found] = load(tmp_path)
     assert parse(found).sampler.generator.equal(parse(state).sampler.generator)
     assert len(built) == 1
+
+
+def test_a_state_inside_another_kind_of_dict_is_still_found(tmp_path):
+    [state] = Job(world=1).states(2)
+    torch.save({"loaders": defaultdict(list, train=state)}, tmp_path / "a.pt")
+    assert load(tmp_path) == [state]
 
 
 def test_a_shortage_of_memory_is_not_called_damage(tmp_path, monkeypatch):

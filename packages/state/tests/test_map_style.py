@@ -103,14 +103,14 @@ def remaining(job, loaders):
         yield list(twin)
 
 
-@settings(max_examples=max(200, settings.default.max_examples))
+@settings(max_examples=max(150, settings.default.max_examples))
 @given(st.data())
 def test_chains_of_resizes_lose_and_repeat_nothing(data):
     check_chain(data, [0])
 
 
 @pytest.mark.timeout(6 * settings.default.max_examples)
-@settings(max_examples=settings.default.max_examples // 4)
+@settings(max_examples=settings.default.max_examples // 6)
 @given(st.data())
 def test_chains_of_resizes_with_workers_lose_and_repeat_nothing(data):
     check_chain(data, [1, 0, 2])

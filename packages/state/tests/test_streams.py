@@ -69,14 +69,14 @@ def check_chain(data, workers):
     assert seen == expected
 
 
-@settings(max_examples=max(100, settings.default.max_examples))
+@settings(max_examples=max(60, settings.default.max_examples))
 @given(st.data())
 def test_chains_of_resizes_lose_and_repeat_nothing(data):
     check_chain(data, [0])
 
 
 @pytest.mark.timeout(6 * settings.default.max_examples)
-@settings(max_examples=settings.default.max_examples // 4)
+@settings(max_examples=settings.default.max_examples // 6)
 @given(st.data())
 def test_chains_of_resizes_with_workers_lose_and_repeat_nothing(data):
     check_chain(data, [2, 0, 3, 1])

@@ -63,7 +63,7 @@ class _Item:
         facts = replace(live.facts, world_size=self.world_size)
         if self.world_size > 1 and facts.order is None:
             facts = Facts(self.world_size)  # The ranks may read datasets of their own.
-        state = replace(state, facts=facts)
+        state = replace(state, facts=facts, sampler=state.sampler._with_epoch(facts.epoch))
         if counts_batches(state):
             state = replace(state, batch_size=live.batch_size)
         # As bytes, since dcp would take a dict apart and mix the ranks' fields.

@@ -153,7 +153,8 @@ def _with_facts(job: Job, told: Facts) -> Job:
                 job.places[0],
             )
         facts = replace(facts, **{name: said})
-    return replace(job, states=tuple(replace(state, facts=facts) for state in job.states))
+    # The ranks' records are alike, and only the first is looked at.
+    return replace(job, states=(replace(job.first, facts=facts), *job.states[1:]))
 
 
 def _plan(job: Job, shape: Shape) -> Plan:

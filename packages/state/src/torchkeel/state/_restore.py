@@ -48,10 +48,11 @@ def restore(loader: Any, live: Live, state: LoaderState, epoch: int | None, at_e
             f"the {type(loader).__name__} is iterating and has read a batch ahead",
             "call resume() before iter(loader), or use attach(accelerator)",
         )
-    loader.load_state_dict(state.to_dict())
+    sampler = live.sampler
+    known = sampler.epoch if epoch is None and live.kind == "distributed" else epoch
+    loader.load_state_dict(replace(state, sampler=state.sampler._with_epoch(known)).to_dict())
     if running is not None:
         _upstream.redirect_iterator(running, loader)
-    sampler = live.sampler
     if isinstance(loader.dataset, ElasticStream):
         loader.dataset._epoch.pin(epoch)
     elif isinstance(sampler, DistributedSampler):

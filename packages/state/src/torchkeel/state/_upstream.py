@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -50,6 +51,11 @@ def storage_location(path: str, offset: int, length: int) -> Any:
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     return _StorageInfo(path, offset, length)
+
+
+def archive_reader(path: Path) -> Any:
+    """torch's own, which lists thousands of records far faster than `zipfile`."""
+    return torch._C.PyTorchFileReader(str(path))
 
 
 def typed_storage(storage: Any, dtype: torch.dtype) -> Any:

@@ -1,9 +1,11 @@
 """Check, copy and compare the plain data that states are made of."""
 
+import contextlib
+import gc
 import hashlib
 import reprlib
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NoReturn, TypeVar
@@ -128,6 +130,18 @@ def derived_seed(*parts: int | str) -> int:
     """62 well-mixed bits. Stored formats depend on these values, so they never change."""
     digest = hashlib.blake2b(" ".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 2
+
+
+@contextlib.contextmanager
+def collector_paused(pause: bool = True) -> Iterator[None]:
+    pause = pause and gc.isenabled()
+    try:
+        if pause:
+            gc.disable()
+        yield
+    finally:
+        if pause:
+            gc.enable()
 
 
 def brief(value: object) -> str:

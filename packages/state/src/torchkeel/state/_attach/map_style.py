@@ -121,6 +121,8 @@ class MapSource(Source):
         self.batch_size, self.fixed = dealing.batch_size, fixed
         self.per_step = dealing.batch_size * dealing.ranks.world_size
         self.shuffling, self._dealing, self._stock = shuffling, dealing, loader
+        if (seed := shuffling.seed) is not None:  # Ranks that were seeded apart would lose samples.
+            shuffling.seed = dealing.ranks.from_first(lambda: seed)
         self._batches, self._restored = _Batches(), False
         self._loader: Any = None
         self._order: dict[str, Any] = {}
@@ -152,8 +154,6 @@ class MapSource(Source):
 
     def _draw(self, epoch: int) -> dict[str, Any]:
         seed = None if self.shuffling.seed is None else self.shuffling.seed + epoch
-        if cursor := self.seeded_cursor(epoch):
-            return cursor
         indices: Any = list(self.shuffling.sampler)
         if self.kind == "samples" and all(isinstance(i, int | np.integer) for i in indices):
             narrow = max(map(abs, indices), default=0) < 2**31
@@ -198,7 +198,7 @@ class MapSource(Source):
 
     def _index_batches(self, start: Position) -> Iterator[Any]:
         """As with a stock sampler, nothing is drawn until the first batch is asked for."""
-        order = start.cursor
+        order = start.cursor or self.seeded_cursor(start.epoch)
         if order is None:
             # All ranks draw, to use their generators as stock does, but rank 0's order counts.
             drawn = self._draw(start.epoch)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NoReturn
 
 import accelerate  # type: ignore[import-not-found, unused-ignore]
 import torch
@@ -183,7 +183,7 @@ class _Base:
 
     def __init__(self, stock: Any) -> None:
         self.stock = stock
-        self.batches: Iterator[Any] = iter(())
+        self.batches: Iterator[Any] | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name in ("stock", "state_dict"):
@@ -198,7 +198,8 @@ class _Base:
         return len(self.stock)
 
     def __iter__(self) -> Iterator[Any]:
-        return self.batches
+        # Outside a pass of ours, only a copy of the prepared loader asks.
+        return iter(self.stock) if self.batches is None else self.batches
 
 
 class _Fed:
@@ -219,6 +220,14 @@ class _Fed:
                 "leave it out, or call accelerator.skip_first_batches(), which skips nothing more",
             )
         return self.base_dataloader.dataset
+
+    def state_dict(self, *_: object) -> NoReturn:
+        raise StateError(
+            "under attach() the loader's position is kept in the Accelerator's checkpoint",
+            "use accelerator.save_state() and load_state()",
+        )
+
+    load_state_dict = state_dict
 
     def __iter__(self) -> Iterator[Any]:
         feed, stock = self.feed, super()
@@ -252,7 +261,7 @@ class _Fed:
                 yield batch
             feed.commit()
         finally:
-            self.is_open, self.base_dataloader.batches = False, iter(())
+            self.is_open, self.base_dataloader.batches = False, None
 
 
 class _FedShard(_Fed, accelerate.data_loader.DataLoaderShard):  # type: ignore[misc]

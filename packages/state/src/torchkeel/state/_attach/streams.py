@@ -55,11 +55,11 @@ class _Builder:
     def take_back(self, dataset: Any) -> None:
         """Undo what was read of the user's object, and lend it again."""
         if dataset is self._dataset and self.unread is not None:
-            epoch = getattr(dataset, "epoch", None)
+            epochs = _epochs_of(dataset) if hasattr(dataset, "set_epoch") else {}
             vars(dataset).clear()
             vars(dataset).update(vars(self.unread))
             self.unread, self._lends = None, True
-            _set_epoch(dataset, epoch)
+            _restore_epochs(dataset, epochs)
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,7 +167,7 @@ class StreamSource(Source):
             cursors = [start.cursor] if self.fixed else everyones
             cursors = cursors[: cursors[0]["readers"]]
             shared = cursors[0]["shared"]
-            _set_epoch(stock.dataset, shared["epoch"])
+            _restore_epochs(stock.dataset, shared["epochs"])
         loader = self._loader(shared, generator)
         if cursors:
             job = read_job([cursor["state"] for cursor in cursors])
@@ -191,8 +191,7 @@ class StreamSource(Source):
         if reseed:  # Persistent workers draw no new seed, but their generators move on.
             seed = derived_seed("epoch", seed, epoch)
         seeds = self._layout.readers.gather([seed, rng])
-        dataset_epoch = getattr(self._stock.dataset, "epoch", None)
-        return {"seeds": seeds, "epoch": dataset_epoch if isinstance(dataset_epoch, int) else None}
+        return {"seeds": seeds, "epochs": _epochs_of(self._stock.dataset)}
 
     def _loader(self, shared: dict[str, Any], generator: torch.Generator) -> Any:
         stock, layout = self._stock, self._layout
@@ -236,6 +235,15 @@ class StreamSource(Source):
             yield from rest
 
 
-def _set_epoch(dataset: Any, epoch: object) -> None:
-    if isinstance(epoch, int) and hasattr(dataset, "set_epoch"):
-        dataset.set_epoch(epoch)
+def _epochs_of(dataset: Any) -> dict[str, int]:
+    """The dataset's own count. Lightning runs no hook that would set it in a resumed epoch."""
+    found = {name: getattr(dataset, name, None) for name in ("epoch", "_epoch", "current_epoch")}
+    return {name: value for name, value in found.items() if type(value) is int}
+
+
+def _restore_epochs(dataset: Any, epochs: dict[str, int]) -> None:
+    for name, epoch in list(epochs.items())[:1]:
+        if hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(epoch)
+        elif name in getattr(dataset, "__dict__", ()):  # It counts its passes by itself.
+            setattr(dataset, name, epoch)

@@ -6,6 +6,7 @@ import mmap
 import os
 import pickle
 import zipfile
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +14,15 @@ from typing import Any
 
 import torch
 
-from torchkeel.state import _pickles
+from torchkeel.state import _pickles, _upstream
 from torchkeel.state._checkpoints import skim
 from torchkeel.state._errors import StateError, is_out_of_memory, out_of_memory
 from torchkeel.state._schema.loader import MARKER
 from torchkeel.state._values import brief
 
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
+_DESCRIPTOR = b"PK\x07\x08"
+"""Follows a record, and is followed by its checksum."""
 _OLD_TORCH = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)[2:-1]
 MAX_PICKLE_BYTES = 2**31
 
@@ -123,15 +126,10 @@ def read_file(path: Path, trust: bool, whole: bool = True) -> File:
             raise StateError("expected a file or a folder", "check the path", str(path))
         head = _head(path)
         if head.startswith(_ZIP):
-            with zipfile.ZipFile(path) as archive:
-                pickled = [e for e in archive.infolist() if e.filename.endswith(".pkl")]
-                _limit(max((entry.file_size for entry in pickled), default=0), path)
-                # A TorchScript program has further pickles.
-                raw = archive.read(pickled[0]) if len(pickled) == 1 else None
-            if raw is not None and (skimmed := _skim(path, raw, trust, whole, zipped=True)):
-                return skimmed
-            if not pickled:
+            if (raw := _archived_pickle(path)) is None:
                 return File(path, None)
+            if skimmed := _skim(path, raw, trust, whole, zipped=True):
+                return skimmed
             return File(path, _pickles.torch_load(path, trust))
         if not head.startswith(_PICKLE):
             found = "another format" if head else "an empty one"
@@ -158,16 +156,41 @@ def read_file(path: Path, trust: bool, whole: bool = True) -> File:
             ) from None
 
 
+def _archived_pickle(path: Path) -> bytes | None:
+    """With its checksum tested. None for an archive that `torch.save` did not write."""
+    with contextlib.suppress(RuntimeError), path.open("rb") as file:
+        archive = _upstream.archive_reader(path)
+        if archive.has_record("constants.pkl"):
+            raise StateError(
+                "no loader state was found in this TorchScript program", None, str(path)
+            )
+        _limit(archive.get_record_size("data.pkl"), path)
+        raw: bytes = archive.get_record("data.pkl")
+        file.seek(archive.get_record_offset("data.pkl") + len(raw))
+        if file.read(8) == _DESCRIPTOR + zlib.crc32(raw).to_bytes(4, "little"):
+            return raw
+    # It was packed by another tool, or is damaged.
+    with zipfile.ZipFile(path) as repacked:
+        for entry in repacked.infolist():
+            if entry.filename.endswith("/data.pkl"):
+                _limit(entry.file_size, path)
+                return repacked.read(entry)
+    return None
+
+
 def _skim(path: Path, raw: bytes, trust: bool, whole: bool, zipped: bool) -> File | None:
     """A file with no state is always skimmed, since nothing in it needs building or trust."""
     has_state = MARKER.encode() in raw
     if whole and has_state:
         return None
     try:
-        return File(path, skim.outline(raw, zipped, check=has_state), not zipped, skimmed=True)
+        outline = skim.outline(raw, zipped, check=has_state)
+        return File(path, outline, not zipped, skimmed=True)
     except _pickles.ForbiddenError:
         if not trust:
             raise
+        return None
+    except skim.HiddenContentError:
         return None
 
 

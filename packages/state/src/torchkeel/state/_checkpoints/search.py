@@ -20,9 +20,9 @@ from torchkeel.state._checkpoints.files import (
 )
 from torchkeel.state._checkpoints.naming import Pattern
 from torchkeel.state._checkpoints.trees import KeyPath
-from torchkeel.state._errors import StateError
+from torchkeel.state._errors import StateError, out_of_memory
 from torchkeel.state._schema.loader import grain_error
-from torchkeel.state._values import brief
+from torchkeel.state._values import brief, collector_paused
 
 StrPath = str | os.PathLike[str]
 Progress = Callable[[str, int, int], object]
@@ -93,9 +93,12 @@ def search(
     try:
         # Not `resolve`: links keep their names.
         given = [Path(os.path.abspath(checked_path("path", path))) for path in paths]  # noqa: PTH100
-        return _search(given, _Reading(trust, whole, progress))
+        with collector_paused():  # It would walk all the files' objects again and again.
+            return _search(given, _Reading(trust, whole, progress))
     except OSError as error:  # Even `is_dir` raises, below a folder that is closed to us.
         raise unreadable(error, error.filename or paths[0]) from None
+    except MemoryError:
+        raise out_of_memory("read it", paths[0]) from None
 
 
 def _search(given: list[Path], how: _Reading) -> Checkpoint:

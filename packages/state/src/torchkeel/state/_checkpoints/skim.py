@@ -8,9 +8,8 @@ quick. `build` then makes the few objects inside a loader's state, with the chec
 import collections
 import io
 import pickle
-import sys
-import zipfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +51,10 @@ class Deferred:
         self.extend([item])
 
 
+class HiddenContentError(Exception):
+    """A container of another class could hold a loader's state, which an outline would not show."""
+
+
 class _Storage(tuple[Any, ...]):
     """torch's reference to a record of the archive."""
 
@@ -63,8 +66,7 @@ class _Outline:
     eager: tuple[tuple[str, str], ...] = (("_codecs", "encode"),)
     """Called at once. Bytes may hold a pickled state."""
 
-    def persistent_load(self, reference: Any) -> _Storage:
-        return _Storage(reference)
+    persistent_load: Any = _Storage
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
@@ -72,8 +74,14 @@ class _Outline:
         if (module, name) in self.eager:
             return lambda *args: _pickles.allowed(module, name)(*args)
         if self.check and not (module.startswith("torch") and name.endswith("Storage")):
-            _pickles.allowed(module, name)
-        return type("Deferred", (Deferred,), {"name": (module, name)})
+            found = _pickles.allowed(module, name)
+            holds_more = isinstance(found, type) and issubclass(found, dict | list | tuple)
+            if name == "defaultdict" or (holds_more and name not in ("Size", "Counter")):
+                raise HiddenContentError
+        deferred = type("Deferred", (Deferred,), {"name": (module, name)})
+        if name.startswith("_rebuild_tensor"):  # By far the most calls, so they stay in C.
+            return partial(partial, deferred)
+        return deferred
 
 
 class _Quick(_Outline, pickle.Unpickler):
@@ -109,6 +117,8 @@ def build(value: Any, path: Path) -> Any:
 def _build(item: Any, real: Callable[[Any], Any], path: Path) -> Any:
     if isinstance(item, _Storage):
         return _read_storage(item, path)
+    if isinstance(item, partial):
+        item = item()
     if isinstance(item, Deferred):
         return _pickles.construct(
             _pickles.allowed(*item.name),
@@ -131,9 +141,6 @@ def _read_storage(reference: _Storage, path: Path) -> Any:
     _, kind, key, *_ = reference
     name = kind.name[1]
     dtype = torch.uint8 if name == "UntypedStorage" else torch.serialization.StorageType(name).dtype
-    with zipfile.ZipFile(path) as archive:
-        folder = archive.namelist()[0].split("/")[0]
-        storage = torch.UntypedStorage.from_buffer(
-            archive.read(f"{folder}/data/{key}"), byte_order=sys.byteorder, dtype=torch.uint8
-        )
+    raw = _upstream.archive_reader(path).get_record(f"data/{key}")
+    storage = torch.UntypedStorage.from_buffer(raw, byte_order="native", dtype=torch.uint8)
     return _upstream.typed_storage(storage, dtype)

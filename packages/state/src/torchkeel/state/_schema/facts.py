@@ -26,7 +26,7 @@ class Facts:
     @classmethod
     def read(cls, top: Fields) -> "Facts":
         if KEY not in top.data:
-            return cls()
+            return NONE
         own = top.child(KEY)
         own.check_version("loader", 1)
 
@@ -45,3 +45,6 @@ class Facts:
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": 1, **{name: getattr(self, name) for name in self.__slots__}}
+
+
+NONE = Facts()

@@ -253,7 +253,7 @@ def _write(state: LoaderState) -> StateDict:
         top["num_workers"] = state.num_workers
     if top.get("num_ranks") is not None:
         top["num_ranks"] = state.world_size
-    if state.facts != Facts.read(Fields(top, None)):
+    if state.facts is not facts_codec.NONE and state.facts != Facts.read(Fields(top, None)):
         top[facts_codec.KEY] = {**top.get(facts_codec.KEY, {}), **state.facts.to_dict()}
     if state.batch_size is not None:
         top[_BATCH_SIZE] = state.batch_size

@@ -1,8 +1,7 @@
 """`ElasticStream`, and the pass of one consumer over its shares."""
 
-import contextlib
-import gc
 import itertools
+import logging
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -21,8 +20,9 @@ from torchkeel.state._streams.plan import deal
 from torchkeel.state._streams.ranks import global_place
 from torchkeel.state._streams.reader import Reader
 from torchkeel.state._streams.running import MakeDataset, Recipe
-from torchkeel.state._values import MAX_RANKS, brief, checked, optional
+from torchkeel.state._values import MAX_RANKS, brief, checked, collector_paused, optional
 
+logger = logging.getLogger("torchkeel.state")
 T = TypeVar("T")
 Indices = NDArray[np.int64]
 _NONE: Indices = np.empty(0, np.int64)
@@ -91,6 +91,7 @@ class ElasticStream(IterableDataset[T]):
             self._epoch.cells.share_memory_()
         except RuntimeError as error:
             self._sharing_error = str(error)
+            logger.warning("/dev/shm is full, so loader workers will fail: %s", error)
 
     @property
     def epoch(self) -> int:
@@ -161,19 +162,6 @@ class ElasticStream(IterableDataset[T]):
         )
 
 
-@contextlib.contextmanager
-def _collector_paused(pause: bool) -> Iterator[None]:
-    """Rows that wait in a window would age into full collections, at a third of the rate."""
-    pause = pause and gc.isenabled()
-    try:
-        if pause:
-            gc.disable()
-        yield
-    finally:
-        if pause:
-            gc.enable()
-
-
 def _merged(parts: dict[int, tuple[Indices, list[Any]]]) -> tuple[list[Any], Indices, Indices]:
     """The readers' rows by index and then by reader, with each row's index and reader."""
     numbers, (columns, lists) = list(parts), zip(*parts.values(), strict=True)
@@ -225,7 +213,8 @@ class _Pass:
         for number in itertools.count():
             # Not when loading: torchdata loads a finished state only to discard it.
             stream._epoch.require(epoch)
-            with _collector_paused(number > 0):  # The first block may follow a long replay.
+            # Rows that wait in a window would age into full collections, at a third of the rate.
+            with collector_paused(number > 0):  # The first block may follow a long replay.
                 if not self._next_block(recipe):
                     return
             yield self._rest

@@ -231,7 +231,8 @@ class Reader:
     def _read_on(self, running: Running, rows: list[Any], size: int) -> bool:
         """Add rows up to `size`, or until the bytes are used up. True if the stream ended."""
         left = self._max_bytes - (each := size_of(rows[0]))
-        while (count := min(size - len(rows), left // each, _CHUNK)) > 0:
+        chunk = size if isinstance(rows[0], int | float) else _CHUNK  # Only these cannot grow.
+        while (count := min(size - len(rows), left // each, chunk)) > 0:
             before = len(rows)
             rows += islice(running.rows, count)
             if len(rows) < before + count:
