@@ -238,6 +238,28 @@ def test_a_model_outside_the_optimizer_is_at_fault_only_if_its_gradients_are_new
     assert found(watching) == (expected if in_use else {})
 
 
+def test_a_gradient_that_is_the_same_at_every_step_is_not_taken_for_an_old_one():
+    model = nn.Linear(4, 1)
+    optimizer = SGD([model.weight], 0.1)
+    with watch() as watching:
+        for _ in range(3):
+            model.zero_grad()
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+    assert found(watching) == {"not-in-optimizer": ("bias",)}
+
+
+def test_optimizers_that_replace_each_other_are_counted_together_and_not_kept():
+    model, watching, references = mlp(), watch(), []
+    for _ in range(3):
+        assert not watching.done
+        train(model, optimizer := SGD(model.parameters(), 0.1), 2)
+        references.append(weakref.ref(optimizer))
+        del optimizer
+    assert [reference() for reference in references] == [None] * 3
+    assert (found(watching), watching.report.unchecked) == ({}, ())
+
+
 def test_a_frozen_teacher_that_was_never_written_is_found():
     with watch() as watching:
         model = mlp()

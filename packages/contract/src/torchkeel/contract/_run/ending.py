@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from torchkeel.contract._agree.store_exchange import wait_for
-from torchkeel.contract._options import Verdict, say
+from torchkeel.contract._options import say
 from torchkeel.contract._watch.exchange import Peers, this_host
 
 # A process group's own timeout, past which a rank that waits for this one has failed anyway.
@@ -92,5 +92,6 @@ def _wait_for_teardown(ended: list[tuple[str, int, bool]]) -> None:
     wait_for(lambda: not any(map(is_alive, others)), time.monotonic() + _TEARDOWN)
 
 
-def has_finding(verdict: Verdict | None) -> bool:
-    return bool(verdict and verdict.report.findings)
+def is_sibling(process: tuple[str, int] | None, root: int) -> bool:
+    """Whether it is another child on this host. As rank 0, such a one waits for no note."""
+    return process is not None and process[0] == this_host() and process[1] != root

@@ -165,11 +165,12 @@ class Process:
         patience = limits.PATIENCE if self._is_root or stopping else limits.PATIENCE_AT_EXIT
         session.close(limits.PATIENCE_AFTER_FAILURE if code else patience)
         verdict, peers = session.verdict, session.peers
-        finding = ending.has_finding(verdict)
+        finding = bool(verdict and verdict.report.findings)
+        processes = session.exchange.processes if session.exchange else {}
         if not self._is_root:
-            if (verdict or session.own or Verdict(Report((), ()), 0)).steps:
+            if (known := verdict or session.own) and known.steps:
                 self._note(f"{os.getpid()}.stepped").touch()
-            if peers:
+            if peers and not ending.is_sibling(processes.get(0), self._job.root):
                 ending.note_end(peers, finding)
             return False
         in_children = self._merge_children()
@@ -178,7 +179,6 @@ class Process:
         if code:
             ending.note_end(peers, False)
             return False
-        processes = session.exchange.processes if session.exchange else {}
         _flush()
         carries = ending.carries_finding(peers, finding or in_children, processes, stopping)
         return carries or (in_children and not peers.on_launcher)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from torchkeel.contract._agree import describe
 from torchkeel.contract._audit.run import check_structure
@@ -19,13 +18,12 @@ from torchkeel.contract._watch.carry_over import CarryOver
 from torchkeel.contract._watch.clipping import Clipping
 from torchkeel.contract._watch.markers import Markers
 from torchkeel.contract._watch.rounding import Rounding
+from torchkeel.contract._watch.steps import Steps
 
 
 @dataclass(slots=True)
 class Evidence:
-    steps: int = 0
-    """Those of the optimizer that has taken most."""
-    stepped: dict[int, Optimizer] = field(default_factory=dict)
+    steps: Steps = field(default_factory=Steps)
     ran: weakref.WeakValueDictionary[int, nn.Module] = field(
         default_factory=weakref.WeakValueDictionary
     )
@@ -40,6 +38,7 @@ class Evidence:
     model_groups: dict[str, list[str]] = field(default_factory=dict)
 
     received: set[int] = field(default_factory=set)
+    leftover: set[int] = field(default_factory=set)
     reused: set[int] = field(default_factory=set)
     """Two steps applied one gradient."""
     any_nonzero: bool = False
@@ -55,7 +54,6 @@ class Evidence:
 
     _waiting: list[Tensor] = field(default_factory=list)
     _unchanged: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
-    _readings: int = 0
 
     def survey(self, roots: list[nn.Module]) -> None:
         """Audit the models now, while they train. A script may convert them before it ends."""
@@ -79,30 +77,29 @@ class Evidence:
 
     def note_gradients(self, parameters: Sequence[Tensor]) -> None:
         """Called at a step, with its optimizer's parameters."""
-        self._readings += 1
-        self._unchanged = {
-            key: (tensor, was)
-            for key, (tensor, was) in self._unchanged.items()
-            if tensor.grad is not None and values.fingerprint(tensor.grad) == was
-        }
         own = set(map(id, parameters)) if self._waiting else set()
         for tensor in self._waiting:
             if tensor.grad is not None and id(tensor) not in self.received:
                 self.received.add(id(tensor))
                 if id(tensor) not in own:
-                    self._unchanged[id(tensor)] = tensor, values.fingerprint(tensor.grad)
+                    self._unchanged[id(tensor)] = tensor, values.version(tensor.grad)
         self._waiting = [tensor for tensor in self._waiting if id(tensor) not in self.received]
         used = [tensor for tensor in parameters if tensor.grad is not None]
         self.received.update(map(id, used))
-        if len(self.stepped) > 1:
+        if len(self.steps.current) > 1:
             self.reused.update(id(tensor) for tensor in used if not self.clipping.is_new(tensor))
         if not self.any_nonzero:
             grads = (tensor.grad for tensor in reversed(used) if tensor.grad is not None)
             self.any_nonzero = any(values.nonzero([grad])[0] for grad in grads)
 
-    def leftover(self) -> set[int]:
-        """Those outside the optimizer whose gradient never changed: it is from earlier training."""
-        return set(self._unchanged) if self._readings > 1 else set()
+    def note_leftovers(self) -> None:
+        """Around each backward. A gradient that nothing touches is from earlier training."""
+        self._unchanged = {
+            key: (tensor, was)
+            for key, (tensor, was) in self._unchanged.items()
+            if tensor.grad is not None and values.version(tensor.grad) == was
+        }
+        self.leftover = set(self._unchanged)
 
     def note_idle(self, parameters: Sequence[Tensor]) -> None:
         updated = self.received.intersection(map(id, parameters))

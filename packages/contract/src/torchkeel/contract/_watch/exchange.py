@@ -108,7 +108,7 @@ class Exchange:
     ) -> None:
         self.verdict: Verdict | None = None
         self.processes: dict[int, tuple[str, int]] = {}
-        """The host and id of each rank that sent a record. Only rank 0 has them."""
+        """The host and id of each rank that this one has heard from."""
         self._rank, self._size, self._record, self._ignore = peers.rank, peers.size, record, ignore
         self._publish, self._settled = publish, settled
         self._deadline = time.monotonic() + LONGEST_WAIT
@@ -142,7 +142,8 @@ class Exchange:
                 self._collect(peers)
                 return
             self._wait_for(lambda: bool(peers.get(["verdict"])))
-            for _, _, text in peers.get(["verdict"]).values():
+            for host, pid, text in peers.get(["verdict"]).values():
+                self.processes[0] = host, pid
                 self._settle(Verdict.from_json(text))
             peers.store.set(f"informed/{peers.rank}", "")
         except RuntimeError:  # The store has gone with its host.

@@ -54,7 +54,7 @@ def _outermost(
     for key, root in alive.items():
         if key in inner:
             continue
-        trained = {id(t) for t in modules.all_parameters(root) if id(t) in position or _has_grad(t)}
+        trained = {id(t) for t in modules.all_parameters(root) if id(t) in position or has_grad(t)}
         if trained:
             # `replicate` and dropped wrappers hold the same parameters as the real model.
             is_real = key in ran, not isinstance(layers(root)[-1], nn.ParameterList)
@@ -69,7 +69,7 @@ def _outermost(
     return [root for _, _, root in sorted(found, key=lambda entry: entry[:2])]
 
 
-def _has_grad(tensor: Tensor) -> bool:
+def has_grad(tensor: Tensor) -> bool:
     return tensor.requires_grad and tensor.is_leaf and tensor.grad is not None
 
 

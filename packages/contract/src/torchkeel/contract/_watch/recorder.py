@@ -1,7 +1,6 @@
 """Follow one rank's training loop through torch's hooks, and collect the evidence."""
 
 import weakref
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +9,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchkeel.contract._audit.optimizers import held_by
-from torchkeel.contract._upstream import hooks, values
+from torchkeel.contract._upstream import hooks, modules, values
 from torchkeel.contract._watch import models, replicas
 from torchkeel.contract._watch.evidence import Evidence
+from torchkeel.contract._watch.steps import Stepped
 
 
 class Recorder:
@@ -28,11 +28,11 @@ class Recorder:
         self._last_step, (self._models, self._optimizers) = steps, given
         self._finish, self.group_ending = finish, group_ending
         self.evidence = Evidence()
-        self._counts: Counter[int] = Counter()
         self._ran: weakref.WeakValueDictionary[int, nn.Module] = self.evidence.ran
         self._built: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._newly_ran: set[int] = set()
         self._known: set[int] = set()
-        self._stepping: Optimizer | None = None
+        self._stepping: Stepped | None = None
         self._surveyed = self._survey_again = False
 
     def module_built(self, module: nn.Module) -> None:
@@ -49,15 +49,18 @@ class Recorder:
         trains = torch.is_grad_enabled() or module.training or hooks.inside_function()
         if trains and not (type(output) is Tensor and not output.numel()):
             self._ran[id(module)] = module
+            self._newly_ran.add(id(module))
 
     def before_backward(self) -> None:
         self.evidence.clipping.before_backward()
         self.evidence.inputs.before_backward()
         with values.unobserved():
+            self.evidence.note_leftovers()
             self.evidence.carry_over.before_backward()
 
     def after_backward(self) -> None:
         with values.unobserved():
+            self.evidence.note_leftovers()
             self.evidence.carry_over.after_backward()
 
     def clipped(self, parameters: list[Tensor], limit: float) -> None:
@@ -88,9 +91,8 @@ class Recorder:
             evidence.clipping.unscaling(parameters, scale)  # A fused optimizer unscales by itself.
         if not self._is_real(optimizer, parameters, has_closure):
             return
-        self._stepping = optimizer
-        evidence.stepped[id(optimizer)] = optimizer
-        if not self._known.issuperset(map(id, parameters)):
+        self._stepping = evidence.steps.start(optimizer, parameters)
+        if self._has_newcomers() or not self._known.issuperset(map(id, parameters)):
             self._survey()
             # With a closure, as in Lightning, the forward and the backward are still to come.
             self._survey_again = has_closure
@@ -101,16 +103,16 @@ class Recorder:
                 self._read_gradients(parameters)
 
     def after_step(self, optimizer: Optimizer, has_closure: bool) -> None:
-        if optimizer is not self._stepping:
+        if (stepped := self._stepping) is None or stepped.optimizer() is not optimizer:
             return
-        evidence, parameters = self.evidence, held_by([optimizer])
+        evidence, parameters = self.evidence, stepped.parameters
         if self._survey_again:
             self._survey_again = False
             self._survey(search=not evidence.covers(parameters))
         with values.unobserved():
             if has_closure:
                 self._read_gradients(parameters)
-            if self._surveyed or not self._counts[id(optimizer)]:
+            if self._surveyed or not stepped.steps:
                 evidence.note_idle(parameters)
                 self._surveyed = False
             evidence.weights.after_step(parameters)
@@ -119,14 +121,13 @@ class Recorder:
             evidence.carry_over.after_step(parameters)
         evidence.clipping.after_step(parameters)
         evidence.inputs.after_step()
-        self._counts[id(optimizer)] += 1
-        evidence.steps = max(evidence.steps, self._counts[id(optimizer)])
-        if evidence.steps >= self._last_step:
+        evidence.steps.finish(stepped)
+        if evidence.steps.count >= self._last_step:
             self._finish()
 
     def _is_ours(self, optimizer: Optimizer, parameters: list[Tensor]) -> bool:
         """Trainers wrap optimizers, so one that was given is known by its parameters."""
-        if not self._optimizers or id(optimizer) in self.evidence.stepped:
+        if not self._optimizers or id(optimizer) in self.evidence.steps.current:
             return True
         own = [*held_by(self._optimizers), *(t for m in self._models for t in m.parameters())]
         return not set(map(id, own)).isdisjoint(map(id, parameters))
@@ -141,9 +142,19 @@ class Recorder:
         with values.unobserved():
             return not grads or any(values.nonzero(grads))
 
+    def _has_newcomers(self) -> bool:
+        """Whether a module that joined late has a gradient, such as a head in no optimizer."""
+        keys, self._newly_ran = self._newly_ran, set()
+        return not self._models and any(
+            id(tensor) not in self._known and models.has_grad(tensor)
+            for key in keys
+            if (module := self._ran.get(key)) is not None
+            for _, tensor in modules.parameters(module)
+        )
+
     def _survey(self, search: bool = True) -> None:
         evidence = self.evidence
-        optimized = held_by(evidence.stepped.values())
+        optimized = evidence.steps.held()
         roots = self._models or evidence.roots
         if search and not self._models:
             roots = models.find(optimized, self._built, self._ran)

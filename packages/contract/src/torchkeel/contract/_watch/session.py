@@ -89,7 +89,7 @@ class Session:
             return summarize(recorder.evidence, from_start=self._from_start)
         except Exception as error:  # A fault of the watch must not end the job.
             record = Record()
-            record.local.steps = recorder.evidence.steps
+            record.local.steps = recorder.evidence.steps.count
             record.local.notes.skip(f"everything: the watch failed ({listed([repr(error)])})")
             return record
 
@@ -112,7 +112,7 @@ class Session:
         peers, recorder = self._find_peers(), self._recorder
         if peers is None:
             return
-        if recorder is None or recorder.evidence.steps:
+        if recorder is None or recorder.evidence.steps.count:
             self.close(None if peers.on_launcher else patience)
         elif not peers.on_launcher:
             # The others may be waiting for this rank. If none has stepped, a new group may follow.
@@ -127,7 +127,7 @@ class Session:
     def after_fork(self) -> None:
         self._lock = threading.RLock()
         recorder = self._recorder
-        if dist.is_initialized() or recorder is None or recorder.evidence.stepped:
+        if dist.is_initialized() or recorder is None or recorder.evidence.steps.current:
             self.is_helper, self.exchange = True, None
             if recorder:
                 self._recorder = None

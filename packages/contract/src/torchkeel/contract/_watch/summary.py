@@ -30,12 +30,11 @@ def summarize(evidence: Evidence, *, from_start: bool) -> Record:
     """`from_start` says that the watch began before the model was built."""
     notes = Notes()
     if evidence.failure:
-        notes.skip(
-            f"all after step {evidence.steps}: the watch failed ({listed([evidence.failure])})"
-        )
-    if not evidence.stepped:
+        cause = listed([evidence.failure])
+        notes.skip(f"all after step {evidence.steps.count}: the watch failed ({cause})")
+    if not evidence.steps.current:
         return Record(Local(notes=notes))
-    held = optimizers.held_by(evidence.stepped.values())
+    held = evidence.steps.held()
     names = _names(evidence)
     with values.unobserved():
         _audit(evidence, held, notes)
@@ -46,7 +45,7 @@ def summarize(evidence: Evidence, *, from_start: bool) -> Record:
     _blind_spots(evidence, from_start, notes)
     still = evidence.rounding.verdicts()
     local = Local(
-        evidence.steps,
+        evidence.steps.count,
         notes,
         starved,
         _named(evidence.received, names),
@@ -67,9 +66,9 @@ def _names(evidence: Evidence) -> dict[int, str]:
     names: dict[int, str] = {}
     for slot in evidence.slots:
         names.setdefault(id(slot.tensor), slot.name)
-    for optimizer in evidence.stepped.values():
-        for index, tensor in enumerate(optimizers.held_by([optimizer])):
-            names.setdefault(id(tensor), f"(tensor {index} of {type(optimizer).__name__})")
+    for optimizer in evidence.steps.all():
+        for index, tensor in enumerate(optimizer.parameters):
+            names.setdefault(id(tensor), f"(tensor {index} of {optimizer.kind})")
     return names
 
 
@@ -83,7 +82,7 @@ def _audit(evidence: Evidence, held: list[Tensor], notes: Notes) -> None:
     audit.update(evidence.audit)
     optimizers.check(Inventory({}, slots=evidence.slots), held, frozenset(), audit)
     tensors = {slot.name: slot.tensor for slot in evidence.slots}
-    trained = (evidence.received - evidence.leftover()) | set(map(id, held))
+    trained = (evidence.received - evidence.leftover) | set(map(id, held))
     for code in ("stale-optimizer", "not-in-optimizer", *UNREDUCED):
         # An EMA copy or a teacher may keep `requires_grad`, and even an old gradient.
         for name in list(audit.found.get(code, ())):
@@ -95,8 +94,8 @@ def _audit(evidence: Evidence, held: list[Tensor], notes: Notes) -> None:
         _explain_unoptimized(evidence, tensors, audit)
     repeated = {
         key
-        for optimizer in (evidence.stepped.values() if "optimized-twice" in audit.found else ())
-        for key, count in Counter(map(id, optimizers.held_by([optimizer]))).items()
+        for optimizer in evidence.steps.all()
+        for key, count in Counter(map(id, optimizer.parameters)).items()
         if count > 1
     }
     for name in list(audit.found.get("optimized-twice", ())):
@@ -123,7 +122,7 @@ def _loop(evidence: Evidence, names: dict[int, str], notes: Notes) -> None:
         reason = "a backward added to old gradients, which the script also rewrites by hand"
         notes.skip(f"{reason}; if it does not overwrite them, zero_grad is missing", *doubtful)
     notes.find("clipped-before-unscale", *_named(clipping.scaled, names))
-    held = set(map(id, optimizers.held_by(evidence.stepped.values())))
+    held = set(map(id, evidence.steps.held()))
     notes.find("clipped-after-step", *_named(clipping.misplaced & evidence.received & held, names))
 
 
@@ -149,7 +148,7 @@ def _blind_spots(evidence: Evidence, from_start: bool, notes: Notes) -> None:
         for node in model.scopes
     ):
         notes.skip("module calls, inputs and clipping inside compiled code cannot be seen")
-    if evidence.steps < 2:
+    if evidence.steps.count < 2:
         notes.skip("carried-over gradients, drift and clipping after the step: they take two steps")
     if not evidence.clipping.backwards:
         notes.skip("carried-over gradients and clipping: no backward was seen")
