@@ -94,10 +94,9 @@ def test_a_script_sees_what_it_would_under_torchrun(tmp_path):
     ],
 )
 def test_no_process_outlives_the_agent(tmp_path, number):
-    worker = (
-        f"setsid sleep 3600 & echo $! >> {tmp_path}/pids; echo $$ >> {tmp_path}/pids; kill -STOP $$"
-    )
-    argv = [*COMMAND, TWO, *ALONE, f"--records={tmp_path}", "--no-python", "sh", "-c", worker]
+    worker = tmp_path / "worker.sh"
+    worker.write_text(f"setsid sleep 3600 & echo $! $$ >> {tmp_path}/pids; kill -STOP $$; wait")
+    argv = [*COMMAND, TWO, *ALONE, f"--records={tmp_path}", "--no-python", "sh", worker]
     with start_command(argv) as agent:
         file = tmp_path / "pids"
         wait_until(lambda: file.exists() and len(file.read_text().split()) == 4, "the workers", 120)
