@@ -13,6 +13,7 @@ def _private_machine(tmp_path, monkeypatch):
     """Jobs find this environment's torchrun and stay on loopback; TorchX's signal handlers go."""
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("TORCHKEEL_ROLES_STORE", str(tmp_path / "store"))
+    monkeypatch.delenv("TORCHKEEL_ROLES_RECORDS", raising=False)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("PET_LOCAL_ADDR", "127.0.0.1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

@@ -1,5 +1,3 @@
-import socket
-
 from torchx.specs import AppState
 
 from integration_tests.roles.ddp_job import ENV, check_ranks, write_code
@@ -9,19 +7,14 @@ from torchkeel.roles import package, run, wait
 
 def test_a_one_node_job_grows_to_two_and_runs_its_snapshot(tmp_path):
     code = write_code(tmp_path / "code")
-    # The component takes a fixed port. A bound socket that does not listen keeps others from
-    # being given it, while torchrun's store, which also sets SO_REUSEADDR, may still listen there.
-    with socket.socket() as held:
-        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        held.bind(("127.0.0.1", 0))
-        handle = run(
-            ddp("--own", script="train.py", j="1x4", rdzv_port=held.getsockname()[1]),
-            {"train": {"num_replicas": 2, "nproc_per_node": 1, "max_restarts": 2, "env": ENV}},
-            {"train.args+": [*AWKWARD, "${local_rank}"]},
-            package(code),
-        )
-        (code / "settings.py").write_text("VERSION = 'edited'")
-        assert wait(handle, timeout=240).state == AppState.SUCCEEDED
+    handle = run(
+        ddp("--own", script="train.py", j="1x4"),
+        {"train": {"num_replicas": 2, "nproc_per_node": 1, "max_restarts": 2, "env": ENV}},
+        {"train.args+": [*AWKWARD, "${local_rank}"]},
+        package(code),
+    )
+    (code / "settings.py").write_text("VERSION = 'edited'")
+    assert wait(handle, timeout=240).state == AppState.SUCCEEDED
     (folder,) = (tmp_path / "store-jobs").iterdir()
     ranks = check_ranks(folder, 2)
     assert [seen["env"]["GROUP_RANK"] for seen in ranks] == ["0", "1"]

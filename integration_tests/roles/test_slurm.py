@@ -7,7 +7,7 @@ from torchx.specs import AppState
 from integration_tests.harness import run_command
 from integration_tests.roles.ddp_job import ENV, check_ranks, write_code
 from integration_tests.roles.slurm_cluster import NODES
-from packages.roles.tests.helper import AWKWARD, ddp, single, write_tree
+from packages.roles.tests.helper import AWKWARD, ddp, read_tree, single, write_tree
 from torchkeel.roles import OverrideError, gc, package, run, wait
 
 pytestmark = pytest.mark.slurm
@@ -79,3 +79,42 @@ def test_waiting_for_a_cancelled_job_ends(slurm):
     handle = run(single("true"), "*.slurm.hold=true", scheduler="slurm")
     slurm.run("scancel", job_id(handle))
     assert wait(handle, timeout=120).state == AppState.CANCELLED
+
+
+@pytest.mark.parametrize("export", ["ALL", "NONE"])
+def test_a_secret_reaches_its_role_alone_and_no_file_or_listing(slurm, tmp_path, export):
+    secret = "made-up, 'secret' $x"
+    probe = "import os, sys; wanted = bytes.fromhex(sys.argv[1]).decode(); "
+    probe += "print([name for name, value in os.environ.items() if value == wanted])"
+    app = single(sys.executable, "-c", probe, secret.encode().hex())
+    app.roles += single(*[sys.executable, *app.roles[0].args]).roles
+    app.roles[1].name = "side"
+    layers = [{"side.env.HF_TOKEN": secret}, "*.slurm.hold=true", f"*.slurm.export={export}"]
+    handle = run(app, *layers, scheduler="slurm", cfg={"job_dir": "job"})
+    assert "made-up" not in slurm.run("scontrol", "show", "job", job_id(handle))
+    slurm.run("scontrol", "release", job_id(handle))
+    assert wait(handle, timeout=240).state == AppState.SUCCEEDED
+    files = read_tree(tmp_path)
+    seen = [files[f"job/slurm-{job_id(handle)}-{role}-0.out"] for role in ("main", "side")]
+    assert seen == ["[]\n", "['HF_TOKEN']\n"]
+    assert [name for name, text in files.items() if "made-up" in text] == []
+
+
+def test_the_job_gets_what_was_asked_whatever_is_exported(slurm, tmp_path, monkeypatch):
+    exported = {"PARTITION": "none", "TIMELIMIT": "1", "ARRAY_INX": "0-3", "MEM_PER_CPU": "9"}
+    for name, value in exported.items():
+        monkeypatch.setenv(f"SBATCH_{name}", value)
+    monkeypatch.setenv("A", "exported")
+    code = write_tree(tmp_path / "code", {"modules.sh": 'module() { export LOADED="$2"; }'})
+    flags = {"time": 30, "job-name": "llama ft", "mem": 100, "partition": "main"}
+    flags["setup"] = [". ./modules.sh", "module load cuda/12"]
+    app = single("sh", "-c", "echo $A $LOADED $SLURM_NTASKS", num_replicas=2)
+    handle = run(
+        app, {"main": {"slurm": flags, "env.A": "asked"}}, package(code), scheduler="slurm"
+    )
+    assert wait(handle, timeout=240).state == AppState.SUCCEEDED
+    listed = slurm.run(
+        "squeue", "-h", "--states=all", "--format=%j %l %m %D", f"-j{job_id(handle)}"
+    )
+    assert sorted(listed.splitlines()) == [f"llama ft-{n} 30:00 100M 1" for n in range(2)]
+    assert (tmp_path / f"slurm-{job_id(handle)}-main-1.out").read_text() == "asked cuda/12 2\n"

@@ -14,7 +14,12 @@ def _private_machine(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PATH", f"{home}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("TORCHKEEL_ROLES_STORE", str(home / "store"))
-    for name in ("TORCHKEEL_ROLES_JOBS", "TORCHXCONFIG", "XDG_CONFIG_HOME"):
+    for name in (
+        "TORCHKEEL_ROLES_JOBS",
+        "TORCHKEEL_ROLES_RECORDS",
+        "TORCHXCONFIG",
+        "XDG_CONFIG_HOME",
+    ):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}

@@ -4,6 +4,9 @@ from torchx import specs
 from torchx.components import dist
 from torchx.runner import get_runner
 from torchx.schedulers.kubernetes_scheduler import sanitize_for_serialization
+from typer.testing import CliRunner
+
+from torchkeel.roles._cli import cli
 
 ddp = getattr(dist, "torchrun", dist.ddp)
 DDP = f"dist.{ddp.__name__}"
@@ -50,6 +53,12 @@ def request(app, scheduler, **cfg):
 def pods(app):
     resource = sanitize_for_serialization(request(app, "kubernetes", **KUBERNETES).resource)
     return [task["template"] for task in resource["spec"]["tasks"]]
+
+
+def command(*args, code=0, **options):
+    result = CliRunner().invoke(cli, list(map(str, args)), catch_exceptions=False, **options)
+    assert result.exit_code == code, result.output
+    return result
 
 
 def write_tree(root, files):

@@ -3,17 +3,9 @@ import os
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
-from packages.roles.tests.helper import DDP, KUBERNETES, write_tree
+from packages.roles.tests.helper import DDP, KUBERNETES, command, write_tree
 from torchkeel.roles import snapshot
-from torchkeel.roles._cli import cli
-
-
-def command(*args, code=0, **options):
-    result = CliRunner().invoke(cli, list(map(str, args)), catch_exceptions=False, **options)
-    assert result.exit_code == code, result.output
-    return result
 
 
 @pytest.mark.parametrize(("status", "code", "state"), [(0, 0, "SUCCEEDED"), (3, 1, "FAILED")])
@@ -42,6 +34,12 @@ def test_torchxconfig_gives_the_scheduler_its_options_and_the_component():
         assert all(flag in out for flag in ("--partition=big", "--time=7", "--qos=high"))
 
 
+def test_a_misspelt_option_in_torchxconfig_is_refused():
+    Path(".torchxconfig").write_text("[slurm]\npartiton=big\n")
+    error = command("run", "-s", "slurm", "--dryrun", "utils.echo", code=2).stderr
+    assert ".torchxconfig: slurm has no option 'partiton'" in error
+
+
 def test_a_components_own_flags_are_not_taken_for_ours():
     Path(".torchxconfig").write_text(f"[cli:run]\ncomponent={DDP}\n")
     out = command("diff", "--json", "--set", "*.args+=y", "-m", "pkg.fast", "-j", "1x1", "--", "-f")
@@ -65,6 +63,9 @@ def test_a_dry_run_hides_secrets(scheduler):
     options = KUBERNETES if scheduler == "kubernetes" else {}
     cfg = ",".join(f"{key}={value}" for key, value in options.items())
     sets = ["env.HF_TOKEN=s3cr3t", "env.A=shown", "args+=--password=s3cr3t"]
+    sets += ["env.URL=https://h/a?sv=1&sig=s3cr3t", "slurm.export=ALL,DB_PW=s3cr3t"]
+    sets += ["image=docker://me:s3cr3t@h/i", "slurm.setup=login --token s3cr3t"]
+    sets += ["pod.annotations.api-key=s3cr3t", "pod.containers.0.args=[--token, s3cr3t]"]
     sets += ["pod.containers.0.env+={name: API_KEY, value: s3cr3t}"]
     args = ["run", "--dryrun", f"-s={scheduler}", "-cfg", cfg, *(f"--set=t.{s}" for s in sets)]
     out = command(*args, DDP, "--script", "t.py").stdout
@@ -131,6 +132,10 @@ def test_gc_reports_what_it_removed(tmp_path):
         ("run -s local_cwd -cfg oops utils.echo", "-cfg"),
         ("run -s local_cwd --timeout -1 utils.echo", "expected seconds"),
         ("run --package . --workspace . utils.echo", "keep one"),
+        ("run -s slurm -cfg partiton=a utils.echo", "did you mean 'partition'"),
+        ("run -s local_cwd -cfg prepend_cwd=yes utils.echo", "expected true or false"),
+        ("run -s local_cwd --link data utils.echo", "add --package"),
+        ("rerun 12", "no job '12'"),
         ("gc --max-size lots", "such as 500MB"),
     ],
 )

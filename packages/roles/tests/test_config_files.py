@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packages.roles.tests.helper import job
+from packages.roles.tests.helper import job, pods
 from torchkeel.roles import OverrideError, apply
 from torchkeel.roles._config_files import READERS
 from torchkeel.roles._values.convert import convert
@@ -47,8 +47,15 @@ def load(tmp_path, name, content):
 @pytest.mark.parametrize("kind", SAMPLES)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_a_file_reads_the_same_however_it_was_saved(tmp_path, kind, encoding, newline):
+def test_a_file_reads_the_same_however_it_was_saved_or_says_why_not(
+    tmp_path, kind, encoding, newline
+):
     content = SAMPLES[kind].replace("\n", newline).encode(encoding)
+    unreadable = {"toml": ("utf-16", "utf-16-be", "utf-32"), "yaml": ("utf-16-be", "utf-32")}
+    if encoding in unreadable.get(kind, ()):
+        with pytest.raises(OverrideError, match="save the file as UTF-8"):
+            load(tmp_path, f"prod.{kind}", content)
+        return
     assert load(tmp_path, f"prod.{kind.upper()}", content) == apply(
         job(),
         {"trainer": {"num_replicas": 2, "env": {"A": "false", "B": "1.10", "C": "é"}}},
@@ -56,15 +63,36 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, kind, encoding, ne
     )
 
 
-@pytest.mark.parametrize("text", ["no", "1.10", "0755", "a=b", "0,1", "1:30", "null", "2024-01-01"])
+@pytest.mark.parametrize("text", ["no", "1.10", "0755", "a=b", "0,1", "1:30", "None", "2024-01-01"])
 def test_yaml_keeps_a_variable_as_typed(tmp_path, text):
     app = load(tmp_path, "a.yml", f"trainer:\n  env:\n    ON: {text}\n")
     assert app.roles[0].env == {"ON": text}
 
 
-def test_toml_keeps_the_spelling_of_numbers(tmp_path):
-    role = load(tmp_path, "a.toml", "trainer.env.A = 0x10\ntrainer.max_retries = 0x10").roles[0]
-    assert (role.env, role.max_retries) == ({"A": "0x10"}, 16)
+def test_toml_keeps_the_spelling_of_floats_and_dates(tmp_path):
+    text = "[trainer]\nmax_retries = 0x10\nenv = {A = 1.10, B = 2024-01-01, C = 7}"
+    role = load(tmp_path, "a.toml", text).roles[0]
+    assert (role.env, role.max_retries) == ({"A": "1.10", "B": "2024-01-01", "C": "7"}, 16)
+
+
+@pytest.mark.parametrize("mode", ["0400", "0o400", "256"])
+def test_a_pods_number_with_a_leading_zero_is_octal(tmp_path, mode):
+    volume = f"{{name: k, secret: {{secretName: k, defaultMode: {mode}}}}}"
+    from_file = load(tmp_path, "a.yaml", f"trainer.pod.volumes+: {volume}")
+    for app in (from_file, apply(job(), f"trainer.pod.volumes+={volume}")):
+        assert pods(app)[0]["spec"]["volumes"][1]["secret"]["defaultMode"] == 0o400
+
+
+def test_an_x_key_holds_anchors_unless_it_names_a_role(tmp_path):
+    (tmp_path / "a.yaml").write_text("x-env: &e {env: {A: 1}}\nx-ray: {<<: *e}\nx-list: [1]")
+    app = apply(apply(job(), "trainer.name=x-ray"), tmp_path / "a.yaml")
+    assert [role.env for role in app.roles] == [{"A": "1"}, {}]
+
+
+def test_commas_and_empty_text_that_are_meant_pass(tmp_path):
+    text = 'trainer: {args: [a,1,2], env: {A: "0,1", B: "", C: "null"}, ~max_retries}'
+    role = load(tmp_path, "a.yaml", text).roles[0]
+    assert (role.args, role.env) == (["a", "1", "2"], {"A": "0,1", "B": "", "C": "null"})
 
 
 def test_anchors_and_merge_keys_work(tmp_path):
@@ -85,11 +113,15 @@ def test_a_section_that_is_commented_out_changes_nothing(tmp_path):
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 BAD = [
     ("a.yaml", "trainer:\n  image: a\n  imag: b\n", "line 3: trainer.imag: .*'image'"),
-    ("a.json", '{"trainer": {\n"resource": {\n"gpu": "x"}}}', "line 3: .*expected an int"),
-    ("a.toml", "[trainer]\nimage = '''\n'''\n[trainer.envv]\nA = 1", "line 4: .*'env'"),
+    (
+        "a.json",
+        '{"trainer": {\n"resource": {\n"gpu": "x"}}}',
+        "trainer.resource.gpu: expected an int",
+    ),
+    ("a.toml", "[trainer]\nimage = '''\n'''\n[trainer.envv]\nA = 1", "trainer.envv: .*'env'"),
     ("a.yaml", "\ntraner: {image: a}", "line 2: no role matches"),
     ("a.yaml", "trainer:\n  image: a\n  image: b\n", "line 3: duplicate key 'image'"),
-    ("a.json", '{"trainer": {"image": "a",\n"image": "b"}}', "line 2: duplicate key"),
+    ("a.json", '{"trainer": {"image": "a",\n"image": "b"}}', "duplicate key 'trainer.image'"),
     ("a.toml", "[trainer]\nimage = 'a'\nimage = 'b'\n", "line 3: .*duplicate key"),
     ("a.yaml", "trainer:\n  image: a\n image: b", "line 3: invalid YAML"),
     ("a.yaml", "trainer:\n  env.A: a\n  env: {A: b}", "line 3: .*duplicate key, first on line 2"),
@@ -107,7 +139,16 @@ BAD = [
     ("a.yaml", b"\ntrainer: {image: caf\xe9}", "line 2: .*save the file as UTF-8"),
     ("a.ini", "", "ends in .yaml"),
     ("a.yaml", LAUGHS, "aliases are expanded"),
-    ("a.yaml", "a: &a [*a]", "no finished anchor"),
+    ("a.yaml", "a: &a [*a]", "nested more than"),
+    ("a.yaml", "trainer:\n  env:\n    A:", "line 3: .*found nothing"),
+    ("a.yaml", "trainer:\n  env: {A: null}", "line 2: .*found null"),
+    ("a.yaml", "trainer:\n  args: [--x, ~]", "line 2: .*found ~"),
+    ("a.json", '{"trainer": {"env": {"A": null}}}', "trainer.env.A: .*found None"),
+    ("a.yaml", "trainer:\n  env: {CUDA_VISIBLE_DEVICES: 0,1}", "line 2: .*quote a value"),
+    ("a.yaml", "trainer:\n  metadata: {a: x,y, b: 2}", "line 2: .*quote a value"),
+    ("a.yaml", "trainer:\n  args: [--gpus, 0,1]", "line 2: .*quote a value"),
+    ("a.yaml", "trainer:\n  args: [--tags=a,b]", "line 2: .*quote a value"),
+    ("a.yaml", "trainer.pod.priority: 09", "line 1: .*octal digits"),
     ("a.yaml", "[" * 100_000, "nest"),
     ("a.json", "[" * 100_000, "nested more than"),
     ("a.toml", "a = " + "[" * 100_000, "nested more than"),
@@ -118,7 +159,7 @@ BAD = [
 
 
 @pytest.mark.parametrize(("name", "content", "message"), BAD, ids=[case[2] for case in BAD])
-def test_a_files_error_gives_its_line(tmp_path, name, content, message):
+def test_a_files_error_gives_its_place(tmp_path, name, content, message):
     with pytest.raises(OverrideError, match=f"{name}.*{message}"):
         load(tmp_path, name, content)
 
@@ -140,7 +181,7 @@ DATA = st.recursive(
 
 @given(DATA, st.sampled_from([None, 1]))
 def test_json_reads_as_the_standard_parser_does(data, indent):
-    assert convert(ANY, READERS[".json"](json.dumps(data, indent=indent))) == data
+    assert convert(ANY, READERS[".json"](json.dumps(data, indent=indent).encode())) == data
 
 
 def test_toml_reads_as_the_standard_parser_does():
@@ -155,7 +196,7 @@ def test_toml_reads_as_the_standard_parser_does():
     [x]
     w = 07:32:00
     """
-    assert convert(ANY, READERS[".toml"](text)) == tomllib.loads(text)
+    assert convert(ANY, READERS[".toml"](text.encode())) == tomllib.loads(text)
 
 
 def test_a_bare_macro_inside_brackets_is_told_to_be_quoted(tmp_path):

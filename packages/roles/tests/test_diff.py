@@ -45,6 +45,15 @@ def test_diff_gives_the_old_value_the_new_one_and_its_source(tmp_path):
         "~trainer.args.0",
         "trainer.env.X=hf_s3cr3t0123456789abcdef",
         "~trainer.env",
+        "trainer.env.URL=https://bucket/a?X-Amz-Signature=s3cr3t",
+        "trainer.env.URL=https://maps/a?x=1&key=s3cr3t",
+        "trainer.env.DB_PW=s3cr3t",
+        "trainer.env.DB=Server=a;Pwd=s3cr3t;Port=1",
+        'trainer.env.CONFIG={"api_key": "a s3cr3t"}',
+        "trainer.env.HEADER=Authorization: Bearer s3cr3t",
+        "trainer.args+=--password=a b&s3cr3t",
+        "trainer.args+=run '--password=a s3cr3t' now",
+        "trainer.slurm.export=ALL,HF_TOKEN=s3cr3t",
         {"trainer.metadata.db": {"dbPassword": "s3cr3t"}},
         {"trainer.pod.containers.0.env+": {"name": "TOKEN", "value": "s3cr3t"}},
     ],
@@ -54,7 +63,10 @@ def test_secrets_are_hidden(layer):
     assert "s3cr3t" not in repr(change)
 
 
-@pytest.mark.parametrize("name", ["TOKENIZERS_PARALLELISM", "MAX_TOKENS", "PATH", "AUTHOR"])
+@pytest.mark.parametrize(
+    "name",
+    ["TOKENIZERS_PARALLELISM", "MAX_TOKENS", "PATH", "PWD", "AUTHOR", "PAD_TOKEN", "HF_TOKEN_PATH"],
+)
 def test_a_harmless_name_is_shown(name):
     assert diff(job(), f"trainer.env.{name}=x")[0].new == "x"
 

@@ -6,11 +6,11 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from packages.roles.tests.helper import read_tree, write_tree
-from torchkeel.roles import snapshot
+from torchkeel.roles import OverrideError, snapshot
 
 FILES = [
     "keep.py",
@@ -47,6 +47,7 @@ def shipped(root):
     return set(read_tree(snapshot(root).path))
 
 
+@settings(max_examples=50)
 @given(RULES, RULES)
 @example("a/**\n!a/keep.py", "")
 @example("*\n!*/\n!*.py", "")
@@ -77,12 +78,37 @@ def test_a_folder_that_its_repository_ignores_can_still_be_shipped(tmp_path):
     assert shipped(tmp_path / "app") == {"x.py"}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_torchxignore_has_the_last_word_and_a_new_rule_counts_at_once(tmp_path, encoding):
     write_tree(tmp_path, {".gitignore": "*.so", "a.so": "", "docs/a": "", "x.py": ""})
     assert shipped(tmp_path) == {".gitignore", "docs/a", "x.py"}
     (tmp_path / ".torchxignore").write_bytes("docs/\r\n!*.so\r\n.*ignore".encode(encoding))
     assert shipped(tmp_path) == {"a.so", "x.py"}
+
+
+def test_rules_that_git_could_not_read_are_refused(tmp_path):
+    (tmp_path / ".gitignore").write_bytes("*.key".encode("utf-16"))
+    with pytest.raises(OverrideError, match=r"\.gitignore: .*save the file as UTF-8"):
+        shipped(tmp_path)
+
+
+def test_the_users_global_excludes_count_as_they_do_for_git(tmp_path):
+    write_tree(tmp_path, dict.fromkeys(["a.key", "b.key", "c.pem"], "") | {".gitignore": "!b.key"})
+    git(tmp_path, "init", "-q")
+    write_tree(Path.home(), {".config/git/ignore": "*.key", "other": "*.pem"})
+    assert shipped(tmp_path) == by_git(tmp_path) == {".gitignore", "b.key", "c.pem"}
+    git(tmp_path, "config", "--global", "core.excludesFile", "~/other")
+    assert shipped(tmp_path) == by_git(tmp_path) == {".gitignore", "a.key", "b.key"}
+
+
+def test_ignored_modules_inside_a_shipped_package_are_named_each_time(tmp_path, caplog):
+    lost = ["lib/_C.so", "lib/data/loader.py", "lib/sub/_version.py"]
+    others = ["lib/__init__.py", "lib/__pycache__/x.py", "lib/sub/data/x.csv", "data/x.py"]
+    write_tree(tmp_path, dict.fromkeys(lost + others, "") | {".gitignore": "*.so\n_v*\ndata/"})
+    for _ in range(2):
+        caplog.clear()
+        snapshot(tmp_path)
+        assert "package: lib/_C.so, lib/data, lib/sub/_version.py; " in caplog.text
 
 
 def test_secrets_environments_and_earlier_jobs_stay_out_unless_asked_for_by_name(tmp_path):

@@ -210,6 +210,43 @@ def test_a_deferred_role_cannot_be_submitted_unresolved(change):
             request(specs.AppDef("job", [change(role)]), "local_cwd")
 
 
+def test_a_deferred_function_runs_once_for_all_applies_and_roles_unless_it_failed():
+    calls = []
+
+    def build():
+        calls.append(1)
+        return f"built:{len(calls) // (len(calls) - 1)}"
+
+    app = specs.AppDef("job", [defer(role, {"image": build}) for role in job().roles])
+    with pytest.raises(OverrideError, match="ZeroDivisionError"):
+        apply(app)
+    images = [apply(app, *layers).roles[1].image for layers in ([], [], ["trainer.image=x"])]
+    assert (images, len(calls)) == (["built:2"] * 3, 2)
+
+
+@pytest.mark.parametrize(
+    ("read", "message"),
+    [
+        (lambda role: role.entrypoint, "reads entrypoint"),
+        (lambda role: role.env.get("A", ""), "reads env.A"),
+        (lambda role: str(role.resource.gpu), "reads resource.gpu"),
+        (lambda role: vars(role)["entrypoint"], "holds <MISSING>"),
+    ],
+)
+def test_a_lazy_value_may_not_read_anothers_placeholder(read, message):
+    values = {"entrypoint": lambda: "main", "env.A": lambda: "1", "resource.gpu": 1}
+    role = defer(specs.Role("r", "base"), values | {"image": lambda: read(role)})
+    with pytest.raises(OverrideError, match=f"r.image: {message}"):
+        apply(specs.AppDef("job", [role]))
+
+
+def test_a_lazy_value_may_read_what_is_not_deferred_and_its_own_old_value():
+    values = {"image": lambda: f"{role.image}:{role.env['B']}", "env.A": lambda: role.name}
+    role = defer(specs.Role("r", "base", env={"B": "2"}), values)
+    (found,) = apply(specs.AppDef("job", [role])).roles
+    assert (found.image, found.env) == ("base:2", {"A": "r", "B": "2"})
+
+
 def test_defer_checks_its_paths_at_once():
     with pytest.raises(OverrideError, match="did you mean 'image'"):
         deferred({"imag": never})

@@ -111,9 +111,39 @@ def test_a_variable_with_a_comma_avoids_sruns_export():
     assert (replica.env["B"], "A" in replica.env) == ("2", False)
 
 
-def test_what_slurm_drops_is_warned_of():
-    with pytest.warns(UserWarning, match=r"t\.mounts: Slurm drops"):
-        request(apply(ddp(script="t.py"), "t.mounts+=type=bind,src=/a,dst=/b"), "slurm")
+@pytest.mark.parametrize("scheduler", ["slurm", "local_cwd"])
+def test_a_mount_that_would_be_dropped_is_refused(scheduler):
+    with pytest.raises(OverrideError, match=r"main\.mounts: .* would drop the mount at /b"):
+        request(apply(single("run"), "*.mounts+=type=bind,src=/a,dst=/b"), scheduler)
+    assert request(apply(single("run"), "*.mounts+=type=bind,src=/a,dst=/a"), scheduler)
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        ("containers=[{name: x, image: y}]", "lost its command"),
+        ("containers=[]", "containers is empty"),
+        ("containers+={name: side}", "'side' has no image"),
+        ("containers.0.env=[{name: B, value: b}]", r"lost the env A, .*\+="),
+        ("containers.0.volumeMounts=[]", "lost the volumeMounts /dev/shm"),
+        ("containers.0.volumeMounts+={name: x, mountPath: /x}", "mounts 'x', which is not in"),
+        ("volumes=[{name: x, emptyDir: {}}]", r"mounts 'dshm'.*\+="),
+        ("volumes+={name: dshm, emptyDir: {}}", "2 volumes are called 'dshm'"),
+        ("volumes+={name: k, secret: {secretName: k, defaultMode: 644}}", "up to 0777"),
+        ("containers.0.resources.limits.memory=1Gi", "memory with a limit of 1Gi"),
+        ("containers.0.resources.limits.nvidia.com/gpu=4", "requests 2 of nvidia.com/gpu"),
+        ("~containers.0.resources", "lost its limit of nvidia.com/gpu"),
+        ("~labels", "TorchX needs the label"),
+        ("~restartPolicy", "starts again"),
+    ],
+)
+def test_a_pod_that_has_lost_what_it_needs_is_refused(layer, message):
+    app = single("run", env={"A": "1"}, resource=specs.Resource(2, 2, 8000))
+    with pytest.raises(OverrideError, match=f"main.pod: .*{message}"):
+        pods(apply(app, re.sub("^~?", r"\g<0>main.pod.", layer)))
+
+
+def test_slurms_wait_for_all_nodes_of_an_elastic_role_is_warned_of():
     with pytest.warns(UserWarning, match=r"t\.min_replicas: Slurm ignores"):
         request(apply(ddp(script="t.py", j="1:2x1")), "slurm")
 

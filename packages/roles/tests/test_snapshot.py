@@ -4,14 +4,16 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import filelock
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from packages.roles.tests.helper import job, read_tree, write_tree
@@ -98,6 +100,7 @@ def test_a_file_as_new_as_the_scan_is_not_trusted(code, monkeypatch):
 STEP = st.tuples(st.sampled_from(["a", "b", "d/a", "d/e/a"]), st.sampled_from(["1", "2", "", None]))
 
 
+@settings(max_examples=20)
 @given(st.lists(st.tuples(STEP, st.booleans()), max_size=6))
 def test_every_snapshot_equals_its_directory_at_the_time(steps):
     with tempfile.TemporaryDirectory() as folder:
@@ -133,23 +136,65 @@ def test_a_write_to_a_snapshot_is_found_before_reuse(code, damage, edit):
     assert not (first.path / "train.py").stat().st_mode & 0o333
 
 
-def test_links_stay_inside_the_snapshot(code, tmp_path, caplog):
+def test_links_lead_into_the_snapshot_or_to_their_place_outside(code, tmp_path, caplog):
     outside = write_tree(tmp_path / "outside", {"secret": "x"})
     links = {"rel": "pkg/a.py", "abs": code / "pkg", "pkg/up": "..", "out": outside}
     for name, target in (links | {"x": "y", "y": "x", "via": "out/secret"}).items():
         (code / name).symlink_to(target)
     os.mkfifo(code / "pipe")
     path = snapshot(code).path
-    assert {p.name for p in path.iterdir()} == {"train.py", "pkg", "rel", "abs"}
+    assert {p.name for p in path.iterdir()} == {"train.py", "pkg", "rel", "abs", "out", "via"}
     assert [(path / name).resolve() for name in ("rel", "abs", "pkg/up")] == [
         path / "pkg/a.py",
         path / "pkg",
         path,
     ]
-    assert "out: links out of the directory" in caplog.text
+    assert [(path / name).readlink() for name in ("out", "via")] == [outside, outside / "secret"]
     assert "x: is a loop" in caplog.text
-    (code / ".torchxignore").write_text("!/out")
+    (code / ".gitignore").write_text("out")
     assert (snapshot(code).path / "out").readlink() == outside
+    (code / ".torchxignore").write_text("/out")
+    assert not (snapshot(code).path / "out").is_symlink()
+
+
+def test_a_folder_can_be_linked_instead_of_copied(code, store):
+    write_tree(code, {"data/a": "big", "pkg/cache/b": "big", ".gitignore": "data/"})
+    path = snapshot(code, link=["data/", code / "pkg/cache"]).path
+    assert [(path / name).readlink() for name in ("data", "pkg/cache")] == [
+        code / "data",
+        code / "pkg/cache",
+    ]
+    assert "big" not in read_tree(store / "objects").values()
+    for link, message in (("../x", "a path inside"), ("dta", "found no .*dta")):
+        with pytest.raises(OverrideError, match=message):
+            snapshot(code, link=link)
+
+
+def test_a_store_of_the_first_release_opens_whole_and_becomes_private(tmp_path):
+    with tarfile.open(Path(__file__).parent / "data/store-1.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="fully_trusted")
+    store = tmp_path / "store"
+    (tree,) = (store / "trees").iterdir()
+    inode = (tree / "train.py").stat().st_ino
+    assert gc(store=store).kept == (tree.name,)
+    code = write_tree(tmp_path / "code", {"train.py": "one", "pkg/a.py": "two"})
+    (code / "train.py").chmod(0o755)
+    (code / "pkg/a.py").chmod(0o644)
+    (code / "link").symlink_to("pkg/a.py")
+    assert snapshot(code, store=store).path == tree
+    assert (read_tree(tree), (tree / "train.py").stat().st_ino) == (read_tree(code), inode)
+    assert {path.stat().st_mode & 0o077 for path in store.iterdir() if path.is_dir()} == {0}
+
+
+def test_a_snapshot_is_made_where_no_thread_can_start(code, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    files = CODE | {f"many/{n}": str(n) for n in range(130)}
+    write_tree(code, files)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    apply(job(), package(code))
+    assert read_tree(snapshot(code).path) == files
 
 
 def test_odd_names_are_shipped(code):

@@ -1,8 +1,11 @@
+import re
+import socket
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packages.roles.tests.helper import ddp, single
+from packages.roles.tests.helper import ddp, request, single
 from torchkeel.roles import OverrideError, apply
 
 COUNT = st.integers(1, 4)
@@ -41,6 +44,47 @@ def test_an_elastic_role_keeps_its_minimum(before, layer, after):
 def test_shrinking_below_the_minimum_is_refused():
     with pytest.raises(OverrideError, match=r"t\.num_replicas: .*min_replicas \(2\)"):
         apply(ddp(script="t.py", j="2:4x1"), "t.num_replicas=1")
+
+
+@pytest.mark.parametrize("name", ["torchkeel-run", "/opt/bin/launch"])
+def test_a_launcher_replaces_torchrun_and_later_layers_still_reach_it(name):
+    app = apply(apply(ddp(script="t.py"), f"t.launcher={name}"), "t.num_replicas=2", "t.args+=x")
+    expected = script(ddp("x", script="t.py", j="2x2"))
+    assert script(app) == expected.replace("torchrun", name, 1)
+    assert script(apply(app, "~t.launcher")) == expected
+    assert apply(single("torchrun", "t.py"), f"*.launcher={name}") == single(name, "t.py")
+
+
+def test_a_launcher_is_one_name_for_a_torchrun_role():
+    with pytest.raises(OverrideError, match="expected a command's name"):
+        apply(ddp(script="t.py"), "t.launcher=a; b")
+    with pytest.raises(OverrideError, match="a role that runs torchrun"):
+        apply(single("python", "t.py"), "*.launcher=torchkeel-run")
+
+
+@pytest.mark.parametrize(
+    "app",
+    [
+        ddp(script="t.py", j="2x1"),
+        single("torchrun", "--nnodes=2", "--master-port=29500", "t.py", num_replicas=2),
+        single("sh", "-c", "torchrun --nnodes 2 --rdzv-backend c10d t.py", num_replicas=2),
+    ],
+)
+def test_each_local_job_gets_a_port_of_its_own_for_all_its_replicas(app):
+    applied, ports = apply(app), []
+    for _ in range(2):
+        (replicas,) = request(applied, "local_cwd").role_params.values()
+        ports += {re.search(r"[:= ](\d{4,5}) ", " ".join(each.args))[1] for each in replicas}
+    assert len(ports) == len({*ports} - {"29500"}) == 2
+
+
+def test_a_chosen_port_is_kept_or_refused_while_it_is_in_use():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        app = apply(ddp(script="t.py", j="2x1"), f"t.port_map.c10d={port}")
+        with pytest.raises(OverrideError, match=f"port {port} is in use"):
+            request(app, "local_cwd")
+    assert f":{port} " in request(app, "local_cwd").role_params["t"][0].args[2]
 
 
 def test_args_means_the_scripts_arguments():

@@ -14,7 +14,7 @@ import inspect
 import math
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -42,15 +42,51 @@ class Work:
     label: str
     error: Callable[[str], OverrideError]
     accept: Callable[[Any], None]
+    paths: frozenset[tuple[str | int, ...]] = frozenset()
+
+
+# The lazy value that this thread or task is computing.
+computing: contextvars.ContextVar[Work | None] = contextvars.ContextVar("computing", default=None)
+
+
+class Deferred:
+    """A function given to `defer`. Its first result serves every `apply`; a failure does not."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self.function = function
+        self._turn: dict[None, concurrent.futures.Future[list[Any]]] = {}
+
+    def remember(self, result: Any) -> None:
+        """Take the result of the same function in another role."""
+        known: concurrent.futures.Future[list[Any]] = concurrent.futures.Future()
+        known.set_result([result])
+        self._turn.setdefault(None, known)
+
+    async def result(self, evaluate: Callable[[Any], Awaitable[Any]]) -> Any:
+        while True:
+            mine: concurrent.futures.Future[list[Any]] = concurrent.futures.Future()
+            mine.set_running_or_notify_cancel()  # so that no other waiter can cancel it
+            shared = self._turn.setdefault(None, mine)
+            if shared is mine:
+                try:
+                    mine.set_result([await evaluate(self.function)])
+                except BaseException:
+                    del self._turn[None]
+                    mine.set_result([])
+                    raise
+            if results := await asyncio.wrap_future(shared):
+                return results[0]
 
 
 def is_lazy(value: object) -> bool:
-    future = isinstance(value, concurrent.futures.Future)
+    future = isinstance(value, concurrent.futures.Future | Deferred)
     return future or callable(value) or inspect.isawaitable(value)
 
 
 def identity(value: Any) -> Hashable:
     """Each `builder.build` is a new object, yet the same lazy value."""
+    if isinstance(value, Deferred):
+        return Deferred, identity(value.function)
     return (id(value.__self__), value.__func__) if inspect.ismethod(value) else id(value)
 
 
@@ -81,7 +117,10 @@ def in_thread(function: Callable[[], T]) -> "concurrent.futures.Future[T]":
             future.set_exception(error)
 
     run = contextvars.copy_context().run
-    threading.Thread(target=run, args=(call,), name="torchkeel-roles", daemon=True).start()
+    try:
+        threading.Thread(target=run, args=(call,), name="torchkeel-roles", daemon=True).start()
+    except RuntimeError:  # a limit on threads: the values then take turns
+        run(call)
     return future
 
 
@@ -133,7 +172,15 @@ class Resolution:
             except BaseException as error:
                 outcome.set_exception(error)
 
-        in_thread(lambda: asyncio.run(main()))
+        caller = threading.current_thread()
+
+        def turn_loop() -> None:
+            if self._blocked and threading.current_thread() is caller:
+                outcome.set_exception(OverrideError(f"cannot start a thread; {_USE_ASYNC}"))
+            else:
+                asyncio.run(main())
+
+        in_thread(turn_loop)
         try:
             # The loop keeps the time, unless a coroutine blocks it.
             patience = min(self._timeout + 0.2, threading.TIMEOUT_MAX)
@@ -176,6 +223,7 @@ class Resolution:
     async def _one(self, key: Hashable) -> None:
         work, state = self._pending[key], "failed"
         self._report(work, "started")
+        computing.set(work)
         try:
             try:
                 value = await self._evaluate(work.value)
@@ -205,6 +253,8 @@ class Resolution:
         return asyncio.isfuture(value) and not value.done() and value.get_loop() is self._blocked
 
     async def _evaluate(self, value: Any) -> Any:
+        if isinstance(value, Deferred):
+            return await value.result(self._evaluate)
         if callable(value) and not inspect.isawaitable(value):
             if inspect.iscoroutinefunction(value):
                 value = value()

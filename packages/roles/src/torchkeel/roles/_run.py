@@ -1,7 +1,6 @@
 """Apply, submit, and wait."""
 
-import atexit
-import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -10,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 from torchx import specs
 
-from torchkeel.roles._errors import OverrideError, explained, log
+from torchkeel.roles._errors import OverrideError, explained
+from torchkeel.roles._jobs import records
+from torchkeel.roles._jobs.status import interval, job_status, scheduler_status, statuses
 from torchkeel.roles._overrides.apply import apply
 from torchkeel.roles._overrides.layers import Layer
 from torchkeel.roles._overrides.plan import discard_all
-from torchkeel.roles._status import interval, statuses
 from torchkeel.roles._submission import Submission
 
 if TYPE_CHECKING:
     from torchx.runner.api import Runner
 
-# A local job lives only as long as its runner, and only that runner knows its state.
-_runners: dict[str, "Runner"] = {}
+_submitted: dict[str, tuple[records.Job, "Runner"]] = {}
 
 
 def run(
@@ -35,6 +34,8 @@ def run(
     progress: Callable[[str, str], object] | None = None,
 ) -> specs.AppHandle:
     """`apply` the layers and submit the result. On any failure, nothing is submitted.
+
+    The job is recorded, for `torchkeel-roles ls`, `logs`, `cancel` and `rerun`.
 
     A packaged job runs in its own folder on `local_cwd` and Slurm. A container scheduler receives
     the snapshot as its workspace.
@@ -58,16 +59,13 @@ def run(
     except BaseException:
         discard_all(layers)
         raise
-    handle = submission.submit(apply(app, *layers, timeout=timeout, progress=progress))
-    if runner is None:
-        if not _runners:
-            atexit.register(_close_runners)
-        _runners[handle] = submission.runner
-    return handle
+    job = submission.submit(apply(app, *layers, timeout=timeout, progress=progress))
+    _submitted[str(job.handle)] = job, submission.runner
+    return str(job.handle)
 
 
 def wait(handle: specs.AppHandle, *, timeout: float | None = None) -> specs.AppStatus:
-    """Wait for the end of a job that `run` submitted without a `runner`, and return its status.
+    """Wait for the end of a job that `run` submitted, and return its status.
 
     With a `timeout`, raises `OverrideError` after so many seconds, and leaves the job running.
     """
@@ -75,9 +73,14 @@ def wait(handle: specs.AppHandle, *, timeout: float | None = None) -> specs.AppS
         specs.parse_app_handle(handle)
     if timeout is not None and not (isinstance(timeout, Real) and not math.isnan(timeout)):
         raise OverrideError(f"timeout: expected seconds, found {timeout!r:.100}")
-    runner = _runners.get(handle) or _new_runner()
+    if handle in _submitted:
+        read = functools.partial(job_status, *_submitted[handle])
+    elif handle.startswith("local_cwd:"):  # another process's
+        read = functools.partial(job_status, records.find(handle), _new_runner())
+    else:
+        read = functools.partial(scheduler_status, _new_runner(), handle)
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-    for status in statuses(runner, handle):
+    for status in statuses(handle, read):
         if not status.is_terminal():
             if (left := deadline - time.monotonic()) <= 0:
                 raise OverrideError(
@@ -91,12 +94,3 @@ def _new_runner() -> "Runner":
     from torchx.runner.api import get_runner
 
     return get_runner()
-
-
-def _close_runners() -> None:
-    while _runners:
-        handle, runner = _runners.popitem()
-        with contextlib.suppress(OSError), runner:  # its log folder may be gone by now
-            status = runner.status(handle) if handle.startswith("local_cwd:") else None
-            if status and not status.is_terminal():
-                log.warning("%s ends with this process; call wait() to let it finish", handle)

@@ -3,18 +3,17 @@
 import contextlib
 import dataclasses
 import io
-import os
-import pprint
 import re
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from torchkeel.roles._cli import output
-from torchkeel.roles._errors import OverrideError, printable
+from torchkeel.roles._cli import jobs, launch, output
+from torchkeel.roles._cli.options import Cfg, Dryrun, Files, Json, Sets, Wait, layers_of
+from torchkeel.roles._errors import OverrideError
 from torchkeel.roles._overrides.apply import apply
 from torchkeel.roles._overrides.diff import diff
 from torchkeel.roles._overrides.layers import Layer, package
@@ -23,7 +22,7 @@ from torchkeel.roles._snapshots.store import jobs_path, store_path
 from torchkeel.roles._submission import Submission
 
 cli = typer.Typer(
-    help="Override any value of a TorchX job, and package its code.",
+    help="Override any value of a TorchX job, package its code, and run it again.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -40,14 +39,6 @@ _SPANS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 Words = Annotated[
     list[str] | None, Argument(metavar="COMPONENT", help="With its arguments, after all options.")
 ]
-Sets = Annotated[
-    list[str] | None,
-    Option("--set", metavar="ROLE.PATH=VALUE", help="An override. These win over files."),
-]
-Files = Annotated[
-    list[Path] | None,
-    Option("--file", "-f", metavar="FILE", help="Overrides in YAML, JSON or TOML."),
-]
 Directory = Annotated[
     Path | None, Option("--package", metavar="DIR", help="Run from a snapshot of this directory.")
 ]
@@ -57,11 +48,10 @@ StoreOption = Annotated[
 Scheduler = Annotated[
     str | None, Option("--scheduler", "-s", metavar="NAME", help="As for torchx run.")
 ]
-Cfg = Annotated[
+Links = Annotated[
     list[str] | None,
-    Option("-cfg", "--scheduler_args", metavar="K=V,...", help="Scheduler options."),
+    Option("--link", metavar="PATH", help="Link this folder of the package, instead of copying."),
 ]
-Json = Annotated[bool, Option("--json", help="Print one JSON object, for scripts.")]
 
 
 def main() -> None:
@@ -78,19 +68,10 @@ def main() -> None:
         sys.exit(2)
 
 
-def _layers(
-    sets: list[str] | None, files: list[Path] | None, directory: Path | None, store: Path | None
-) -> list[Layer]:
-    return [
-        *(files or ()),
-        *(sets or ()),
-        *([package(directory, store=store)] if directory else ()),
-    ]
-
-
-def _as_flags(text: str, files: list[Path] | None) -> str:
-    """`layer 3` is the library's word; here it is the first --set after two files."""
-    return re.sub(r"^layer (\d+)", lambda n: f"--set {int(n[1]) - len(files or ())}", text)
+def _package(directory: Path | None, store: Path | None, links: list[str] | None) -> list[Layer]:
+    if links and not directory:
+        raise OverrideError("--link names a folder of a package; add --package DIR")
+    return [package(directory, store=store, link=links or ())] if directory else []
 
 
 def _version(asked: bool) -> None:
@@ -118,12 +99,10 @@ def run_command(
     sets: Sets = None,
     files: Files = None,
     directory: Directory = None,
+    links: Links = None,
     store: StoreOption = None,
-    dryrun: Annotated[bool, Option("--dryrun", help="Print the request, less secrets.")] = False,
-    wait: Annotated[
-        bool,
-        Option("--wait", "--log", "--tee_logs", help="Stream logs; exit 1 if the job fails."),
-    ] = False,
+    dryrun: Dryrun = False,
+    wait: Wait = False,
     workspace: Annotated[
         str | None, Option("--workspace", "--buck-target", help="TorchX's, without --package.")
     ] = None,
@@ -133,14 +112,11 @@ def run_command(
     as_json: Json = False,
 ) -> None:
     """Submit a component with overrides. A local job is always waited for."""
-    from torchx.runner.api import get_runner
     from torchx.schedulers import get_default_scheduler_name
 
-    from torchkeel.roles._cli.follow import follow
     from torchkeel.roles._cli.inputs import Config, read_stdin
 
-    os.environ.setdefault("TORCHX_CONTEXT_NAME", "cli_run")
-    with output.reporting(), get_runner() as runner:
+    with output.reporting(), launch.runner() as runner:
         if directory and workspace:
             raise OverrideError("--package and --workspace both say where the code is; keep one")
         if stdin and words:
@@ -160,42 +136,26 @@ def run_command(
             workspace,
             parent_run_id or given.get("parent_run_id"),
         )
-        config.fill(submission, ",".join(filter(None, cfg or ())))
+        config.fill(submission, cfg)
         submission.check()
         if "component_name" in given:
             words = [given["component_name"], *given.get("component_args_str", ())]
         app = config.app(words or [], given.get("component_args"))
-        try:
-            with output.progress() as report:
-                layers = _layers(sets, files, directory, store)
-                app = apply(app, *layers, timeout=timeout, progress=report)
-        except OverrideError as error:
-            raise OverrideError(_as_flags(str(error), files)) from None
+        with output.progress() as report:
+            layers = [*layers_of(sets, files), *_package(directory, store, links)]
+            app = apply(app, *layers, timeout=timeout, progress=report)
         if dryrun or given.get("dryrun"):
-            _show_request(submission, app, as_json)
-            return
-        handle = submission.submit(app)
-        if not as_json:
-            print(handle, flush=True)
-        if submission.folder:
-            output.say(f"the job runs in {submission.folder}")
-        wait = wait or given.get("wait") or given.get("log") or handle.startswith("local")
-        state = follow(submission, handle, app).name if wait else None
-        if as_json:
-            folder = submission.folder
-            output.print_json({"handle": handle, "state": state, "working_directory": folder})
-        if wait and state != "SUCCEEDED":
-            raise typer.Exit(1)
+            launch.show_request(submission, app, as_json=as_json)
+        else:
+            wait = wait or bool(given.get("wait") or given.get("log"))
+            launch.submit(submission, app, wait=wait, as_json=as_json)
 
 
-def _show_request(submission: Submission, app: Any, as_json: bool) -> None:
-    request = str(submission.dryrun(app))
-    fields = dataclasses.asdict(app)
-    if as_json:
-        output.print_json({"scheduler": submission.scheduler, "app": fields, "request": request})
-        return
-    text = f"=== APPLICATION ===\n{pprint.pformat(fields)}\n\n=== SCHEDULER REQUEST ===\n{request}"
-    print("\n".join(map(printable, text.split("\n"))))
+cli.command("ls")(jobs.ls_command)
+cli.command("show")(jobs.show_command)
+cli.command("logs")(jobs.logs_command)
+cli.command("cancel")(jobs.cancel_command)
+cli.command("rerun")(jobs.rerun_command)
 
 
 @cli.command("diff", context_settings=_PASS_ON)
@@ -206,6 +166,7 @@ def diff_command(
     sets: Sets = None,
     files: Files = None,
     directory: Directory = None,
+    links: Links = None,
     store: StoreOption = None,
     as_json: Json = False,
 ) -> None:
@@ -214,11 +175,7 @@ def diff_command(
 
     with output.reporting():
         app = Config().app(words or [])
-        try:
-            found = diff(app, *_layers(sets, files, directory, store))
-        except OverrideError as error:
-            raise OverrideError(_as_flags(str(error), files)) from None
-    changes = [dataclasses.replace(each, source=_as_flags(each.source, files)) for each in found]
+        changes = diff(app, *layers_of(sets, files), *_package(directory, store, links))
     if as_json:
         output.print_json({"changes": [dataclasses.asdict(change) for change in changes]})
     elif changes:
@@ -253,9 +210,9 @@ def gc_command(
                 ("kept", len(done.kept), _mb(done.size_bytes)),
             ],
         )
-    jobs = jobs_path(store_path(store))
-    if jobs.is_dir() and any(jobs.iterdir()):
-        output.say(f"job folders hold your output, and are left for you to delete: {jobs}")
+    folders = jobs_path(store_path(store))
+    if folders.is_dir() and any(folders.iterdir()):
+        output.say(f"job folders hold your output, and are left for you to delete: {folders}")
     if done.size_bytes > limit:
         output.say(f"warning: still above {max_size}: the rest was used within --keep {keep}")
 

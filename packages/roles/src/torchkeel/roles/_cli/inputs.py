@@ -1,5 +1,6 @@
 """Read a command line as `torchx run` does, `.torchxconfig` included."""
 
+import configparser
 import json
 import sys
 from dataclasses import dataclass, field
@@ -39,14 +40,12 @@ class Config:
         with explained(".torchxconfig"):
             return config.get_configs(prefix, name, self.folders)
 
-    def fill(self, submission: Submission, text: str) -> None:
+    def fill(self, submission: Submission, cfg: list[str] | None) -> None:
         """Give the submission the options of `-cfg`, and then those of the files."""
-        options = submission.options()
-        with explained("-cfg"):
-            submission.cfg.update(options.cfg_from_str(text))
-            # 0.7.0 drops an unknown key in silence; keep it for `Submission.check` to name.
-            submission.cfg.update({k: v for k, v in to_dict(text).items() if not options.get(k)})
+        submission.cfg.update(read_options(submission, cfg))
         with explained(".torchxconfig"):
+            for file in config.find_configs(self.folders):
+                _check_options(file, submission.scheduler, submission.options())
             config.apply(submission.scheduler, submission.cfg, self.folders)
 
     def app(self, words: list[str], values: dict[str, Any] | None = None) -> specs.AppDef:
@@ -80,6 +79,30 @@ class Config:
                 raise OverrideError(
                     f"{name} refused its arguments; this command's own options go before it"
                 ) from None
+
+
+def read_options(submission: Submission, cfg: list[str] | None) -> dict[str, Any]:
+    """The options of `-cfg`. TorchX drops an unknown one, and reads `yes` as false."""
+    options, text = submission.options(), ",".join(filter(None, cfg or ()))
+    with explained("-cfg"):
+        found: dict[str, Any] = dict(options.cfg_from_str(text))
+        for key, value in to_dict(text).items():
+            option = options.get(key)
+            if option is None:
+                found[key] = value  # for `Submission.check` to name
+            elif option.opt_type is bool and value.lower() not in ("true", "false"):
+                raise OverrideError(f"-cfg: {key}: expected true or false, found {value!r}")
+    return found
+
+
+def _check_options(file: str, scheduler: str, options: specs.runopts) -> None:
+    parser = configparser.ConfigParser()
+    parser.optionxform = str  # type: ignore[method-assign,assignment]
+    parser.read(file)
+    for key in parser.options(scheduler) if parser.has_section(scheduler) else ():
+        if options.get(key) is None and key not in parser.defaults():
+            remedy = suggest(key, (name for name, _ in options))
+            raise OverrideError(f"{scheduler} has no option {key!r}; {remedy}", source=file)
 
 
 def read_stdin() -> dict[str, Any]:

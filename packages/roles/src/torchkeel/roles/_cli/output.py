@@ -4,7 +4,9 @@ import contextlib
 import enum
 import json
 import logging
+import signal
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -65,10 +67,36 @@ def reporting() -> Iterator[None]:
         number = 2 if isinstance(error, KeyboardInterrupt) else getattr(error, "sigval", None)
         if number is None:
             raise
-        say("interrupted")
+        with contextlib.suppress(OSError):  # the terminal may have closed
+            say("interrupted")
         raise typer.Exit(128 + number) from None
     finally:
         log.removeHandler(handler)
+
+
+class _Signalled(Exception):
+    def __init__(self, sigval: int) -> None:
+        super().__init__(sigval)
+        self.sigval = sigval
+
+
+@contextlib.contextmanager
+def unwinding_on_hangup() -> Iterator[None]:
+    """A closed terminal ends the command as Ctrl-C does, unless it runs under `nohup`."""
+
+    def unwind(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_IGN)  # the terminal and the shell each send one
+        raise _Signalled(number)
+
+    before = signal.getsignal(signal.SIGHUP)
+    if before != signal.SIG_DFL or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGHUP, unwind)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 @contextlib.contextmanager

@@ -1,10 +1,11 @@
-"""What a reader returns: tables that know their lines, and scalars that know their spelling."""
+"""What a reader returns: scalars that know their spelling, and YAML's tables with their lines."""
 
 from dataclasses import dataclass
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 50
 MAX_VALUES = 100_000
+TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep; flatten it"
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +23,7 @@ EMPTY = Bare("", None)  # YAML's `key:` with nothing after it
 
 
 class Malformed(Exception):
-    def __init__(self, line: int, problem: str) -> None:
+    def __init__(self, line: int | None, problem: str) -> None:
         super().__init__(problem)
         self.line = line
 
@@ -41,6 +42,6 @@ class Table(dict[str, object]):
         self.lines[key] = line
 
 
-def check_depth(depth: int, line: int) -> None:
+def check_depth(depth: int, line: int | None) -> None:
     if depth > MAX_DEPTH:
-        raise Malformed(line, f"nested more than {MAX_DEPTH} levels deep; flatten it")
+        raise Malformed(line, TOO_DEEP)

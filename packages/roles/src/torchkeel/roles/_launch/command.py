@@ -11,9 +11,12 @@ from torchkeel.roles._errors import Invalid
 from torchkeel.roles._launch.shell import Word, commands, splice
 from torchkeel.roles._values import macros
 
-_SHELLS = {"bash", "sh", "dash", "zsh", "ksh"}
+SHELLS = {"bash", "sh", "dash", "zsh", "ksh"}
 _MODULES = {"torch.distributed.run", "torch.distributed.launch"}
-_MENTION = re.compile(r"(?<![\w.-])(torchrun|torch\.distributed\.(run|launch))(?![\w./-])")
+_LAUNCHERS = ("torchrun", "torchkeel-run")
+_MENTION = re.compile(
+    r"(?<![\w.-])(torchrun|torchkeel-run|torch\.distributed\.(run|launch))(?![\w./-])"
+)
 _ONLY_MENTIONS = {"echo", "printf", "which", "type", "command", "hash", "test", "[", "ls", "grep"}
 _SWITCHES = ("standalone", "module", "no_python", "run_path", "use_env", "virtual_local_rank")
 _PROGRAM = re.compile(r"(.*/)?(python|pip)[0-9.]*|.*\.(py|sh)")
@@ -38,12 +41,13 @@ class Command:
 
     entrypoint: str
     args: tuple[str, ...]
+    launcher: str = ""  # what an override put in the place of torchrun
 
     @property
     def _script_index(self) -> int | None:
         """Where `args` holds the script of `bash -c`, also behind a wrapper such as `env`."""
         words = (self.entrypoint, *self.args)
-        shell = next((at for at, w in enumerate(words) if PurePosixPath(w).name in _SHELLS), None)
+        shell = next((at for at, w in enumerate(words) if PurePosixPath(w).name in SHELLS), None)
         if shell is None:
             return None
         has_script = is_value = False
@@ -72,7 +76,7 @@ class Command:
         if found is None:
             return bool(_MENTION.search(self.script))
         # A word that holds torchrun and its options is a script for yet another shell.
-        return any(map(_from_launcher, found)) or any(
+        return any(map(self.from_launcher, found)) or any(
             _MENTION.search(word.text) and re.search(r"\s--(nnode|nproc|standalone)", word.text)
             for words in found
             if words[0].text not in _ONLY_MENTIONS
@@ -82,12 +86,13 @@ class Command:
     def spliced(self, changes: list[tuple[int, int, str]]) -> Self:
         script, index = splice(self.script, changes), self._script_index
         if index is None:
-            return replace(self, args=tuple(shlex.split(script)[1:]))
+            entrypoint, *args = shlex.split(script)
+            return replace(self, entrypoint=entrypoint, args=tuple(args))
         return replace(self, args=(*self.args[:index], script, *self.args[index + 1 :]))
 
     def torchrun(self) -> tuple[Word, list[Option], list[Word]]:
         """The launcher's last word, its options, and the script followed by its arguments."""
-        calls = list(filter(None, map(_from_launcher, commands(self.script) or ())))
+        calls = list(filter(None, map(self.from_launcher, commands(self.script) or ())))
         if len(calls) != 1:
             found = f"{len(calls)} calls" if calls else "a command that cannot be edited safely"
             raise Invalid(f"expected one plain call of torchrun, found {found}; {BY_HAND}")
@@ -140,19 +145,26 @@ class Command:
         """The argument as the script must hold it once TorchX has expanded its macros."""
         return shlex.quote(macros.for_torchrun(argument) if self.mentions_torchrun else argument)
 
-
-def _from_launcher(words: list[Word]) -> list[Word]:
-    """The command's words from its call of torchrun on, behind any wrapper; none without one."""
-    texts = [word.text for word in words]
-    if texts[0] in _ONLY_MENTIONS:
-        return []
-    for at, text in enumerate(texts):
-        if PurePosixPath(text).name == "torchrun" or text.removeprefix("-m") in _MODULES:
-            # In `python main.py --launcher torchrun` it is only a value.
-            is_value = text.endswith("torchrun") and any(map(_PROGRAM.fullmatch, texts[:at]))
-            if not is_value or any(later.startswith("--nnode") for later in texts[at:]):
+    def from_launcher(self, words: list[Word]) -> list[Word]:
+        """The words from the call of torchrun on, behind any wrapper; none without one."""
+        texts = [word.text for word in words]
+        if texts[0] in _ONLY_MENTIONS:
+            return []
+        for at, text in enumerate(texts):
+            if text.removeprefix("-m") in _MODULES:
                 return words[at:]
-    return []
+            if PurePosixPath(text).name in _LAUNCHERS or (text and text == self.launcher):
+                # In `python main.py --launcher torchrun` it is only a value.
+                is_value = any(map(_PROGRAM.fullmatch, texts[:at]))
+                if not is_value or any(later.startswith("--nnode") for later in texts[at:]):
+                    return words[at:]
+        return []
+
+    def with_launcher(self, name: str) -> Self:
+        word = self.torchrun()[0]
+        if word.text.removeprefix("-m") in _MODULES:
+            raise Invalid(f"expected a call of torchrun, found the module {word.text}; {BY_HAND}")
+        return replace(self.spliced([(word.start, word.end, shlex.quote(name))]), launcher=name)
 
 
 def _is_switch(flag: str, name: str) -> bool:

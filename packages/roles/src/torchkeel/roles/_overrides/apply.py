@@ -24,7 +24,7 @@ def apply(
 
     Args:
         app: What a component returned.
-        *layers: Assignments, mappings, paths of files, and `package(...)`.
+        *layers: Assignments, mappings, paths of files, `package(...)` and snapshots.
         timeout: Seconds for all lazy values together. None means an hour; `math.inf`, no limit.
         progress: Called with a lazy value's place and its state: "started", and later "done",
             "failed" or "cancelled". It may be called from another thread.

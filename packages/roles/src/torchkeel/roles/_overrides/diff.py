@@ -7,6 +7,7 @@ from typing import Any
 
 from torchx import specs
 
+from torchkeel.roles._lazy import Deferred
 from torchkeel.roles._overrides.draft import Draft
 from torchkeel.roles._overrides.layers import Layer
 from torchkeel.roles._overrides.plan import Plan, replaces
@@ -54,6 +55,9 @@ def diff(app: specs.AppDef, *layers: Layer) -> list[Change]:
             )
         if plan.package is not None:
             new = f"<snapshot of {plan.package.directory}>"
+            changes.append(Change(name, "package", None, new, "package"))
+        elif plan.snapshot is not None:
+            new = f"<snapshot {plan.snapshot.digest}>"
             changes.append(Change(name, "package", None, new, "package"))
     return changes
 
@@ -110,6 +114,7 @@ def _preview(value: Any, edits: list[Edit]) -> Any:
 
 
 def _placeholder(lazy: Any) -> str:
+    lazy = lazy.function if isinstance(lazy, Deferred) else lazy
     lazy = lazy.func if isinstance(lazy, functools.partial) else lazy
     return _Placeholder(f"<lazy {getattr(lazy, '__name__', type(lazy).__name__).strip('<>')}>")
 

@@ -1,13 +1,15 @@
 """Read layers, and deal their edits to the roles that they name."""
 
+import copy
 import fnmatch
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from torchkeel.roles._config_files import READERS, read_file
+from torchkeel.roles._config_files.nodes import Table
 from torchkeel.roles._errors import Invalid, OverrideError, nearest
 from torchkeel.roles._overrides.schema import (
     Schema,
@@ -17,6 +19,7 @@ from torchkeel.roles._overrides.schema import (
     source_of,
     split_op,
 )
+from torchkeel.roles._snapshots.build import Snapshot, link_paths
 from torchkeel.roles._snapshots.store import store_path, user_path
 from torchkeel.roles._values.edits import Edit, Op
 
@@ -25,43 +28,71 @@ from torchkeel.roles._values.edits import Edit, Op
 class Package:
     directory: Path
     store: Path
+    link: tuple[str, ...] = ()
 
 
-Layer: TypeAlias = str | Mapping[str, Any] | os.PathLike[str] | Package
-"""An assignment, a mapping from roles to values, the path of such a mapping, or a `package`."""
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    """An assignment that knows where it was typed, such as `--set 2`."""
+
+    text: str
+    source: str
+
+
+Layer: TypeAlias = str | Mapping[str, Any] | os.PathLike[str] | Package | Snapshot | Assignment
+"""An assignment, a mapping from roles to values, its file's path, a `package` or a `Snapshot`."""
 
 # What one entry of a layer asks: the edits, by the position of each role that it matched.
 Entry = dict[int, list[Edit]]
 
 
 def package(
-    directory: str | os.PathLike[str], *, store: str | os.PathLike[str] | None = None
+    directory: str | os.PathLike[str],
+    *,
+    store: str | os.PathLike[str] | None = None,
+    link: Iterable[str | os.PathLike[str]] = (),
 ) -> Package:
     """A layer that snapshots `directory` while the other values resolve, and runs every role in it.
 
     Each job gets a working directory of its own that holds the snapshot's files, so neither later
     edits nor `gc` reach a queued job, and its output stays out of the store. Nothing is read
-    until the layer is applied.
+    until the layer is applied, and each `apply` reads anew: for one version of the code in many
+    jobs, use a `Snapshot` as the layer. The arguments are those of `snapshot`.
     """
-    return Package(user_path("directory", directory).absolute(), store_path(store))
+    return Package(
+        user_path("directory", directory).absolute(), store_path(store), link_paths(link)
+    )
 
 
 def entries(layer: object, number: int, roles: Sequence[Schema]) -> Iterator[Entry]:
     source = f"layer {number}"
     if isinstance(layer, str):
         yield _assignment(layer, source, roles)
+    elif isinstance(layer, Assignment):
+        yield _assignment(layer.text, layer.source, roles)
     elif isinstance(layer, Mapping):
         yield from _mapping(layer, "", source, roles)
     elif isinstance(layer, os.PathLike):
-        path = Path(layer)
-        yield from map(_without_repeats, _mapping(read_file(path), "", f"{path}, line 1", roles))
+        content = read_file(Path(layer))
+        source = f"{Path(layer)}, line 1" if isinstance(content, Table) else str(Path(layer))
+        used = copy.copy(content)
+        for key in content:
+            # As in Compose files, such a key is a place for anchors, unless it names a role.
+            if key.startswith("x-") and not _names_role(split_op(key)[0], roles):
+                del used[key]
+        yield from map(_without_repeats, _mapping(used, "", source, roles))
     else:
         remedy = "; unpack it with *" if isinstance(layer, list | tuple) else ""
         raise OverrideError(
-            "expected an assignment, a mapping, a Path or package(...), "
+            "expected an assignment, a mapping, a Path, package(...) or a Snapshot, "
             f"found {type(layer).__name__}{remedy}",
             source=source,
         )
+
+
+def _names_role(key: str, roles: Sequence[Schema]) -> bool:
+    head = key.partition(".")[0]
+    return bool(_matching(head, roles)) or any(role.name.startswith(f"{head}.") for role in roles)
 
 
 def _without_repeats(entry: Entry) -> Entry:
@@ -70,8 +101,9 @@ def _without_repeats(entry: Entry) -> Entry:
         first: dict[object, Edit] = {}
         for edit in edits:
             if edit.op is Op.SET and (earlier := first.setdefault(edit.path, edit)) is not edit:
-                line = earlier.source.rpartition(", ")[2]
-                raise edit.error(f"duplicate key, first on {line}; keep one of them")
+                _, found, line = earlier.source.rpartition(", line ")
+                first_on = f", first on line {line}" if found else ""
+                raise edit.error(f"duplicate key{first_on}; keep one of them")
     return entry
 
 

@@ -34,7 +34,7 @@ class Plan:
             raise OverrideError(f"expected an AppDef, found {type(app).__name__}")
         self.app = app
         self.package: Package | None = None
-        self._snapshot: Snapshot | None = None
+        self.snapshot: Snapshot | None = None
         self._results: dict[Hashable, Any] = {}
         schemas = [Schema(vars(role)["name"], plain_class(role)) for role in app.roles]
         self._entries: list[Entry] = [
@@ -44,7 +44,9 @@ class Plan:
         ]
         for number, layer in enumerate(layers, 1):
             if isinstance(layer, Package):
-                self.package = layer
+                self.package, self.snapshot = layer, None
+            elif isinstance(layer, Snapshot):
+                self.package, self.snapshot = None, layer
             else:
                 self._entries += entries(layer, number, schemas)
         self.edits = [
@@ -70,6 +72,7 @@ class Plan:
                 ", ".join(dict.fromkeys(f"{edit.role}.{dotted(edit.path)}" for edit in edits)),
                 edits[0].error,
                 functools.partial(self._accept, key, edits),
+                frozenset(edit.path for edit in edits),
             )
             for key, (part, edits) in users.items()
         }
@@ -79,14 +82,22 @@ class Plan:
                 functools.partial(_snapshot, self.package),
                 label,
                 lambda message: OverrideError(message, source=label),
-                functools.partial(setattr, self, "_snapshot"),
+                functools.partial(setattr, self, "snapshot"),
             )
         return work
 
     def _accept(self, key: Hashable, edits: list[Edit], result: Any) -> None:
         self._results[key] = result
         for edit in edits:  # a wrong type fails now, not after the slowest value
-            self._settled(edit)
+            for each in self._settled(edit):
+                if not each.lazy and specs.MISSING in repr(each.value):
+                    raise each.error(
+                        f"holds {specs.MISSING}, the placeholder of a field that is not set yet; "
+                        "compute it without reading that field"
+                    )
+            for part in lazy_parts(edit.value):
+                if isinstance(part, _lazy.Deferred) and _lazy.identity(part) == key:
+                    part.remember(result)
 
     def _settled(self, edit: Edit) -> list[Edit]:
         """The plain edits that this one stands for; itself, while it waits for a value."""
@@ -164,7 +175,8 @@ class Plan:
         drafts = self.drafts()
         roles = [draft.finish() for draft in drafts]
         for draft, edits in zip(drafts, self.edits, strict=True):
-            draft.patch.snapshot = self._snapshot or draft.patch.snapshot
+            draft.patch.snapshot = self.snapshot or draft.patch.snapshot
+            draft.patch.overrides += draft.overrides()
             draft.patch.anchor()
             renames = [edit for edit in edits if edit.path == ("name",)]
             if renames and sum(role.name == draft.role.name for role in roles) > 1:
@@ -184,7 +196,7 @@ def replaces(later: Edit, earlier: Edit) -> bool:
 
 async def _snapshot(package: Package) -> Snapshot:
     stop = threading.Event()
-    work = functools.partial(take_snapshot, package.directory, package.store, stop)
+    work = functools.partial(take_snapshot, package.directory, package.store, package.link, stop)
     try:
         return await asyncio.wrap_future(_lazy.in_thread(work))
     except OverrideError as error:

@@ -8,7 +8,7 @@ from typing import Any
 from torchkeel.roles._config_files.nodes import EMPTY, MAX_DEPTH, MAX_VALUES, Bare, Table
 from torchkeel.roles._errors import Invalid, OverrideError
 from torchkeel.roles._lazy import is_lazy
-from torchkeel.roles._schedulers import slurm
+from torchkeel.roles._schedulers import sbatch_flags
 from torchkeel.roles._values import kinds
 from torchkeel.roles._values.convert import convert, unfold
 from torchkeel.roles._values.edits import Edit, Op
@@ -17,7 +17,19 @@ from torchkeel.roles._values.kinds import ANY, KeyPath, Kind, ListOf, MapOf, One
 TORCHRUN_FIELDS: dict[str, Kind] = {
     "nproc_per_node": OneOf((Scalar(int), kinds.TEXT)),
     "max_restarts": Scalar(int),
+    "launcher": kinds.TEXT,
 }
+SETUP = ("slurm", "setup")
+
+
+@dataclass
+class _Slurm:
+    """What `slurm` holds besides flags."""
+
+    setup: list[str]
+
+
+_SLURM = Record(_Slurm)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +40,7 @@ class Schema:
     @property
     def fields(self) -> dict[str, Kind]:
         own = {k: v for k, v in kinds.fields_of(Record(self.cls)).items() if k != "overrides"}
-        return {**TORCHRUN_FIELDS, "slurm": MapOf(slurm.VALUE), "pod": ANY, **own}
+        return {**TORCHRUN_FIELDS, "slurm": MapOf(sbatch_flags.VALUE), "pod": ANY, **own}
 
     def find(self, dotted: str) -> tuple[KeyPath, Kind]:
         head, dot, rest = dotted.partition(".")
@@ -48,8 +60,10 @@ class Schema:
 
 
 def _descend(path: KeyPath, kind: Kind, dotted: str) -> tuple[KeyPath, Kind]:
-    if path == ("slurm",):
-        dotted = slurm.flag_name(dotted)
+    if path == ("slurm",) and dotted.partition(".")[0] == "setup":
+        kind = _SLURM
+    elif path == ("slurm",):
+        dotted = sbatch_flags.flag_name(dotted)
     elif path == ("pod",):
         dotted = _in_pod(kind, dotted)
     elif path == ("env",) and ("=" in dotted or "\0" in dotted):
@@ -127,13 +141,13 @@ def expand(edit: Edit) -> list[Edit]:
         if len(edit.path) > MAX_DEPTH:
             raise Invalid(f"nested more than {MAX_DEPTH} levels deep; flatten it")
         kind, value = kinds.solid(edit.kind), edit.value
+        if edit.path == SETUP and isinstance(value, str | Bare) and not str(value).startswith("["):
+            value = [value]  # one line, or a block of them
         if edit.op is Op.APPEND:
             if not isinstance(kind, ListOf) and kind != ANY:
                 raise Invalid("expected a list to append to; set the value with = instead")
         elif is_empty(value) and isinstance(edit.kind, MapOf | Record):
             return []  # a section whose lines are all commented out
-        elif is_empty(value) and edit.path == ("image",):
-            raise Invalid('expected a str, found nothing; write "" for an empty one')
         elif isinstance(value := unfold(kind, value), Mapping) and _merges(kind, value):
             return _entries(
                 edit.role, edit.path, lambda key: _descend(edit.path, kind, key), value, edit.source
@@ -145,8 +159,8 @@ def expand(edit: Edit) -> list[Edit]:
         if edit.op is Op.APPEND and not isinstance(value, list | tuple):
             value = [value]
         value = convert(edit.kind, list(value) if edit.op is Op.APPEND else value)
-        if edit.path[0] == "slurm":
-            value = slurm.flag_value(str(edit.path[1]), value)
+        if edit.path[0] == "slurm" and edit.path[:2] != SETUP:
+            value = sbatch_flags.flag_value(str(edit.path[1]), value)
         return [replace(edit, value=value, lazy=False)]
 
 

@@ -5,20 +5,36 @@ pickles as before, and any TorchX runner can submit it. `dataclasses.replace` ke
 the role's metadata holds the patch too, where the next `apply` or `run` finds it.
 """
 
-from collections.abc import Callable
+import contextlib
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Self
 
 from torchx import specs
 
-from torchkeel.roles._errors import OverrideError, log, printable
-from torchkeel.roles._schedulers import pod, slurm
-from torchkeel.roles._schedulers.workdir import Workdir
+from torchkeel.roles._errors import Invalid, OverrideError, log, printable
+from torchkeel.roles._launch.command import Command
+from torchkeel.roles._schedulers import pod, ports, slurm
+from torchkeel.roles._schedulers.package_check import check_scripts
+from torchkeel.roles._schedulers.workdir import Workdir, python_path
 from torchkeel.roles._snapshots.build import Snapshot
 from torchkeel.roles._snapshots.checkout import check_out, job_folder
 from torchkeel.roles._values.edits import Edit, read
 from torchkeel.roles._values.kinds import KeyPath
+
+
+@dataclass(frozen=True, slots=True)
+class Override:
+    """An edit that was made, for the job's record. `value` is without its secrets."""
+
+    role: str
+    field: str
+    op: str
+    value: Any
+    source: str
 
 
 class _Metadata(dict[str, Any]):
@@ -30,10 +46,15 @@ class RequestPatch:
     role: specs.Role
     earlier: Callable[[str, Any], Any] | None = None
     slurm: dict[str, str | bool] = field(default_factory=dict)
+    setup: list[str] = field(default_factory=list)
     pod: list[Edit] = field(default_factory=list)
     typed_env: set[str] = field(default_factory=set)
     typed_args: list[str] = field(default_factory=list)
+    launcher: str = ""
+    overrides: list[Override] = field(default_factory=list)
     snapshot: Snapshot | None = None
+    # The submitter's import path. `run` fixes it, so that `rerun` has it from any terminal.
+    python_path: list[str] | None = None
     # `run` sets this and fills it only to submit. Under another runner, a dry run makes it.
     folder: Path | None = None
 
@@ -52,9 +73,25 @@ class RequestPatch:
 
     def anchor(self) -> None:
         """Let the patch outlive a `dataclasses.replace` of its role."""
-        if self.slurm or self.pod or self.snapshot:
+        if self.slurm or self.setup or self.pod or self.launcher or self.snapshot:
             self.role.metadata = metadata = _Metadata(self.role.metadata)
             metadata.patch = self
+
+    @property
+    def command(self) -> Command:
+        return Command(self.role.entrypoint, tuple(map(str, self.role.args)), self.launcher)
+
+    def check_package(self, snapshot: Snapshot) -> None:
+        if not any(re.search(r"\b(cd|pushd|git|tar)\b", line) for line in self.setup):
+            with self._blamed("args"):
+                check_scripts(self.command, snapshot._contents)
+
+    @contextlib.contextmanager
+    def _blamed(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Invalid as fault:
+            raise OverrideError(str(fault), role=self.role.name, field=name) from None
 
     def pod_value(self, path: KeyPath) -> Any:
         return read(pod.preview(self.pod), path[1:])
@@ -65,33 +102,73 @@ class RequestPatch:
             dryrun_info = type(role).pre_proc(role, scheduler, dryrun_info)
         else:
             dryrun_info = self.earlier(scheduler, dryrun_info)
+        request = dryrun_info.request
+        on_host = scheduler == "local" or (scheduler == "slurm" and not slurm.in_container(request))
+        if on_host:
+            self._check_mounts(scheduler)
+        if scheduler == "slurm":  # before the job folder is made, since it may refuse
+            slurm.set_flags(request, role, self.slurm, {each.field for each in self.overrides})
+        place = None
         if self.snapshot is not None:
-            self._enter(self.snapshot, scheduler, dryrun_info)
-        if scheduler == "slurm":
-            slurm.patch(dryrun_info.request, role, self.slurm)
-        elif scheduler == "kubernetes":
-            pod.patch(dryrun_info.request, role, self.pod, self.typed_env, self.typed_args)
-        for name, home, values in (("slurm", "slurm", self.slurm), ("pod", "kubernetes", self.pod)):
+            if not on_host:
+                raise OverrideError(
+                    f"a job on {scheduler} cannot see the snapshot on this machine; submit it with "
+                    "torchkeel.roles.run, which hands it to TorchX as the workspace",
+                    role=role.name,
+                )
+            self.check_package(self.snapshot)
+            place = self._workdir(self.snapshot, dryrun_info)
+        with self._blamed("args"):
+            if scheduler == "slurm":
+                self._on_slurm(request, place)
+            elif scheduler == "local":
+                self._locally(dryrun_info, place)
+        if scheduler == "kubernetes":
+            pod.patch(request, role, self.pod, self.typed_env, self.typed_args)
+        homes = ("slurm", "slurm", self.slurm or self.setup), ("pod", "kubernetes", self.pod)
+        for name, home, values in homes:
             if values and scheduler != home:
                 log.warning("%s.%s has no effect on %s", printable(role.name), name, scheduler)
         return dryrun_info
 
-    def _enter(self, snapshot: Snapshot, scheduler: str, dryrun_info: Any) -> None:
-        request = dryrun_info.request
-        on_slurm = scheduler == "slurm" and not any(
-            "container-image" in replica.srun_opts for replica in request.replicas.values()
-        )
-        if scheduler != "local" and not on_slurm:
-            raise OverrideError(
-                f"a job on {scheduler} cannot see the snapshot on this machine; submit it with "
-                "torchkeel.roles.run, which hands it to TorchX as the workspace",
-                role=self.role.name,
-            )
+    def _check_mounts(self, scheduler: str) -> None:
+        for mount in self.role.mounts:
+            in_place = getattr(mount, "src_path", None) == mount.dst_path
+            if not in_place or getattr(mount, "read_only", False):
+                raise OverrideError(
+                    f"{scheduler} would drop the mount at {mount.dst_path}, since the job sees its "
+                    f"machine's own files; use their path, and add ~{self.role.name}.mounts",
+                    role=self.role.name,
+                    field="mounts",
+                )
+
+    def _on_slurm(self, request: Any, place: Workdir | None) -> None:
+        if place is None:
+            slurm.wrap_commands(request, self.role, None, self.setup)
+        else:
+            place.enter_on_slurm(request)
+            setup = [place.redirected(line) for line in self.setup]
+            slurm.wrap_commands(request, self.role, place.folder, setup)
+
+    def _locally(self, dryrun_info: Any, place: Workdir | None) -> None:
+        if place is not None:
+            place.enter_locally(dryrun_info.request)
+        ports.separate(dryrun_info, dryrun_info.request.role_params[self.role.name], self.launcher)
+
+    def show_ports(self, dryrun_info: Any) -> None:
+        """Let a printed role agree with its request. A stored one keeps the default port."""
+        shown = SimpleNamespace(args=[self.role.entrypoint, *self.role.args], env=self.role.env)
+        ports.separate(dryrun_info, [shown], self.launcher)
+        self.role.args = shown.args[1:]
+
+    def _workdir(self, snapshot: Snapshot, dryrun_info: Any) -> Workdir:
         # The roles of one request share their folder.
         folders = vars(dryrun_info).setdefault("_torchkeel_folders", {})
         if self.folder is None and snapshot.digest not in folders:
-            folder = job_folder(snapshot, self.role.name, request.job_dir if on_slurm else None)
+            job_dir = getattr(dryrun_info.request, "job_dir", None)
+            folder = job_folder(snapshot, self.role.name, job_dir)
             check_out(snapshot, folder)
             folders[snapshot.digest] = folder
-        place = Workdir(self.role, snapshot._contents, self.folder or folders[snapshot.digest])
-        (place.enter_on_slurm if on_slurm else place.enter_locally)(request)
+        contents = snapshot._contents
+        paths = python_path(contents) if self.python_path is None else self.python_path
+        return Workdir(self.role, contents, self.folder or folders[snapshot.digest], paths)

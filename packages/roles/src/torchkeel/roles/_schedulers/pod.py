@@ -9,6 +9,7 @@ from typing import Any
 from torchx import specs
 
 from torchkeel.roles._errors import Invalid, OverrideError
+from torchkeel.roles._schedulers.pod_check import faults
 from torchkeel.roles._values import macros
 from torchkeel.roles._values.convert import model_to_dict
 from torchkeel.roles._values.edits import Edit, write
@@ -61,6 +62,7 @@ def _keep_as_typed(container: Any, env: Collection[str], args: Sequence[str]) ->
 
 def _edited(pod: Any, edits: Sequence[Edit]) -> Any:
     kind, data = model_kind("V1Pod"), model_to_dict(pod)
+    before = copy.deepcopy(data)
     for edit in edits:
         if edit.path == ("pod",):
             data = copy.deepcopy(edit.value)
@@ -68,9 +70,12 @@ def _edited(pod: Any, edits: Sequence[Edit]) -> Any:
         with edit.blamed():
             write(data, kind, edit.path[1:], edit.op, copy.deepcopy(edit.value))
     try:
-        return _model(kind, data, "pod")
+        edited = _model(kind, data, "pod")
     except Invalid as fault:
         raise OverrideError(str(fault), role=edits[0].role) from None
+    for problem in faults(before, model_to_dict(edited)):
+        raise OverrideError(problem, role=edits[0].role, field="pod")
+    return edited
 
 
 def preview(edits: Sequence[Edit]) -> dict[str, Any]:

@@ -1,64 +1,24 @@
-"""sbatch flags, and the repairs that a role needs to reach Slurm as written."""
+"""Make TorchX's Slurm request say what the role says."""
 
+import os
 import re
 import shlex
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 from torchx import specs
 
-from torchkeel.roles._errors import Invalid, OverrideError, nearest, printable
-from torchkeel.roles._values.kinds import TEXT, OneOf, Scalar
+from torchkeel.roles._errors import OverrideError, log, printable
+from torchkeel.roles._schedulers import sbatch_options
+from torchkeel.roles._schedulers.sbatch_environment import SbatchEnvironment
+from torchkeel.roles._schedulers.sbatch_flags import Flags
+from torchkeel.roles._snapshots.store import IMPORT_HOOK
+from torchkeel.roles._values.secrets import flag_before, spans
 
-VALUE = OneOf((TEXT, Scalar(bool)), optional=False)
-
-_SWITCHES = frozenset(
-    """contiguous exclusive get-user-env hold ignore-pbs nice no-kill no-requeue overcommit
-    oversubscribe propagate quiet reboot requeue spread-job stepmgr use-min-nodes verbose
-    """.split()  # noqa: SIM905
-)
-_KNOWN = _SWITCHES | frozenset(
-    """account acctg-freq array batch bb bbf begin chdir cluster-constraint clusters comment
-    constraint container container-id core-spec cores-per-socket cpu-freq cpus-per-gpu
-    cpus-per-task deadline delay-boot dependency distribution error exclude export export-file
-    extra extra-node-info gid gpu-bind gpu-freq gpus gpus-per-node gpus-per-socket gpus-per-task
-    gres gres-flags hint input job-name kill-on-invalid-dep licenses mail-type mail-user mcs-label
-    mem mem-bind mem-per-cpu mem-per-gpu mincpus network nodefile nodelist nodes ntasks
-    ntasks-per-core ntasks-per-gpu ntasks-per-node ntasks-per-socket open-mode output partition
-    prefer priority profile qos reservation segment signal sockets-per-node switches thread-spec
-    threads-per-core time time-min tmp tres-bind tres-per-task uid wait wait-all-nodes wckey
-    container-image container-mounts container-name container-workdir container-env
-    """.split()  # noqa: SIM905
-)
-# sbatch refuses these together with what TorchX sets.
-_DISPLACES = {"mem-per-cpu": "mem", "mem-per-gpu": "mem", "no-requeue": "requeue"}
 _PLAIN = re.compile(r"[\w@%+=:./${}-]*", re.ASCII)
-
-
-def flag_name(name: str) -> str:
-    """The flag as sbatch spells it. Sites add their own, so only a near miss is refused."""
-    flag = name.removeprefix("--").replace("_", "-")
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9-]+", flag):
-        raise Invalid(f"expected the long name of an sbatch flag, such as qos, found {name!r}")
-    if flag not in _KNOWN and not name.startswith("--") and (close := nearest(flag, _KNOWN, 0.8)):
-        raise Invalid(
-            f"no sbatch flag {name!r}; did you mean {' or '.join(map(repr, close))}? "
-            f"if your site has it, write slurm.--{flag}"
-        )
-    return flag
-
-
-def flag_value(flag: str, value: str | bool) -> str | bool:
-    """Text, True for a flag without a value, or False to leave the flag out."""
-    if isinstance(value, bool):
-        return value
-    if not value.isprintable():
-        raise Invalid("expected one line of printable text, which is all that #SBATCH can hold")
-    if flag in _SWITCHES or flag not in _KNOWN:
-        switch = {"": True, "true": True, "yes": True, "false": False, "no": False}
-        return switch.get(value.lower(), value)
-    return value
+_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
 
 def replicas_of(request: Any, role: specs.Role) -> list[Any]:
@@ -69,20 +29,59 @@ def replicas_of(request: Any, role: specs.Role) -> list[Any]:
     return found
 
 
-def patch(request: Any, role: specs.Role, flags: Mapping[str, str | bool]) -> None:
-    _warn_of_losses(role)
-    for flag in flags:
-        # TorchX puts some of its options on sbatch's command line, which would beat ours.
-        request.cmd[:] = [word for word in request.cmd if not word.startswith(f"--{flag}=")]
-    for replica in replicas_of(request, role):
-        for flag, value in flags.items():
-            if value is False:
-                replica.sbatch_opts.pop(flag, None)
-                continue
-            if _DISPLACES.get(flag) not in flags:
-                replica.sbatch_opts.pop(_DISPLACES.get(flag), None)
-            replica.sbatch_opts[flag] = None if value is True else _directive(value)
-        _protect(replica)
+def in_container(request: Any) -> bool:
+    return any("container-image" in replica.srun_opts for replica in request.replicas.values())
+
+
+def set_flags(request: Any, role: specs.Role, flags: Flags, set_fields: Collection[str]) -> None:
+    if role.min_replicas is not None and role.min_replicas < role.num_replicas:
+        loss = f"min_replicas: Slurm ignores it, and waits for {role.num_replicas} nodes"
+        warnings.warn(f"{printable(role.name)}.{loss}", stacklevel=2)
+    # TorchX puts some of its options on sbatch's command line, which would beat ours.
+    request.cmd[:] = [w for w in request.cmd if not w.startswith(tuple(f"--{f}=" for f in flags))]
+    on_line = dict(word[2:].partition("=")[::2] for word in request.cmd if word.startswith("--"))
+    replicas, environment = replicas_of(request, role), SbatchEnvironment.of(request)
+    given = {flag: True if v is None else v for flag, v in replicas[0].sbatch_opts.items()}
+    options = sbatch_options.overridden(given, flags)
+    defaults, unset = sbatch_options.exported(on_line | options, flags, os.environ)
+    whole = defaults | on_line | options
+    for flag, problem in sbatch_options.contradictions(role, flags, whole, set_fields):
+        raise OverrideError(problem, role=role.name, field=f"slurm.{flag}")
+    options |= defaults
+    if export := options.pop("export", None):
+        unset |= {"SBATCH_EXPORT"} & os.environ.keys()
+        if replicas[0] is next(iter(request.replicas.values())):
+            environment.export = _without_secrets(str(export), environment)
+        elif "export" in flags and _without_secrets(str(export), environment) != environment.export:
+            problem = "Slurm reads it from the first role alone; set it for all, with '*'"
+            raise OverrideError(problem, role=role.name, field="slurm.export")
+    for flag, value in whole.items():
+        if flag != "export" and spans(str(value)):
+            problem = "holds a secret, which Slurm would show to every user; pass it in env.NAME"
+            raise OverrideError(problem, role=role.name, field=f"slurm.{flag}")
+    for name in sorted(name for name in unset if name.startswith("SBATCH_")):
+        log.info("$%s is withheld from sbatch, since it would win over the job", printable(name))
+    environment.install(request, unset)
+    name = str(options.pop("job-name", ""))
+    for index, replica in enumerate(replicas):
+        replica.sbatch_opts = {
+            f: None if v is True else _directive(str(v)) for f, v in options.items()
+        }
+        if name:  # TorchX reads the replica's number off the end of the name
+            replica.name = _directive(f"{name}-{index}")
+        if "open-mode" in options:  # srun opens the replicas' logs
+            replica.srun_opts["open-mode"] = options["open-mode"]
+
+
+def _without_secrets(export: str, environment: SbatchEnvironment) -> str:
+    """sbatch takes the value of a bare name from its environment."""
+    items = []
+    for item in export.split(","):
+        name, _, value = item.partition("=")
+        if spans(value, name) and _NAME.fullmatch(name):
+            environment.exported[name], item = value, name
+        items.append(item)
+    return ",".join(items)
 
 
 def _directive(value: str) -> str:
@@ -91,22 +90,60 @@ def _directive(value: str) -> str:
     return value
 
 
-def _protect(replica: Any) -> None:
-    # `srun --export` splits at commas and strips quotes, so such values go through `env`.
-    fragile = [name for name, value in replica.env.items() if not _PLAIN.fullmatch(name + value)]
+def wrap_commands(
+    request: Any, role: specs.Role, folder: Path | None, setup: Sequence[str]
+) -> None:
+    """Let each replica take its secrets, enter the job folder and run the set-up lines."""
+    environment, mine = SbatchEnvironment.of(request), replicas_of(request, role)
+    for replica in mine:
+        used = _wrap(replica, environment, folder, setup)
+        vars(replica)["_torchkeel_secrets"] = used
+    carriers = environment.carriers
+    for replica in request.replicas.values():
+        # srun gives every replica the whole environment, with the secrets of other roles.
+        own = vars(replica).get("_torchkeel_secrets", ())
+        replica.env |= {name: "" for name in carriers if name not in own}
+    if export := environment.export:
+        if "ALL" not in export.upper().split(",") and carriers:
+            items = [item for item in export.split(",") if item.upper() not in ("NONE", "NIL")]
+            export = ",".join([*items, *carriers])
+        next(iter(request.replicas.values())).sbatch_opts["export"] = _directive(export)
+    environment.install(request, ())
+
+
+def _wrap(
+    replica: Any, environment: SbatchEnvironment, folder: Path | None, setup: Sequence[str]
+) -> set[str]:
+    """Returns the variables that carry this replica's secrets."""
+    used: set[str] = set()
+    for name in environment.carriers:
+        replica.env.pop(name, None)
+    # `srun --export` splits at commas, strips quotes, and may prefer the submitter's value.
+    fragile = {
+        name: replica.env.pop(name)
+        for name, value in list(replica.env.items())
+        if not (_NAME.fullmatch(name) and _PLAIN.fullmatch(value))
+        or os.environ.get(name, value) != value
+        or spans(value, name)
+    }
     command = [replica.entrypoint, *replica.args]
-    if fragile:
-        command = ["env", *(f"{name}={replica.env.pop(name)}" for name in fragile), *command]
-    if ":" in command:  # to srun, a lone colon starts the next component
-        command = ["sh", "-c", f"exec {shlex.join(command)}"]
-    replica.entrypoint, *replica.args = command
-
-
-def _warn_of_losses(role: specs.Role) -> None:
-    losses = []
-    if role.mounts:
-        losses.append("mounts: Slurm drops them, and the job sees its node's own file system")
-    if role.min_replicas is not None and role.min_replicas < role.num_replicas:
-        losses.append(f"min_replicas: Slurm ignores it, and waits for {role.num_replicas} nodes")
-    for loss in losses:
-        warnings.warn(f"{printable(role.name)}.{loss}", stacklevel=2)
+    values = {name: environment.word(value, name, used) for name, value in fragile.items()}
+    words = [environment.word(w, flag_before(command, at), used) for at, w in enumerate(command)]
+    lines = [environment.word(line, "", used) for line in setup]
+    if not (used or folder or setup or ":" in command):  # to srun, a colon starts a component
+        prefix = ["env", *(f"{name}={value}" for name, value in fragile.items())] if fragile else []
+        replica.entrypoint, *replica.args = prefix + command
+        return used
+    steps = [f"export {name}={word}" for name, word in values.items() if _NAME.fullmatch(name)]
+    if odd := [f"{shlex.quote(n)}={word}" for n, word in values.items() if not _NAME.fullmatch(n)]:
+        words = ["env", *odd, *words]
+    if folder:  # where a node lacks the folder, `srun --chdir` would carry on in /tmp
+        steps.append('cd "$0"')
+    steps += [f"eval {line}" for line in lines]
+    if folder:
+        hook = f'"$0/{IMPORT_HOOK}${{PYTHONPATH:+:$PYTHONPATH}}"'
+        steps.append(f'export PATH="$PATH:$0" PYTHONPATH={hook}')
+    forget = "".join(f"-u {name} " for name in sorted(used))
+    steps.append(f"exec {f'env {forget}' if used else ''}{' '.join(words)}")
+    replica.entrypoint, replica.args = "bash", ["-ec", "; ".join(steps), str(folder or "bash")]
+    return used

@@ -1,45 +1,62 @@
 """Start a role's processes in the job's copy of a snapshot, and keep them off the live files."""
 
+import functools
 import os
 import re
 import shlex
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torchx import specs
 
-from torchkeel.roles._errors import OverrideError
+from torchkeel.roles._errors import Invalid, log, printable
 from torchkeel.roles._schedulers.slurm import replicas_of
 from torchkeel.roles._snapshots.build import Contents
+from torchkeel.roles._snapshots.store import IMPORT_HOOK
 
-_SCRIPT = re.compile(r"""(?<![^\s'"])/[^\s'";&|<>]+\.(?:py|sh)(?![^\s'";&|<>])""")
+_START = r"(?:(?<![\w./~$})*-])|(?<=file://))(?!//)"
+_CODE, _CONFIG = (".py", ".sh"), (".yaml", ".yml", ".toml")
 
 
-@dataclass(frozen=True, slots=True)
+def python_path(contents: Contents) -> list[str]:
+    """The submitter's import path, as far as the job needs to be told it."""
+    given = list(filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+    # An editable install shows in our own sys.path.
+    shipped = [p for p in sys.path[1:] if (inside := contents.inside(p)) and contents.holds(inside)]
+    return list(dict.fromkeys([*given, *shipped]))
+
+
+@dataclass(frozen=True)
 class Workdir:
     role: specs.Role
     contents: Contents
     folder: Path
+    python_path: Sequence[str]
+    _copies: dict[str, str | None] = field(default_factory=dict)
 
     def enter_locally(self, request: Any) -> None:
         for index, replica in enumerate(request.role_params[self.role.name]):
-            values = self._values(request.app_id, index, "TORCHX_RANK0_HOST")
-            replica.args = self._redirect(values, replica.args, replica.env)
             # TorchX has put the launch directory on PATH, where it would find the live files.
             entries = replica.env["PATH"].split(os.pathsep)
             entries = [str(self.folder) if entry == replica.cwd else entry for entry in entries]
+            inherited = os.environ.get("PATH", "")
+            if self._search_path(inherited) != inherited:
+                entries.append(inherited)
             replica.env["PATH"] = os.pathsep.join(entries)
+            values = self._values(request.app_id, index, "TORCHX_RANK0_HOST")
+            replica.args = self._redirect(values, replica.args, replica.env)
+            paths = (str(self.folder / IMPORT_HOOK), replica.env.get("PYTHONPATH"))
+            replica.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
             replica.cwd = replica.env["PWD"] = str(self.folder)
 
     def enter_on_slurm(self, request: Any) -> None:
         for index, replica in enumerate(replicas_of(request, self.role)):
             values = self._values(specs.macros.app_id, index, "SLURM_JOB_NODELIST_HET_GROUP_0")
-            command = self._redirect(values, [replica.entrypoint, *replica.args], replica.env)
-            # Where a node lacks the folder, `srun --chdir` would carry on in /tmp.
-            enter = 'cd "$0" && PATH="$PATH:$PWD" && exec "$@"'
-            replica.entrypoint, replica.args = "sh", ["-c", enter, str(self.folder), *command]
+            command = [replica.entrypoint, *replica.args]
+            replica.entrypoint, *replica.args = self._redirect(values, command, replica.env)
 
     def _values(self, app_id: str, replica: int, rank0_env: str) -> specs.macros.Values:
         return specs.macros.Values(str(self.folder), app_id, str(replica), rank0_env)
@@ -54,39 +71,64 @@ class Workdir:
         for name, template in self.role.env.items():
             if "img_root" in template:
                 env[name] = values.substitute(template)
-        given = env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
-        paths = given.split(os.pathsep) if given else []
-        # An editable install shows in our own sys.path, and would import the live files.
-        copies = [self._copy_of(path) or path for path in paths]
-        copies += filter(None, map(self._copy_of, sys.path[1:]))
-        if copies != paths:
-            env["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(copies))
-        return [self._copy_of(command[0]) or command[0], *map(self._argument, command[1:])]
+            if name not in ("PATH", "PYTHONPATH"):
+                env[name] = self.redirected(env[name])
+        for name, value in os.environ.items():  # the job inherits these
+            if (
+                name not in env
+                and name != "_"
+                and self.contents.inside(value) in self.contents.files
+            ):
+                env[name] = self.redirected(value)
+        paths = list(self.python_path)
+        if "PYTHONPATH" in env:
+            paths = [env["PYTHONPATH"], *(p for p in paths if self.contents.inside(p))]
+        if paths:
+            env["PYTHONPATH"] = self._search_path(os.pathsep.join(paths))
+        path = env.get("PATH", os.environ.get("PATH", ""))
+        if self._search_path(path) != path:
+            env["PATH"] = self._search_path(path)
+        return [self.redirected(word) for word in command]
 
-    def _argument(self, word: str) -> str:
-        """Scripts only: any other absolute path may well be where the job is meant to write."""
-        if word.endswith((".py", ".sh")) and (copy := self._copy_of(word)):
+    def _search_path(self, text: str) -> str:
+        entries = [(entry, self.contents.inside(entry)) for entry in text.split(os.pathsep)]
+        return os.pathsep.join(
+            str(self.folder / inside) if inside and self.contents.holds(inside) else entry
+            for entry, inside in entries
+        )
+
+    def redirected(self, text: str) -> str:
+        """The text with the job's copy in the place of each absolute path to a shipped file."""
+        head, equals, tail = text.partition("=")
+        if copy := self._copy_of(text):
             return copy
+        if equals and " " not in head and (copy := self._copy_of(tail)):
+            return f"{head}={copy}"
 
         def replace(found: re.Match[str]) -> str:
             copy = self._copy_of(found[0])
-            if copy and shlex.quote(str(self.folder)) != str(self.folder):
-                raise OverrideError(
-                    f"{found[0]} is the live file, not its snapshot; give a relative path",
-                    role=self.role.name,
-                )
+            if copy and " " in text and shlex.quote(str(self.folder)) != str(self.folder):
+                raise Invalid(f"{found[0]} is the live file, not its copy; give a relative path")
             return copy or found[0]
 
-        return _SCRIPT.sub(replace, word)
+        text = re.sub(r"""(?<=['"=])/[^'"]* [^'"]*(?=['"])""", replace, text)
+        return re.sub(rf"""{_START}/[^\s'";&|<>,:=()\[\]{{}}]+""", replace, text)
 
     def _copy_of(self, path: str) -> str | None:
-        """The job's copy of an absolute path, if the snapshot holds that file or folder."""
-        if not path.startswith("/"):
-            return None
-        real, source = Path(os.path.realpath(path)), self.contents.source
-        if not real.is_relative_to(source):
-            return None
-        inside, files = str(real.relative_to(source)), self.contents.files
-        if inside == "." or inside in files or any(f.startswith(f"{inside}/") for f in files):
-            return str(self.folder / inside)
-        return None
+        if path not in self._copies:
+            inside, copy = self.contents.inside(path), None
+            if inside is not None and (inside in self.contents.files or inside in self._inputs):
+                copy = str(self.folder / inside) + "/" * path.endswith("/")
+                if not inside.endswith(_CODE + _CONFIG):  # it might have been meant for output
+                    note = f"{self.role.name}: {path} is shipped, so the job gets its copy, {copy}"
+                    log.warning("%s; to use the live one, add --link", printable(note))
+            self._copies[path] = copy
+        return self._copies[path]
+
+    @functools.cached_property
+    def _inputs(self) -> set[str]:
+        """The folders of code and configuration. Any other may well be where the job writes."""
+        files = [Path(file) for file in self.contents.files if file.endswith(_CODE + _CONFIG)]
+        folders = {str(file.parent) for file in files if not file.parent.name.startswith(".")}
+        code = {file.parent for file in files if file.suffix in _CODE}
+        return folders | {str(parent) for folder in code for parent in folder.parents}

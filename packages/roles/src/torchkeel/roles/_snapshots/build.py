@@ -5,6 +5,7 @@
 
 import contextlib
 import errno
+import functools
 import hashlib
 import os
 import stat
@@ -12,12 +13,12 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 from torchkeel.roles._errors import OverrideError, log, printable
+from torchkeel.roles._snapshots.access import Access, access_of
 from torchkeel.roles._snapshots.index import (
     Index,
     Inspection,
@@ -26,8 +27,16 @@ from torchkeel.roles._snapshots.index import (
     object_name,
     signature,
 )
+from torchkeel.roles._snapshots.repository import commit_of
 from torchkeel.roles._snapshots.scan import Scan
-from torchkeel.roles._snapshots.store import Store, check_running, opened, store_path, user_path
+from torchkeel.roles._snapshots.store import (
+    IMPORT_HOOK,
+    Store,
+    check_running,
+    opened,
+    store_path,
+    user_path,
+)
 
 LARGE_FILE = 100_000_000
 NO_LINK = (errno.EMLINK, errno.EXDEV, errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
@@ -35,15 +44,46 @@ _CHUNK = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a snapshot came from."""
+
+    # Its directory and, if that is a job folder, the directories which that was made from.
+    sources: tuple[Path, ...]
+    access: Access
+    git_commit: str | None
+
+    @property
+    def source(self) -> Path:
+        return self.sources[0]
+
+
+@dataclass(frozen=True)
 class Contents:
-    source: Path
+    origin: Origin
     files: Mapping[str, str]
     links: Mapping[str, str]
+
+    def inside(self, path: str) -> str | None:
+        """An absolute path as the snapshot would call it, if it leads into the live directory."""
+        if not path.startswith("/") or len(path) > 4096:
+            return None
+        real = Path(os.path.realpath(path))
+        found = (real.relative_to(top) for top in self.origin.sources if real.is_relative_to(top))
+        return next(map(str, found), None)
+
+    def holds(self, path: str) -> bool:
+        """Whether this is a shipped file or folder, or lies behind a shipped link."""
+        behind_link = f"{path}/".startswith(tuple(f"{link}/" for link in self.links))
+        return path in self.files or behind_link or path in self._folders
+
+    @functools.cached_property
+    def _folders(self) -> set[str]:
+        return {".", *_folders_of(self.files, self.links)}
 
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """A read-only copy of a directory.
+    """A read-only copy of a directory. As a layer, it runs every role in that copy.
 
     Attributes:
         path: A folder in the store that holds the shipped files and nothing else.
@@ -59,7 +99,10 @@ class Snapshot:
 
 
 def snapshot(
-    directory: str | os.PathLike[str], *, store: str | os.PathLike[str] | None = None
+    directory: str | os.PathLike[str],
+    *,
+    store: str | os.PathLike[str] | None = None,
+    link: Iterable[str | os.PathLike[str]] = (),
 ) -> Snapshot:
     """Copy the directory's code into the store, reading only what changed since the last time.
 
@@ -70,27 +113,73 @@ def snapshot(
     Args:
         directory: The folder to copy.
         store: By default `$TORCHKEEL_ROLES_STORE`, or else a folder in the user's data directory.
+        link: Folders or files within the directory, such as `data`, to link to instead of copying,
+            whether they are ignored or not. The job sees them as they are when it runs.
     """
-    return take_snapshot(user_path("directory", directory), store_path(store), None)
+    return take_snapshot(user_path("directory", directory), store_path(store), link_paths(link))
 
 
-def take_snapshot(directory: Path, root: Path, stop: threading.Event | None) -> Snapshot:
+def link_paths(link: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
+    paths = link if isinstance(link, Iterable) and not isinstance(link, str) else [link]
+    return tuple(str(user_path("link", path)) for path in paths)
+
+
+def _inside(source: Path, path: str) -> str:
+    full = Path(os.path.normpath(source / path))
+    if Path(path).is_absolute():
+        full = Path(os.path.realpath(full.parent), full.name)
+    if source not in full.parents:
+        raise OverrideError(f"link: expected a path inside {source}, found {path}")
+    return str(full.relative_to(source))
+
+
+def reopen(root: Path, digest: str, origin: Origin) -> Snapshot | None:
+    """The stored snapshot of this digest, or None if it is gone or something wrote to it."""
+    tree = root / "trees" / digest
+    if not tree.is_dir():
+        return None
+    files, links = {}, {}
+    with opened(root) as store:
+        for folder, folders, names in os.walk(tree):
+            for path in (Path(folder, name) for name in (*folders, *names)):
+                if path.is_symlink():
+                    links[str(path.relative_to(tree))] = str(path.readlink())
+                elif path.is_file():
+                    files[str(path.relative_to(tree))] = name_by_content(str(path))
+        if _digest(files, links) != digest:
+            return None
+        store.mark_used(digest)
+    return Snapshot(tree, digest, Contents(origin, files, links))
+
+
+def _digest(files: Mapping[str, str], links: Mapping[str, str]) -> str:
+    lines = [f"{path}\0{name}" for path, name in files.items()]
+    lines += [f"{path}\0->{target}" for path, target in links.items()]
+    return hashlib.sha256(os.fsencode("\0".join(sorted(lines)))).hexdigest()
+
+
+def take_snapshot(
+    directory: Path, root: Path, link: Iterable[str], stop: threading.Event | None = None
+) -> Snapshot:
     source = Path(os.path.realpath(directory))
     if not os.path.isdir(source):
         found = "a file" if os.path.exists(source) else "nothing"
         raise OverrideError(f"{directory}: expected a directory to snapshot, found {found}")
     if source == root or source.parent == root:
         raise OverrideError(f"{directory}: is the store itself; choose another store")
+    linked = tuple(sorted({_inside(source, path) for path in link}))
     with opened(root, stop) as store:
-        return _Build(source, store, stop).run()
+        return _Build(source, store, linked, stop).run()
 
 
 class _Build:
-    def __init__(self, source: Path, store: Store, stop: threading.Event | None) -> None:
+    def __init__(
+        self, source: Path, store: Store, linked: tuple[str, ...], stop: threading.Event | None
+    ) -> None:
         self._source, self._store, self._stop = source, store, stop
         self._index = Index.load(store, source)
         self._inspection = Inspection(self._index)
-        self._scan = Scan(source, self._index.verdicts)
+        self._scan = Scan(source, self._index.verdicts, linked)
         self._names: dict[str, str] = {}
         self._stage = f"{store.root}/work/tree"
         self._objects = f"{store.root}/objects"
@@ -109,7 +198,7 @@ class _Build:
         for path in unknown:
             if files[path].st_size >= LARGE_FILE:
                 log.warning(
-                    "%s: shipping a large file (%d MB); to leave it out, list it in .torchxignore",
+                    "%s: shipping a large file (%d MB); use --link, or list it in .torchxignore",
                     printable(str(self._source / path)),
                     files[path].st_size // 10**6,
                 )
@@ -118,11 +207,12 @@ class _Build:
                 check_running(self._stop)
                 with contextlib.suppress(FileNotFoundError):
                     self._names[path] = name_by_content(f"{self._source}/{path}")
-        result = self._result()
+        origin = self._origin()
+        result = self._result(origin)
         reused = len(self._names) == len(files) and self._is_whole(result)
         if not reused:
             self._fill_stage()
-            result = self._result()
+            result = self._result(origin)
             self._publish(result)
         self._store.mark_used(result.digest)
         sources = known
@@ -139,18 +229,25 @@ class _Build:
             index.save(self._store, self._source)
         return result
 
-    def _result(self) -> Snapshot:
-        lines = [f"{path}\0{name}" for path, name in self._names.items()]
-        lines += [f"{path}\0->{target}" for path, target in self._scan.links.items()]
-        digest = hashlib.sha256(os.fsencode("\0".join(sorted(lines)))).hexdigest()
-        contents = Contents(self._source, self._names, self._scan.links)
+    def _origin(self) -> Origin:
+        source, scan = self._source, self._scan
+        listed = source / IMPORT_HOOK / "sources"
+        earlier = os.fsdecode(listed.read_bytes()).split("\0") if listed.is_file() else []
+        in_git = not earlier and any((p / ".git").exists() for p in (source, *source.parents))
+        access = access_of(source, scan.folders, scan.files.values())
+        commit = commit_of(source) if in_git else None
+        return Origin((source, *map(Path, earlier)), access, commit)
+
+    def _result(self, origin: Origin) -> Snapshot:
+        digest = _digest(self._names, self._scan.links)
+        contents = Contents(origin, self._names, self._scan.links)
         return Snapshot(self._store.root / "trees" / digest, digest, contents)
 
     def _is_whole(self, result: Snapshot) -> bool:
         return self._inspection.tree(result.path, self._names, self._scan.links)
 
     def _fill_stage(self) -> None:
-        make_skeleton(self._stage, self._scan.files, self._scan.links)
+        make_skeleton(self._stage, self._scan.files, self._scan.links, {})
         missing = [path for path in self._scan.files if not self._link(path, self._names.get(path))]
         in_parallel(self._copy, missing)
 
@@ -224,22 +321,37 @@ class _Build:
 def in_parallel(function: Callable[[str], None], paths: list[str]) -> None:
     """Reading, hashing and writing all release the GIL. The first failure stops the rest."""
     workers = min(os.cpu_count() or 1, 8, len(paths) // 64 + 1)
-    size, failed = -(-len(paths) // workers) or 1, threading.Event()
+    size = -(-len(paths) // workers) or 1
+    shares = [paths[start : start + size] for start in range(0, len(paths), size)]
+    failures: list[BaseException] = []
+    threads = []
 
-    def work(start: int) -> None:
+    def work(share: list[str]) -> None:
         try:
-            for path in paths[start : start + size]:
-                if not failed.is_set():
+            for path in share:
+                if not failures:
                     function(path)
-        except BaseException:
-            failed.set()
-            raise
+        except BaseException as error:
+            failures.append(error)
 
-    with ThreadPoolExecutor(workers, "torchkeel-roles") as pool:
-        try:
-            list(pool.map(work, range(0, len(paths), size)))
-        finally:
-            failed.set()
+    try:
+        # Under `ulimit -u` or `-v` a thread may not start. This one then does its share too.
+        with contextlib.suppress(RuntimeError):
+            while len(shares) > 1:
+                thread = threading.Thread(target=work, args=(shares[-1],), name="torchkeel-roles")
+                thread.start()
+                threads.append(thread)
+                shares.pop()
+        for share in shares:
+            work(share)
+        for thread in threads:
+            thread.join()
+    except BaseException as error:  # Ctrl-C
+        failures.append(error)
+        for thread in threads:
+            thread.join()
+    if failures:
+        raise failures[0]
 
 
 def _has_settled(info: os.stat_result, started: int) -> bool:
@@ -248,16 +360,24 @@ def _has_settled(info: os.stat_result, started: int) -> bool:
     return info.st_ctime_ns < started - (2 * 10**9 if whole_seconds else 2 * 10**7)
 
 
-def make_skeleton(root: str, files: Iterable[str], links: Mapping[str, str]) -> None:
+def make_skeleton(
+    root: str, files: Iterable[str], links: Mapping[str, str], modes: Mapping[str, int]
+) -> None:
     """Make the folders and symbolic links of a tree."""
-    folders = {path.rpartition("/")[0] for paths in (files, links) for path in paths}
-    for folder in sorted(folders | {""}):
-        try:
-            os.mkdir(f"{root}/{folder}")
-        except (FileNotFoundError, FileExistsError):
-            os.makedirs(f"{root}/{folder}", exist_ok=True)
+    os.makedirs(root, exist_ok=True)
+    for folder in sorted(_folders_of(files, links)):
+        os.mkdir(f"{root}/{folder}", modes.get(folder, 0o777))
     for path, target in links.items():
         os.symlink(target, f"{root}/{path}")
+
+
+def _folders_of(*paths: Iterable[str]) -> set[str]:
+    folders = set()
+    for folder in {path.rpartition("/")[0] for each in paths for path in each}:
+        while folder and folder not in folders:
+            folders.add(folder)
+            folder = folder.rpartition("/")[0]
+    return folders
 
 
 def _prune(path: str, root: str) -> None:

@@ -11,14 +11,18 @@ import io
 import os
 import re
 import shutil
+import stat
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 from torchkeel.roles._errors import OverrideError
 from torchkeel.roles._snapshots.build import NO_LINK, Snapshot, in_parallel, make_skeleton
 from torchkeel.roles._snapshots.index import Index, Inspection
-from torchkeel.roles._snapshots.store import JOB_MARKER, jobs_path, opened
+from torchkeel.roles._snapshots.store import IMPORT_HOOK, JOB_MARKER, jobs_path, opened
+
+_HOOK = Path(__file__).with_name("sitecustomize.py")
 
 
 def job_folder(snapshot: Snapshot, name: str, job_dir: str | None = None) -> Path:
@@ -35,35 +39,56 @@ def job_folder(snapshot: Snapshot, name: str, job_dir: str | None = None) -> Pat
 def check_out(snapshot: Snapshot, folder: Path) -> None:
     contents = snapshot._contents
     with opened(snapshot.path.parents[1]) as store:
-        index = Index.load(store, contents.source)
+        index = Index.load(store, contents.origin.source)
         inspection = Inspection(index)
         if not inspection.tree(snapshot.path, contents.files, contents.links):
             raise OverrideError(
                 f"{snapshot.path}: the snapshot was changed or removed since `apply`; apply again"
             )
-        try:
+        with _blaming(folder):
             folder.mkdir(parents=True, exist_ok=True)
             # Exclusive, so that of two jobs that want one folder, the second fails.
             (folder / JOB_MARKER).touch(exist_ok=False)
-        except OSError as error:
-            raise OverrideError(
-                f"{folder}: cannot be the job's folder ({error.strerror}); "
-                "set job_dir or TORCHKEEL_ROLES_JOBS to another place"
-            ) from None
         try:
-            (folder / JOB_MARKER).write_text(f"{snapshot.digest}\n")
-            make_skeleton(str(folder), contents.files, contents.links)
-            if os.geteuid() == 0:
-                in_parallel(functools.partial(_copy, snapshot, folder), list(contents.files))
-            else:
-                for path in contents.files:
-                    _link(snapshot, folder, path)
+            with _blaming(folder):
+                _fill(snapshot, folder)
             store.mark_used(snapshot.digest)
             index.stored, index.sealed = inspection.intact, store.next_tick()
-            index.save(store, contents.source)
+            index.save(store, contents.origin.source)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
+
+
+@contextlib.contextmanager
+def _blaming(folder: Path) -> Iterator[None]:
+    """The job folder may be on another disk than the store, which `opened` would blame."""
+    try:
+        yield
+    except OSError as error:
+        raise OverrideError(
+            f"{folder}: cannot be the job's folder ({(error.strerror or str(error)).lower()}); "
+            "delete old job folders, or set job_dir or TORCHKEEL_ROLES_JOBS to another place"
+        ) from None
+
+
+def _fill(snapshot: Snapshot, folder: Path) -> None:
+    contents, origin = snapshot._contents, snapshot._contents.origin
+    info = folder.stat()
+    groups = {info.st_gid, snapshot.path.stat().st_gid, (folder / JOB_MARKER).stat().st_gid}
+    if closed := info.st_mode & 0o077 & ~origin.access.top_mode(groups):
+        folder.chmod(stat.S_IMODE(info.st_mode) & ~closed)
+    (folder / JOB_MARKER).write_text(f"{snapshot.digest}\n")
+    (folder / IMPORT_HOOK).mkdir()
+    sources = map(os.fsencode, origin.sources)
+    (folder / IMPORT_HOOK / "sources").write_bytes(b"\0".join(sources))
+    shutil.copyfile(_HOOK, folder / IMPORT_HOOK / _HOOK.name)
+    make_skeleton(str(folder), contents.files, contents.links, origin.access.folder_modes)
+    if os.geteuid() == 0:
+        in_parallel(functools.partial(_copy, snapshot, folder), list(contents.files))
+    else:
+        for path in contents.files:
+            _link(snapshot, folder, path)
 
 
 def _link(snapshot: Snapshot, folder: Path, path: str) -> None:
@@ -76,7 +101,13 @@ def _link(snapshot: Snapshot, folder: Path, path: str) -> None:
 
 
 def _copy(snapshot: Snapshot, folder: Path, path: str) -> None:
-    with io.FileIO(f"{snapshot.path}/{path}") as source, io.FileIO(f"{folder}/{path}", "x") as copy:
+    with (
+        io.FileIO(f"{snapshot.path}/{path}") as source,
+        # Private from the start: whoever opened it before the chmod could read on.
+        io.FileIO(
+            os.open(f"{folder}/{path}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400), "w"
+        ) as copy,
+    ):
         info = os.fstat(source.fileno())
         os.fchmod(copy.fileno(), info.st_mode)
         left = info.st_size

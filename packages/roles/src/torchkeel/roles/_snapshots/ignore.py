@@ -9,8 +9,6 @@ import os
 import re
 from dataclasses import dataclass
 
-from torchkeel.roles._config_files import encoding_of
-
 _CLASSES = {
     b"alnum": rb"a-zA-Z0-9",
     b"alpha": rb"a-zA-Z",
@@ -62,8 +60,6 @@ class Rules:
 def _compiled(
     content: bytes, is_folder: bool
 ) -> tuple[list[Rule], re.Pattern[bytes], re.Pattern[bytes]]:
-    if (encoding := encoding_of(content)) != "utf-8-sig":
-        content = content.decode(encoding, "replace").encode()
     lines = content.removeprefix(b"\xef\xbb\xbf").split(b"\n")
     rules = [r for r in map(_rule, lines) if r and (is_folder or not r.folders_only)]
 

@@ -19,7 +19,7 @@ from typing import Self
 
 from torchkeel.roles._snapshots.store import Store
 
-_VERSION = b"2"
+_VERSION = b"3"
 
 
 def object_name(sha256: str, mode: int) -> str:

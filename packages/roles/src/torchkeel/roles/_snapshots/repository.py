@@ -40,24 +40,49 @@ class Repository:
         if not self.state:
             return set()
         try:
-            listed = subprocess.run(
-                ["git", "-c", "core.fsmonitor=false", "ls-files", "-z"],
-                cwd=self.folder,
-                env={k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")},
-                capture_output=True,
-                check=True,
-                timeout=60,
-            ).stdout
+            listed = _git(self.folder, "ls-files", "-z")
         except (OSError, subprocess.SubprocessError):
             problem = "could not ask git what it tracks, so .gitignore applies to every file"
             log.warning("%s: %s", printable(str(self.folder)), problem)
             return None
         tracked: set[str] = set()
-        for path in os.fsdecode(listed).split("\0"):
+        for path in listed.split("\0"):
             while path and self.prefix + path not in tracked:
                 tracked.add(self.prefix + path)
                 path = path.rpartition("/")[0]
         return tracked
+
+
+def global_excludes(folder: Path) -> bytes:
+    """The user's own ignore rules, which often name keys."""
+    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")  # noqa: PTH111
+    file = Path(home, "git/ignore")
+    try:
+        file = folder / _git(folder, "config", "--path", "--get", "core.excludesFile").rstrip("\n")
+    except (FileNotFoundError, subprocess.CalledProcessError):
+        pass  # no git, or no such setting
+    except (OSError, subprocess.SubprocessError) as error:
+        log.warning("could not ask git for core.excludesFile (%s), so %s applies", error, file)
+    return read_small(file)
+
+
+def commit_of(folder: Path) -> str | None:
+    try:
+        return _git(folder, "rev-parse", "--verify", "HEAD").strip()
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def _git(folder: Path, *args: str) -> str:
+    done = subprocess.run(
+        ["git", "-c", "core.fsmonitor=false", *args],
+        cwd=folder,
+        env={k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")},
+        capture_output=True,
+        check=True,
+        timeout=60,
+    )
+    return os.fsdecode(done.stdout)
 
 
 def read_small(path: Path) -> bytes:
@@ -66,4 +91,7 @@ def read_small(path: Path) -> bytes:
         return b""
     if path.stat().st_size > _MAX_RULE_BYTES:
         raise OverrideError(f"{path}: larger than the limit of 1 MiB; use broader patterns")
-    return path.read_bytes()
+    content = path.read_bytes()
+    if b"\0" in content:  # as in UTF-16, of which git would match no line
+        raise OverrideError(f"{path}: expected UTF-8 text; save the file as UTF-8")
+    return content

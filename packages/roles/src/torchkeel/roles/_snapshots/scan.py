@@ -1,6 +1,7 @@
 """List the files of a directory that a snapshot ships."""
 
 import hashlib
+import itertools
 import os
 import stat
 from dataclasses import dataclass, field, replace
@@ -8,8 +9,8 @@ from pathlib import Path
 
 from torchkeel.roles._errors import OverrideError, log, printable
 from torchkeel.roles._snapshots.ignore import Rules
-from torchkeel.roles._snapshots.repository import Repository, read_small
-from torchkeel.roles._snapshots.store import JOB_MARKER, STORE_MARKER
+from torchkeel.roles._snapshots.repository import Repository, global_excludes, read_small
+from torchkeel.roles._snapshots.store import IMPORT_HOOK, JOB_MARKER, STORE_MARKER
 
 MAX_FILES = 1_000_000
 MAX_DEPTH = 100
@@ -35,10 +36,13 @@ slurm-[0-9]*.err
 )
 _ENVIRONMENT = frozenset({"pyvenv.cfg", "conda-meta"})
 _OURS = frozenset({STORE_MARKER, JOB_MARKER, "torchx-sbatch.sh"})
+_MODULES = (".py", ".so", ".pyd")
 
-# A listing's verdicts, a letter for each name: left out, shipped, asked for by name in a
-# .torchxignore, or a folder that git ignores but that holds tracked files.
-_OUT, _IN, _ASKED, _TRACKED = "-+!t"
+# A listing's verdicts, a letter for each name: left out by our defaults, by a .torchxignore or by
+# git, shipped, asked for by name in a .torchxignore, or a folder that git ignores but that holds
+# tracked files.
+_OUT, _EXCLUDED, _IGNORED, _IN, _ASKED, _TRACKED = "-xi+!t"
+_LEFT_OUT = _OUT + _EXCLUDED + _IGNORED
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,26 +62,40 @@ class Scan:
 
     root: Path
     known: dict[str, str]
+    linked: tuple[str, ...] = ()
+    folders: dict[str, os.stat_result] = field(default_factory=dict)
     files: dict[str, os.stat_result] = field(default_factory=dict)
     links: dict[str, str] = field(default_factory=dict)
     verdicts: dict[str, str] = field(default_factory=dict)
     _guessed: bool = False
+    _lost_modules: list[str] = field(default_factory=list)
 
     def run(self) -> None:
-        self._folder("", self._outer_scope(), asked=True)
+        scope = self._outer_scope()
+        top = scope.repository.top if scope.repository else self.root
+        above = "".join(f"{part}/" for part in self.root.relative_to(top).parts)
+        rules = Rules(global_excludes(top), prepend=os.fsencode(above))
+        scope = replace(scope, key=_digest(repr((scope.key, rules))), git=(*scope.git, rules))
+        self._folder("", scope, asked=True, in_package=False)
+        for path in self.linked:
+            self._link_folder(path)
+        if lost := sorted(self._lost_modules):
+            more = f" and {len(lost) - 20} more" if len(lost) > 20 else ""
+            self._warn(
+                "",
+                f"ignored, though inside a shipped package: {', '.join(lost[:20])}{more}; "
+                f"if the job imports one, add a line such as '!/{lost[0]}' to .torchxignore",
+            )
         if self._guessed:  # ask git again next time
             self.verdicts.clear()
-        folders = (
-            {str(parent) for path in self.files for parent in Path(path).parents}
-            if self.links
-            else set()
-        )
         for path, target in self.links.items():
             inside = os.path.normpath(Path(path).parent / target)
-            if (
-                not Path(target).is_absolute()
-                and inside not in self.files
-                and inside not in folders
+            if not (
+                Path(target).is_absolute()
+                or inside in self.files
+                or inside in self.folders
+                or inside == "."
+                or f"{inside}/".startswith(tuple(f"{link}/" for link in self.links))
             ):
                 self._warn(path, f"links to {target}, which the snapshot does not hold")
 
@@ -101,7 +119,7 @@ class Scan:
                 git = ()
         return _Scope(_digest(repr((git, repository.state))), git, repository=repository)
 
-    def _folder(self, prefix: str, scope: _Scope, *, asked: bool) -> None:
+    def _folder(self, prefix: str, scope: _Scope, *, asked: bool, in_package: bool) -> None:
         if prefix.count("/") > MAX_DEPTH:
             raise OverrideError(f"{self.root}: folders nest deeper than {MAX_DEPTH}; ignore them")
         with os.scandir(f"{self.root}/{prefix}") as listing:
@@ -110,7 +128,12 @@ class Scan:
             return
         if not asked and not _ENVIRONMENT.isdisjoint(entries):
             return
+        self.folders[prefix[:-1]] = os.stat(f"{self.root}/{prefix}")  # noqa: PTH116
         scope = self._deepened(scope, prefix, entries)
+        in_package = in_package or "__init__.py" in entries
+        for path in self.linked:
+            if path.startswith(prefix):
+                entries.pop(path.removeprefix(prefix), None)
         folders = [name for name, entry in entries.items() if entry.is_dir(follow_symlinks=False)]
         key = _digest(
             "\0".join((scope.key, str(scope.tracked_only), prefix, *entries, "", *folders))
@@ -120,15 +143,17 @@ class Scan:
             self._judge(prefix + name, is_folder(name), scope) for name in entries
         )
         for (name, entry), verdict in zip(entries.items(), verdicts, strict=True):
-            if verdict == _OUT:
-                continue
             try:
-                if is_folder(name):
+                if verdict in _LEFT_OUT:
+                    self._left_out(prefix + name, entry, verdict, in_package)
+                elif is_folder(name):
                     only = verdict == _TRACKED
                     inner = (
                         scope if only == scope.tracked_only else replace(scope, tracked_only=only)
                     )
-                    self._folder(f"{prefix}{name}/", inner, asked=verdict == _ASKED)
+                    self._folder(
+                        f"{prefix}{name}/", inner, asked=verdict == _ASKED, in_package=in_package
+                    )
                 elif stat.S_ISREG((info := entry.stat(follow_symlinks=False)).st_mode):
                     self.files[prefix + name] = info
                 elif stat.S_ISLNK(info.st_mode):
@@ -139,6 +164,15 @@ class Scan:
             raise OverrideError(
                 f"{self.root}: more than {MAX_FILES:,} files; list data in .torchxignore"
             )
+
+    def _left_out(self, path: str, entry: os.DirEntry[str], verdict: str, in_package: bool) -> None:
+        if verdict == _IGNORED and entry.is_symlink() and entry.is_dir():
+            # git is told to ignore `data -> /scratch/data`, yet the job needs it.
+            target = Path(os.path.realpath(entry.path))
+            if not target.is_relative_to(self.root):
+                self.links[path] = str(target)
+        elif verdict != _OUT and in_package and _is_code(entry.path):
+            self._lost_modules.append(path)
 
     def _deepened(self, scope: _Scope, prefix: str, entries: dict[str, os.DirEntry[str]]) -> _Scope:
         if prefix and ".git" in entries:  # a submodule or a clone, which tracks its own files
@@ -158,8 +192,10 @@ class Scan:
 
     def _judge(self, path: str, is_folder: bool, scope: _Scope) -> str:
         own = next(filter(None, (rules.match(path, is_folder) for rules in scope.torchx)), None)
-        if path == JOB_MARKER or (own and not own.negated):
+        if path in (JOB_MARKER, IMPORT_HOOK):
             return _OUT
+        if own and not own.negated:
+            return _OUT if _DEFAULTS.match(path, is_folder) else _EXCLUDED
         if own and own.names:
             return _ASKED
         if (default := _DEFAULTS.match(path, is_folder)) and not default.negated:
@@ -170,7 +206,9 @@ class Scan:
         tracked = scope.repository.tracked if scope.repository else set()
         if tracked is None:
             self._guessed = True
-        return _OUT if path not in (tracked or ()) else _TRACKED if is_folder else _IN
+        if path not in (tracked or ()):
+            return _IGNORED
+        return _TRACKED if is_folder else _IN
 
     def _link(self, path: str, *, asked: bool) -> None:
         link = self.root / path
@@ -179,17 +217,34 @@ class Scan:
             self._warn(path, "is a loop of links, and is left out")
         elif target.is_relative_to(self.root):
             self.links[path] = os.path.relpath(target, link.parent)
-        elif asked:
-            self.links[path] = str(target)
         else:
-            self._warn(
-                path,
-                f"links out of the directory, to {target}, and is left out; "
-                f"to keep it as a link, add '!/{path}' to .torchxignore",
-            )
+            self.links[path] = str(target)
+            if not asked and _is_code(str(target)):
+                self._warn(
+                    path,
+                    f"links to {target}, whose code the job will run as it is then; "
+                    "to ship that too, package a folder that holds both",
+                )
+
+    def _link_folder(self, path: str) -> None:
+        if not (self.root / path).exists():
+            raise OverrideError(f"link: expected a file or folder, found no {self.root / path}")
+        if not path.startswith(tuple(f"{link}/" for link in self.links)):
+            self.links[path] = os.path.realpath(self.root / path)
 
     def _warn(self, path: str, message: str) -> None:
         log.warning("%s", printable(f"{self.root / path}: {message}"))
+
+
+def _is_code(path: str) -> bool:
+    """A module, or a folder with one near its top: it may as well hold a million samples."""
+    if path.endswith(_MODULES):
+        return True
+    try:
+        with os.scandir(path) as listing:
+            return any(entry.name.endswith(_MODULES) for entry in itertools.islice(listing, 200))
+    except OSError:
+        return False
 
 
 def _digest(text: str) -> str:

@@ -7,7 +7,8 @@
     index/KEY          what is known about one source directory; only a cache
     work/              unfinished work, which the next holder of the lock removes
 
-Every change happens under one lock, and a tree appears by one rename, when it is whole.
+Every change happens under one lock, and a tree appears by one rename, when it is whole. The
+folders admit their owner alone, since a file of any mode may come from a private project.
 """
 
 import contextlib
@@ -27,6 +28,7 @@ from torchkeel.roles._errors import OverrideError, log, printable
 
 STORE_MARKER = ".torchkeel-store"
 JOB_MARKER = ".torchkeel-job"
+IMPORT_HOOK = ".torchkeel-imports"
 FORMAT = "1"
 LOCK_TIMEOUT = 600.0
 _LOCK = ".torchkeel-lock"
@@ -91,7 +93,9 @@ def opened(root: Path, stop: threading.Event | None = None) -> Iterator[Store]:
             if not _check_format(root):
                 (root / STORE_MARKER).write_text(f"{FORMAT}\n")
             for name in ("objects", "trees", "used", "index", "work"):
-                (root / name).mkdir(exist_ok=True)
+                (root / name).mkdir(0o700, exist_ok=True)
+                if (root / name).stat().st_mode & 0o077:
+                    (root / name).chmod(0o700)
             _empty(root / "work")
             try:
                 yield Store(root)

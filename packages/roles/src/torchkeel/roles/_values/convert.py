@@ -19,6 +19,7 @@ from torchkeel.roles._config_files.yaml_reader import read_yaml
 from torchkeel.roles._errors import Invalid, suggest
 from torchkeel.roles._values.kinds import (
     ANY,
+    ApiInt,
     Kind,
     ListOf,
     MapOf,
@@ -34,6 +35,7 @@ _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
 _NAMES = {str: "a str", int: "an int", float: "a float", bool: "a bool (true or false)"}
+_NAMES[ApiInt] = "an int"
 _MOUNTS = {"bind": specs.BindMount, "volume": specs.VolumeMount, "device": specs.DeviceMount}
 
 
@@ -130,6 +132,11 @@ def _is_integer(value: object) -> bool:
 
 def _text(value: Any) -> str:
     # Python's floats and bools are refused: 1.10 and True have lost the spelling that a job wants.
+    if isinstance(value, Bare) and value.value is None:
+        raise Invalid(
+            f'expected a str, found {value!r}; write "{value.text}" in quotes for that text, '
+            "or put ~ before the path to remove the value"
+        )
     text = _spelling(value)
     if isinstance(value, os.PathLike):
         text = os.fsdecode(value)
@@ -147,7 +154,11 @@ def _scalar(cls: type, value: Any) -> Any:
     if cls is str:
         return _text(value)
     text = (_spelling(value) or "").strip()
-    if cls is int:
+    if cls is ApiInt and (octal := re.fullmatch(r"0o?([0-9]{1,20})", text)):
+        if set(text) & set("89"):
+            raise Invalid(f"expected octal digits after the leading zero, found {text}")
+        return int(octal[1], 8)
+    if cls in (int, ApiInt):
         if isinstance(value, Bare) and _is_integer(value.value):
             return value.value
         if _is_integer(value) or re.fullmatch(r"[-+]?[0-9]{1,30}(_[0-9]{3}){0,9}", text):

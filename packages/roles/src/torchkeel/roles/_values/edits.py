@@ -41,6 +41,12 @@ class Edit:
     source: str
     lazy: bool = False
 
+    @property
+    def name(self) -> str:
+        """What the value is called, which tells whether it is a secret."""
+        # Only TorchX's request has the name of the pod's variable that `env.2.value` sets.
+        return "secret value" if self.path[-1] == "value" else str(self.path[-1])
+
     def error(self, message: str) -> OverrideError:
         return OverrideError(message, role=self.role, field=dotted(self.path), source=self.source)
 

@@ -49,6 +49,10 @@ class OneOf:
     optional: bool = False
 
 
+class ApiInt(int):
+    """An int of the Kubernetes API. kubectl reads one with a leading zero as octal."""
+
+
 Kind = Scalar | ListOf | MapOf | Record | OneOf
 ANY = Scalar(object)
 TEXT = Scalar(str)
@@ -80,7 +84,7 @@ def model_kind(name: str) -> Kind:
         return MapOf(model_kind(found[1]))
     if name[0].isupper() and hasattr(models, name):
         return Record(getattr(models, name))
-    return Scalar({"str": str, "int": int, "bool": bool, "float": float}.get(name, object))
+    return Scalar({"str": str, "int": ApiInt, "bool": bool, "float": float}.get(name, object))
 
 
 @functools.cache

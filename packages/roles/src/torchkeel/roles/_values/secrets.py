@@ -1,60 +1,130 @@
-"""Hide what looks like a credential, going by its name or by where it stands."""
+"""Find what looks like a credential, going by its name or by where it stands.
+
+What is found here is hidden in a dry run, kept out of Slurm's script and out of a job's record,
+and asked for again by `rerun`. So a false alarm has a cost, and common ones are ruled out.
+"""
 
 import dataclasses
+import enum
 import re
+from collections.abc import Callable
 from typing import Any
 
 HIDDEN = "<hidden>"
 
 _NAME = re.compile(
-    r"secret|passw(or)?d|passphrase|credential|authorization|token(?![a-z])"
-    r"|(api|access|private)key|(?<![a-z])(pass|pwd|pat|auth|dsn|cookie|webhook)(?![a-z])"
-    r"|[^a-z]keys?(?![a-z])|(?-i:^KEY$)",
+    r"secret|passw(or)?d|passphrase|credential|authorization|token(?![a-z])|connection.?string"
+    r"|(api|access|private|account)key|[^a-z]keys?(?![a-z])|(?-i:^KEY$)"
+    r"|(?<![a-z])(pass|pw|pat|auth|creds?|dsn|cookie|webhook|jwt|bearer|sas|sig|signature)(?![a-z])"
+    r"|[^a-z]pwd(?![a-z])|(?-i:^-*[Pp]wd$)",
     re.IGNORECASE,
 )
-_PAIR = re.compile(r"""(?<![\w.-])([\w.-]++)([=:] ?)(?!//)|(?<!\S)(--?[\w.-]++)( +)(?!-)""")
-_VALUE = re.compile(r"""'[^']*'|"[^"]*"|(?:Bearer |Basic )?[^\s&]+""")
+_HARMLESS = re.compile(
+    r"[^a-z](file|path|dir|name|sock|length|dim|token.ids?)$"
+    r"|(?<![a-z])(pad|[be]os|unk|sep|cls|mask|stop|start|end|image|per|special|next).token$"
+    r"|(?<![a-z])(sort|text|label|input|output|target|metric|monitor|image|prompt|column|cache"
+    r"|split|state|model|topology|public).keys?$",
+    re.IGNORECASE,
+)
+# Kubernetes' own fields that only point to a secret.
+_REFERENCE = re.compile(r"secret|\w*[sS]ecret(Key)?Ref|imagePullSecrets|serviceAccountToken")
+# A switch, a shell's variable, or what is hidden already.
+_NO_SECRET = re.compile(
+    r"|[01]|true|false|yes|no|none|(?-i:\$+\{?[A-Z_][A-Z0-9_]*\}?)|<hidden>", re.I
+)
+_PAIR = re.compile(
+    r"""(?<![\w.-])([\w.-]++)["']?(?:=|: ?)(?!//)|(?<!\S)(--?[\w.-]++) +(?!-)""", re.ASCII
+)
+_SINGLE_QUOTED = r"""(?:'"'"'|[^'])*+"""
+_VALUE = re.compile(
+    rf"""'({_SINGLE_QUOTED})'|"((?:\\.|[^"\\])*+)"|(?:Bearer |Basic )?((?:(?!,\w+=)[^\s'";])+)"""
+)
+_REST_OF_QUOTES = re.compile(f"({_SINGLE_QUOTED})'")
+_QUERY_VALUE = re.compile(r"""([^\s&'"#]+)""")
 # A URL's user and password, and the tokens of well-known services.
 _TELLTALE = re.compile(
-    r"(?<=://)[^/\s]+(?=@)|\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox.-|AKIA)[\w-]{16,}"
+    r"(?<=://)(?:[^/\s:@]*+:[^/\s]+|[^/\s:@]{16,}+)(?=@(?!sha256:))"
+    r"|\b(?:hf_|gh[pousr]_)[A-Za-z0-9]{16,}|\b(?:github_pat_|glpat-|xox.-|AKIA|AIza)[\w-]{16,}"
+    r"|(?<![\w/-])sk-[\w-]{16,}|\beyJ[\w-]{8,}+\.[\w-]++\.[\w-]+|(?<=Bearer )[\w.~+/=-]{6,}"
+    r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=/api/webhooks/)[\w/-]+"
+    r"|(?<=PRIVATE KEY-----)[^-]{16,}"
 )
 
 
 def is_secret(name: str) -> bool:
-    return bool(_NAME.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)))
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
+    return bool(_NAME.search(words)) and not _HARMLESS.search(words)
+
+
+def spans(text: str, name: str = "") -> list[tuple[int, int]]:
+    """Where the secrets stand in the value of `name`, in order and apart."""
+    if is_secret(name):
+        return [] if _NO_SECRET.fullmatch(text) else [(0, len(text))]
+    found = [each.span() for each in _TELLTALE.finditer(text)]
+    found += filter(None, (_value_of(pair, text) for pair in _PAIR.finditer(text)))
+    merged: list[tuple[int, int]] = []
+    for start, end in sorted(found):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        elif not _NO_SECRET.fullmatch(text[start:end]):
+            merged.append((start, end))
+    return merged
+
+
+def _value_of(pair: re.Match[str], text: str) -> tuple[int, int] | None:
+    name, before = pair[1] or pair[2], text[pair.start() - 1 : pair.start()]
+    in_query = before in ("?", "&")
+    if not is_secret(name) and not (in_query and name in ("key", "code")):
+        return None
+    if not before and name.startswith("-") and pair[1] and " -" not in text:
+        return pair.end(), len(text)  # a whole argument, `--password=a b`
+    pattern = _VALUE
+    if in_query:
+        pattern = _QUERY_VALUE
+    elif before == "'" and "'" not in pair[0]:
+        pattern = _REST_OF_QUOTES
+    value = pattern.match(text, pair.end()) or _VALUE.match(text, pair.end())
+    return value.span(value.lastindex or 0) if value else None
 
 
 def hide(value: Any, name: str = "") -> Any:
     """The value as plain data (a dataclass becomes a dict), less its secrets."""
-    if value is not None and is_secret(name):
-        return HIDDEN
+    return map_text(value, _hidden, name)
+
+
+def _hidden(text: str, name: str) -> str:
+    for start, end in reversed(spans(text, name)):
+        text = text[:start] + HIDDEN + text[end:]
+    return text
+
+
+def map_text(value: Any, change: Callable[[str, str], str], name: str = "") -> Any:
+    """Plain data with `change(text, name)` for each text, named by its key or its flag."""
     if dataclasses.is_dataclass(value):
         value = {
             field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)
         }
-    if isinstance(value, dict):
+    if isinstance(value, dict | list | tuple):
+        # All that stands under a secret's name is secret.
+        outer = name if is_secret(name) and not _REFERENCE.fullmatch(name) else ""
+        if not isinstance(value, dict):
+            return [
+                map_text(each, change, outer or flag_before(value, at))
+                for at, each in enumerate(value)
+            ]
         # Kubernetes spells a variable {name: ..., value: ...}.
         names = {"value": str(value.get("name", ""))}
-        return {key: hide(each, names.get(key, str(key))) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [hide(each, flag_before(value, index)) for index, each in enumerate(value)]
-    return (
-        _hide_within(str(value))
-        if isinstance(value, str) and not hasattr(value, "value")
-        else value
-    )
+        return {k: map_text(v, change, outer or names.get(k, str(k))) for k, v in value.items()}
+    if isinstance(value, str) and not isinstance(value, enum.Enum):
+        return change(str(value), name)
+    if type(value) is int and value > 999 and is_secret(name):
+        return change(str(value), name)
+    return value
 
 
 def flag_before(items: Any, index: int) -> str:
     """The option that the item at `index` is the value of, if any."""
     before = items[index - 1] if index else None
-    return before if isinstance(before, str) and re.fullmatch(r"--?[\w.-]+", before) else ""
-
-
-def _hide_within(text: str) -> str:
-    shown, start = "", 0
-    for pair in _PAIR.finditer(text):
-        secret = pair.start() >= start and is_secret(pair[1] or pair[3])
-        if secret and (value := _VALUE.match(text, pair.end())):
-            shown, start = shown + text[start : pair.end()] + HIDDEN, value.end()
-    return _TELLTALE.sub(HIDDEN, shown + text[start:])
+    if not isinstance(before, str) or str(items[index]).startswith("--"):
+        return ""
+    return before if re.fullmatch(r"--?[\w.-]+", before) else ""

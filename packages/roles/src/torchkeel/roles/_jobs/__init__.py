@@ -1,0 +1,1 @@
+"""Remember each job: its record, its state and its logs."""

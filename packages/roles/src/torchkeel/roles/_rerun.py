@@ -1,0 +1,166 @@
+"""Make a recorded job's app again: the same code and values, and its secrets asked for anew."""
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from torchx import specs
+
+from torchkeel.roles._errors import OverrideError, explained, log, printable
+from torchkeel.roles._jobs import codec
+from torchkeel.roles._jobs.records import Job
+from torchkeel.roles._launch.scripts import scripts
+from torchkeel.roles._overrides.apply import apply
+from torchkeel.roles._overrides.layers import Layer
+from torchkeel.roles._schedulers.patch import Override, RequestPatch
+from torchkeel.roles._snapshots.build import Snapshot, reopen
+from torchkeel.roles._snapshots.store import JOB_MARKER, STORE_MARKER
+from torchkeel.roles._values import macros
+from torchkeel.roles._values.secrets import HIDDEN, map_text
+
+# Takes a secret's place and the variable that may hold it. None if the user cannot be asked.
+Ask = Callable[[str, str], str | None]
+
+# Within a shell script, the angle brackets of HIDDEN would be redirections.
+_GAP = "TORCHKEEL-ROLES-SECRET"
+_CODE = (".py", ".sh", ".so", ".yaml", ".yml", ".toml")
+_MAX_FILES = 100_000
+
+
+@dataclass(frozen=True, slots=True)
+class Rerun:
+    app: specs.AppDef
+    cfg: dict[str, Any]
+
+
+def restore(job: Job, layers: Sequence[Layer], ask: Ask) -> Rerun:
+    if job.cannot_rerun:
+        raise OverrideError(f"job {job.id} cannot be run again: {job.cannot_rerun}; submit it anew")
+    with explained(f"the record of job {job.id} cannot be read"):
+        stored = {"app": job.app, "cfg": job.cfg}
+        stored = map_text(stored, lambda text, _: text.replace(HIDDEN, _GAP))
+        app = codec.decode_app(stored["app"])
+        snapshot = _snapshot(job)
+        earlier = [Override(**override) for override in job.overrides]
+    if snapshot is None and job.working_directory:
+        _check_unchanged(job, app)
+    app = apply(app, *layers)
+    later = [override for role in app.roles for override in RequestPatch.of(role).overrides]
+    data = codec.encode_app(app)
+    cfg = _Secrets(job, ask).fill(data, stored["cfg"])
+    app = codec.decode_app(data)
+    RequestPatch.of(app.roles[0]).overrides = earlier + later
+    return Rerun(apply(app, snapshot) if snapshot else app, cfg)
+
+
+def _snapshot(job: Job) -> Snapshot | None:
+    if job.snapshot is None or job.digest is None:
+        return None
+    store, origin = Path(job.snapshot["store"]), codec.decode_origin(job.snapshot, job.git_commit)
+    snapshot = reopen(store, job.digest, origin)
+    if snapshot is None:
+        remedy = "submit it anew"
+        if job.working_directory and Path(job.working_directory, JOB_MARKER).exists():
+            remedy = f"its job folder has a copy: run with --package {job.working_directory}"
+        elif job.git_commit:
+            remedy = f"it was made on the git commit {job.git_commit}"
+        raise OverrideError(
+            f"the code of job {job.id} is gone: snapshot {job.digest[:12]} was removed from "
+            f"{store}, or changed; {remedy}"
+        )
+    return snapshot
+
+
+def _check_unchanged(job: Job, app: specs.AppDef) -> None:
+    """A job without a package ran the live files, so it can be repeated only while they last."""
+    started = [script for role in app.roles for script in scripts(RequestPatch.of(role).command)]
+    if not started:
+        return
+    folder, then = Path(job.submitted_from), datetime.fromisoformat(job.created).timestamp()
+    named = [folder / script.name for script in started if not script.is_module]
+    problem = None
+    for count, path in enumerate(itertools.chain(named, _files(folder))):
+        if count > _MAX_FILES:
+            problem = f"{folder} has too many files to tell whether its code has changed"
+        elif not path.exists():
+            problem = f"{path} is gone" if path in named and "$" not in str(path) else None
+        elif (path in named or path.suffix in _CODE) and path.stat().st_ctime > then:
+            problem = f"{path} has changed since"
+        if problem:
+            raise OverrideError(
+                f"the code of job {job.id} is gone: it ran without --package, and {problem}; "
+                "submit it anew, with --package DIR"
+            )
+    log.warning(
+        "job %s was not packaged, so it runs the live files of %s", job.id, printable(str(folder))
+    )
+
+
+def _files(root: Path) -> Iterator[Path]:
+    for folder, folders, names in os.walk(root):
+        if {JOB_MARKER, STORE_MARKER, "pyvenv.cfg", "torchx-sbatch.sh"} & set(
+            names
+        ) and folder != str(root):
+            folders.clear()
+            continue
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        yield from (Path(folder, name) for name in names)
+
+
+class _Secrets:
+    """Fills the gaps that no `--set` has filled."""
+
+    def __init__(self, job: Job, ask: Ask) -> None:
+        self._job, self._ask = job, ask
+        self._numbers = itertools.count(1)
+        self._answers: dict[str, str | None] = {}
+        self._missing: list[str] = []
+
+    def fill(self, app: dict[str, Any], cfg: dict[str, Any]) -> dict[str, Any]:
+        """Fills the app in place, and returns the scheduler's options."""
+        for role in app["roles"]:
+            for name, value in role["env"].items():
+                if _GAP in value:
+                    place = f"{role['name']}.env.{name}"
+                    role["env"][name] = macros.for_torchx(self._value(place, name))
+            for holder in (role["request"], role):
+                for field in holder:
+                    holder[field] = self._within(f"{role['name']}.{field}", holder[field])
+        app["metadata"] = self._within("metadata", app["metadata"])
+        filled: dict[str, Any] = self._within("-cfg", cfg)
+        if self._missing:
+            raise OverrideError(
+                f"job {self._job.id} needs its secrets again, since they are not stored: "
+                f"{', '.join(self._missing)}; export each, use --set, or rerun on a terminal"
+            )
+        return filled
+
+    def _within(self, place: str, value: Any) -> Any:
+        def change(text: str, name: str) -> str:
+            def secret(gap: re.Match[str]) -> str:
+                label = text[: gap.start()].rstrip(" '\"=").rpartition(" ")[2].strip("'") or name
+                is_variable = re.fullmatch(r"[A-Z][A-Z0-9_]*", label)
+                variable = label if is_variable else f"TORCHKEEL_ROLES_SECRET_{next(self._numbers)}"
+                found = self._value(f"{place} ({label})", variable)
+                if " " in text and not re.fullmatch(r"[\w@%+=:,./-]*", found):
+                    raise OverrideError(
+                        f"{place}: the secret for {label} would need quoting inside its command; "
+                        "give the whole value with --set"
+                    )
+                return macros.for_torchx(found) if place.endswith((".args", ".metadata")) else found
+
+            return re.sub(_GAP, secret, text)
+
+        return map_text(value, change) if _GAP in str(value) else value
+
+    def _value(self, place: str, variable: str) -> str:
+        if variable not in self._answers:
+            self._answers[variable] = self._ask(place, variable)
+        if (value := self._answers[variable]) is None:
+            self._missing.append(f"{place} as ${variable}")
+        return value or ""
