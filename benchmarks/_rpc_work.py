@@ -74,12 +74,13 @@ def calls(rank, contender):
     rpc = start(rank, contender).rpc
     found = None
     if rank.index == 0:
-        found = summary(latencies(lambda: rpc.rpc_sync("w1", nothing), 0.2, 200))
+        found = summary(latencies(lambda: rpc.rpc_sync("w1", nothing), 0.2, 50))
 
         def burst():
             torch.futures.wait_all([rpc.rpc_async("w1", nothing) for _ in range(1000)])
 
-        found["async"] = 1000 / statistics.median(latencies(burst, 0.3, 1, 2))
+        if contender in (OURS, TORCH):
+            found["async"] = 1000 / statistics.median(latencies(burst, 0.3, 1, 2))
         for name, size in (("4 KB", 1 << 10), ("1 MB", 1 << 18), ("64 MB", 1 << 24)):
             tensor = torch.rand(size)
             assert torch.equal(rpc.rpc_sync("w1", echo, (tensor,)), tensor)

@@ -248,12 +248,16 @@ def misuse():
         lambda: rpc.rpc_sync("w1", None),
         lambda: there(echo),
         lambda: there(echo, threading.Lock()),
-        lambda: there(threading.Lock),
         lambda: rpc.rpc_sync("w1", time.sleep, (0.2,), timeout=0.01),
         far.local_value,
         lambda: autograd.get_gradients(12345),
     ]
     return [outcome(attempt, RuntimeError, ValueError, TypeError) for attempt in attempts]
+
+
+@program
+def a_result_that_cannot_travel():
+    return outcome(lambda: there(threading.Lock), RuntimeError)
 
 
 @program
@@ -290,7 +294,10 @@ def rrefs():
             far.rpc_async().twice(2).wait(),
             far.remote().twice(3).to_here(),
         ),
-        *(far._get_type().__name__, far._get_type(blocking=False).wait().__name__),
+        *(
+            far._get_type().__name__,
+            rpc.remote("w1", Thrower)._get_type(blocking=False).wait().__name__,
+        ),
         *(far.confirmed_by_owner(), isinstance(far, torch._C._distributed_rpc.PyRRef)),
     ]
 

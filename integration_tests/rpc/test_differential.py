@@ -24,6 +24,7 @@ DIFFERENT = {
         [NO_HANDLER, NO_HANDLER],
         [{"caught by": ["KeyError"]}, {"caught by": ["RuntimeError"]}],
     ),
+    "a_small_received_tensor_can_grow": (NO_HANDLER, 4),
     "lambdas": (NO_HANDLER, 1),
     "local_grad_through_a_call": (4, NO_HANDLER),
     "stop_iteration_in_an_rref": ({"caught by": ["StopIteration"]}, NO_HANDLER),

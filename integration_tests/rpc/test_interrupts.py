@@ -39,7 +39,7 @@ def findings():
 
 def one_call(draw, serial, tensors, weight):
     tensor = draw.choice(tensors).fill_(serial % 1000)
-    how, args = draw.randrange(7), (serial, tensor)
+    how, args = draw.choice(range(7)), (serial, tensor)
     if how < 3:
         back = rpc.rpc_sync(1, check, args)
     elif how == 3:
@@ -60,9 +60,14 @@ def interrupt_calls(count):
     draw, serial, raised, swallowed = random.Random(count), 0, [], []
     tensors, weight = [torch.empty(size) for size in SIZES], torch.ones(2, requires_grad=True)
 
-    def handler(*_):
-        raised.append(draw.choice(KINDS)("from the handler"))
-        raise raised[-1]
+    def handler(number, frame):
+        while frame is not None and frame.f_code is not one_call.__code__:
+            frame = frame.f_back
+        if frame is not None or not raised:
+            raised.append(draw.choice(KINDS)("from the handler"))
+            if len(raised) == 1 and again:
+                signal.setitimer(signal.ITIMER_REAL, again)
+            raise raised[-1]
 
     sys.unraisablehook = lambda what: swallowed.append(f"{what.exc_value!r} in {what.object!r}")
     signal.signal(signal.SIGALRM, handler)
@@ -70,6 +75,7 @@ def interrupt_calls(count):
         for _ in range(draw.choice([0, 0, 0, 5])):  # So that a dedicated connection comes back.
             assert rpc.rpc_sync(1, echo, (serial,)) == serial
         raised.clear()
+        again = draw.choice([0, 0, 0, 10 ** draw.uniform(-5.3, -4)])  # It hits the clean-up.
         try:
             signal.setitimer(signal.ITIMER_REAL, 10 ** draw.uniform(-5, -2.5))
             while not raised:
@@ -77,7 +83,7 @@ def interrupt_calls(count):
                 assert one_call(draw, serial, tensors, weight)
         except BaseException as error:
             signal.setitimer(signal.ITIMER_REAL, 0)
-            if not raised or error is not raised[0]:
+            if not any(error is each for each in raised):
                 raise
         else:
             pytest.fail(f"{raised} was swallowed: {swallowed}")

@@ -23,15 +23,26 @@ import contextlib
 import functools
 import inspect
 import itertools
+import os
 import signal
 import threading
 import traceback
 from types import CodeType, FrameType
 from typing import Any
 
+_main = threading.main_thread().ident
+
+
+def _after_fork() -> None:
+    global _main
+    _main = threading.get_ident()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
 
 def on_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
+    return threading.get_ident() == _main
 
 
 def from_signal_handler(error: BaseException) -> bool:

@@ -35,13 +35,29 @@ if not (torch.distributed.is_available() and torch.distributed.is_gloo_available
 
 _PREFIX = struct.Struct("<QQ")
 """The bytes of the whole message, and its number of parts. Their lengths follow."""
-_FIRST, _RECORD, _TAG, _ALIGN = 1 << 10, 1 << 20, 16, 64
+_FIRST, _RECORD, _TAG, _ALIGN = 1 << 10, 1 << 23, 16, 64
+_KEPT = 1 << 16
+"""The bytes that are kept of a message that does not fit, so that its call can be failed."""
+_SMALL = 1 << 20
 _DATA, _NEVER_SENT = 0, 1
 _NO_LIMIT = datetime.timedelta(days=3650)
 
 
 def _padded(size: int) -> int:
     return size + -size % _ALIGN
+
+
+def _records(first: memoryview) -> list[tuple[int, int]]:
+    """Where each record after the first starts and ends. A large message is cut at `_KEPT`."""
+    total, count = _PREFIX.unpack_from(first)
+    cuts = {*range(_FIRST, total, _RECORD), max(total, _FIRST)}
+    if total > _SMALL:
+        cuts.add(min(_table_size(count) + _KEPT, total))
+    return list(itertools.pairwise(sorted(cuts)))
+
+
+def _table_size(count: int) -> int:
+    return _padded(_PREFIX.size + 8 * count)
 
 
 class _Channel:
@@ -141,7 +157,7 @@ class ProcessGroupBackend(Backend):
 
     def send(self, peer: Peer, message: Message) -> None:
         sizes = [len(part) for part in message]
-        total = _padded(_PREFIX.size + 8 * len(sizes)) + sum(map(_padded, sizes))
+        total = _table_size(len(sizes)) + sum(map(_padded, sizes))
         table = _PREFIX.pack(total, len(sizes)) + struct.pack(f"<{len(sizes)}Q", *sizes)
         pieces = [x for part in (table, *message) for x in (part, bytes(-len(part) % _ALIGN))]
         body = bytearray().join([*pieces, bytes(max(_FIRST - total, 0))])
@@ -180,8 +196,8 @@ class ProcessGroupBackend(Backend):
             while body := outbox.get():
                 with memoryview(body) as view:
                     channel.send(view[:_FIRST])
-                    for start in range(_FIRST, len(view), _RECORD):
-                        channel.send(view[start : start + _RECORD])
+                    for start, end in _records(view):
+                        channel.send(view[start:end])
                 del body
 
     def _read(self, peer: Peer, channel: _Channel) -> None:
@@ -202,32 +218,27 @@ class ProcessGroupBackend(Backend):
         first = memoryview(bytearray(_FIRST + _TAG))
         channel.receive(_FIRST, first)
         total, count = _PREFIX.unpack_from(first)
-        start = _padded(_PREFIX.size + 8 * count)
+        start, records = _table_size(count), _records(first)
         try:
             body, shortage = _allocate(total), None
-        except MemoryError as error:  # Keep enough for the core to know which call to fail.
-            body, shortage = _allocate(min(total, start + (1 << 16)), whole_records=True), error
+        except MemoryError as error:
+            body, shortage = _allocate(start + _KEPT if total > _SMALL else total), error
         body[:_FIRST] = first[:_FIRST]
-        for done in range(_FIRST, total, _RECORD):
-            size = min(total - done, _RECORD)
-            fits = done + size + _TAG <= len(body)
-            channel.receive(size, body[done:] if fits else None)
+        for begin, end in records:
+            channel.receive(end - begin, body[begin:] if end + _TAG <= len(body) else None)
             self.config.inbox.heard(peer.incarnation)
         message = []
         for length in struct.unpack_from(f"<{count}Q", body, _PREFIX.size):
             if shortage is not None:
-                kept = bytes(body[start : start + min(length, 1 << 16)])
+                kept = bytes(body[start : start + min(length, _KEPT)])
                 return self.config.inbox.truncated(kept, shortage)
             message.append(body[start : start + length])
             start += _padded(length)
         return message
 
 
-def _allocate(size: int, whole_records: bool = False) -> memoryview:
-    rest = max(size - _FIRST, 0)
-    if whole_records:
-        rest += -rest % _RECORD
-    return np.empty(_FIRST + rest + _TAG, np.uint8).data
+def _allocate(size: int) -> memoryview:
+    return np.empty(max(size, _FIRST) + _TAG, np.uint8).data
 
 
 def _thread(target: Any, *args: object) -> threading.Thread:

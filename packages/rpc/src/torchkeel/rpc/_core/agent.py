@@ -42,7 +42,7 @@ class Agent:
         new_rref: Callable[[Agent, Handle], Any],
     ) -> None:
         self.dynamic = dynamic
-        self.endpoint = endpoint = Endpoint(me, options)
+        self.endpoint = endpoint = Endpoint(me, options, self.deliver)
         self.refcounts = RefCounts(endpoint, lambda handle: new_rref(self, handle))
         self.caller = Caller(endpoint, self.refcounts)
         self.callee = Callee(endpoint, self.refcounts)

@@ -24,6 +24,7 @@ from torchkeel.rpc._core.refcounts import Owned, RefCounts
 from torchkeel.rpc._core.threads import DEPTHS, GIVE_UP, STALL, Pool, no_thread, running
 from torchkeel.rpc._core.wire import ERROR, HEADER, RESULT
 from torchkeel.rpc._errors import RpcError, RpcMemoryError, RpcTimeoutError
+from torchkeel.rpc._interrupts import on_main_thread
 
 Reply = Callable[[Message], None]
 _SPECIAL = (Later, Unready, Failure)
@@ -240,7 +241,9 @@ class Callee:
         return wire.pack(RESULT, 0, self._endpoint.me.key, call.number, loans, body, attachments)
 
     def _send(self, call: IncomingCall, message: Message) -> None:
-        if call.reply is not None:
+        if call.reply is not None and on_main_thread():  # It has completed the function's future.
+            self._endpoint.control_pool.submit(call.reply, list(map(bytes, message)))
+        elif call.reply is not None:
             call.reply(message)
         else:
             self._endpoint.send(

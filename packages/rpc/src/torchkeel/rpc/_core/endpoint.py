@@ -30,7 +30,11 @@ SendFailed = Callable[[Contact, Any, MemoryError], None]
 class Endpoint:
     backend: Backend
 
-    def __init__(self, me: Peer, options: RpcBackendOptions) -> None:
+    def __init__(
+        self, me: Peer, options: RpcBackendOptions, deliver: Callable[[Message], None]
+    ) -> None:
+        """`deliver` takes the messages that this worker sends to itself."""
+        self._deliver = deliver
         self.me = Contact(me)
         self.options = options
         self.rpc_timeout = options.rpc_timeout
@@ -80,7 +84,7 @@ class Endpoint:
         """A lack of memory is raised, or given to `failed` if it shows only later."""
         if to is self.me:
             copy = [message[0], *map(bytearray, message[1:])]
-            self.clock.post((self.backend.config.inbox.deliver, copy))
+            self.clock.post((self._deliver, copy))
         elif self.backend.interrupt_safe or not on_main_thread():
             if not self.closed:
                 self._send_now(to, message)

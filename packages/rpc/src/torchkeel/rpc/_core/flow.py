@@ -31,7 +31,8 @@ def await_room(endpoint: Endpoint, callee: Contact, depth: int, deadline: float)
     while not (callee.lost or endpoint.closed):
         unstarted = list(callee.unstarted.values())
         callee.unstarted_bytes = sum(size for _, size in unstarted)
-        if sum(size for its_depth, size in unstarted if its_depth == depth) < WINDOW:
+        # With less room than this, it would soon have to count again.
+        if sum(size for its_depth, size in unstarted if its_depth == depth) < WINDOW * 3 // 4:
             break
         if (left := deadline - time.monotonic()) <= 0:
             return False

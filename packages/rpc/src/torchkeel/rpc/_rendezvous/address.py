@@ -25,8 +25,11 @@ class RendezvousAddress:
     @property
     def outlives_restarts(self) -> bool:
         """Whether the store may hold the entries of workers that torchrun has since replaced."""
-        in_agent = self.master is not None and not self.rank_0_hosts
-        return in_agent or (not self.rank_0_hosts and "TORCHELASTIC_RESTART_COUNT" in os.environ)
+        if self.master is not None:
+            return not self.rank_0_hosts
+        # All ranks must give the same answer, so torchrun must have started them all.
+        by_torchrun = "TORCHELASTIC_RESTART_COUNT" in os.environ
+        return by_torchrun and os.environ.get("WORLD_SIZE") == str(self.world_size)
 
     @property
     def hosts_store(self) -> bool:

@@ -159,9 +159,7 @@ class Part:
                     continue
                 if (before := totals.get(leaf)) is not None:
                     gradient = gradient + before if before.is_sparse else before + gradient
-                elif gradient.layout is not torch.strided or leaf.layout is not torch.strided:
-                    gradient = gradient.clone()
-                elif type(gradient) is not Tensor:  # Such as a DTensor, which has no storage.
+                elif not (_is_plain(gradient) and leaf.layout is torch.strided):
                     gradient = gradient.clone()
                 elif gradient.stride() != leaf.stride() or (at := _storage(gradient)) in storages:
                     # Like `.grad`, it must be safe to change in place: not expanded, not shared.
@@ -235,6 +233,11 @@ def _spread(gradients: Gradients) -> Iterable[Any]:
 
 def _gather(spread: Sequence[Any]) -> Gradients:
     return dict(zip(spread[::2], spread[1::2], strict=True))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether it has a storage, as a sparse tensor or a DTensor has not."""
+    return type(tensor) is Tensor and tensor.layout is torch.strided
 
 
 def _storage(tensor: Tensor) -> int:

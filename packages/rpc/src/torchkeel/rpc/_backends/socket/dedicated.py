@@ -237,13 +237,15 @@ class DedicatedServers:
     def _serve(self, stream: Stream) -> None:
         def reply(message: Message) -> None:
             frame = stream.frame(message)
-            with contextlib.suppress(*BROKEN):
+            try:
                 with stream.lock:
                     is_left = stream.write(*frame)
                 while is_left:
                     stream.await_room(math.inf)
                     with stream.lock:
                         is_left = stream.flush()
+            except BROKEN:
+                stream.interrupt()  # Nothing may follow a torn frame.
 
         is_ready = False
         try:
