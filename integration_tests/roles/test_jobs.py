@@ -8,7 +8,7 @@ import pytest
 
 from integration_tests.harness import run_command, start_command, wait_until
 from integration_tests.harness._processes import is_running
-from packages.roles.tests.helper import DDP, write_tree
+from packages.roles.tests.helper import DDP, command, write_tree
 
 ROLES = [sys.executable, "-m", "torchkeel.roles"]
 TRAIN = """
@@ -73,7 +73,10 @@ def test_a_job_is_listed_followed_cancelled_and_rerun_after_an_edit(
     assert all(f"old rank {rank} of {nodes} 0" in logs for rank in range(nodes))
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGHUP, 129), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("number", "code"),
+    [pytest.param(signal.SIGHUP, 129, marks=pytest.mark.soak), (signal.SIGKILL, -9)],
+)
 def test_no_rank_outlives_its_launcher(tmp_path, number, code):
     # A rank in a session of its own, as under torchrun.
     rank = "import os, time; os.setsid(); print(os.getpid(), file=open('pids/0', 'w'), flush=True)"
@@ -85,7 +88,7 @@ def test_no_rank_outlives_its_launcher(tmp_path, number, code):
         launcher.process.send_signal(number)
         assert launcher.process.wait(120) == code
         wait_until(lambda: not is_running(pid), "the rank to end")
-    assert jobs()[0]["state"] == "CANCELLED"
+    assert json.loads(command("ls", "--json").stdout)["jobs"][0]["state"] == "CANCELLED"
 
 
 @pytest.mark.soak

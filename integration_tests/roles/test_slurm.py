@@ -44,7 +44,12 @@ def test_each_role_gets_its_own_values_without_a_shell_or_a_job_dir(slurm, tmp_p
     app = single(sys.executable, "-c", probe)
     app.roles += single(sys.executable, "-c", probe).roles
     app.roles[1].name = "side"
-    layers = [{"main": {"args+": AWKWARD, "env": ENV}}, "main.env.WHO=a", "side.env.WHO=b"]
+    layers = [
+        {"main": {"args+": AWKWARD, "env": ENV}},
+        "main.env.WHO=a",
+        "main.env.OWN=1",
+        "side.env.WHO=b",
+    ]
     handle = run(app, *layers, "side.env.ID=${app_id},${replica_id}", scheduler="slurm")
     assert wait(handle, timeout=240).state == AppState.SUCCEEDED
     (args, main), (_, side) = (
@@ -53,7 +58,7 @@ def test_each_role_gets_its_own_values_without_a_shell_or_a_job_dir(slurm, tmp_p
     )
     assert (args, {name: main[name] for name in ENV}) == (AWKWARD, ENV)
     assert (main["WHO"], side["WHO"], side["ID"]) == ("a", "b", f"{job_id(handle)},0")
-    assert "V0" not in side
+    assert not {"V0", "OWN"} & side.keys()
 
 
 @pytest.mark.parametrize(("status", "code"), [(0, 0), (3, 1)])

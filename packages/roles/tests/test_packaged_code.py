@@ -60,6 +60,15 @@ def test_the_jobs_own_editable_install_leads_to_the_packaged_code(tmp_path, code
     assert (tmp_path / "out").read_text() == "old!"
 
 
+def test_another_projects_module_of_the_same_name_is_left_alone(tmp_path):
+    code = write_tree(
+        tmp_path / "code", {"utils.py": "raise SystemExit(1)", "bin/go.py": "import utils"}
+    )
+    other = write_tree(tmp_path / "other", {"utils.py": ""})
+    app = single(sys.executable, "bin/go.py", env={"PYTHONPATH": str(other)})
+    assert wait(run(app, package(code)), timeout=120).state == AppState.SUCCEEDED
+
+
 def test_a_live_module_that_was_not_shipped_is_not_imported(tmp_path, code):
     app = python_with_editable(tmp_path, write_tree(code, {".gitignore": "src/"}), "path")
     assert wait(run(app, package(code)), timeout=120).state == AppState.FAILED

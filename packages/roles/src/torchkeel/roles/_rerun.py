@@ -11,7 +11,7 @@ from typing import Any
 
 from torchx import specs
 
-from torchkeel.roles._errors import OverrideError, explained, log, printable
+from torchkeel.roles._errors import Invalid, OverrideError, explained, log, printable
 from torchkeel.roles._jobs import codec
 from torchkeel.roles._jobs.records import Job
 from torchkeel.roles._launch.scripts import scripts
@@ -28,7 +28,9 @@ Ask = Callable[[str, str], str | None]
 
 # Within a shell script, the angle brackets of HIDDEN would be redirections.
 _GAP = "TORCHKEEL-ROLES-SECRET"
-_CODE = (".py", ".sh", ".so", ".yaml", ".yml", ".toml")
+_CODE = (".py", ".sh", ".so")
+_CONFIG = re.compile(r"[\w./-]+\.(?:ya?ml|toml)\b")
+_NOT_OURS = {JOB_MARKER, STORE_MARKER, "pyvenv.cfg", "torchx-sbatch.sh"}
 _MAX_FILES = 100_000
 
 
@@ -78,38 +80,42 @@ def _snapshot(job: Job) -> Snapshot | None:
 
 def _check_unchanged(job: Job, app: specs.AppDef) -> None:
     """A job without a package ran the live files, so it can be repeated only while they last."""
-    started = [script for role in app.roles for script in scripts(RequestPatch.of(role).command)]
-    if not started:
-        return
-    folder, then = Path(job.submitted_from), datetime.fromisoformat(job.created).timestamp()
-    named = [folder / script.name for script in started if not script.is_module]
-    problem = None
-    for count, path in enumerate(itertools.chain(named, _files(folder))):
-        if count > _MAX_FILES:
-            problem = f"{folder} has too many files to tell whether its code has changed"
-        elif not path.exists():
-            problem = f"{path} is gone" if path in named and "$" not in str(path) else None
-        elif (path in named or path.suffix in _CODE) and path.stat().st_ctime > then:
-            problem = f"{path} has changed since"
-        if problem:
-            raise OverrideError(
-                f"the code of job {job.id} is gone: it ran without --package, and {problem}; "
-                "submit it anew, with --package DIR"
-            )
-    log.warning(
-        "job %s was not packaged, so it runs the live files of %s", job.id, printable(str(folder))
-    )
+    folder = Path(job.submitted_from)
+    if job.workspace and job.cfg.get("job_dir"):  # TorchX copies that one
+        folder /= job.workspace
+    then = datetime.fromisoformat(job.created).timestamp()
+    commands = [RequestPatch.of(role).command for role in app.roles]
+    text = " ".join(command.script for command in commands)
+    started = [script for command in commands for script in scripts(command)]
+    named = [*(script.name for script in started if not script.is_module), *_CONFIG.findall(text)]
+    runs_code = started or re.search(r"python|\.(py|sh)\b", text)
+    try:
+        code = _code_in(folder) if runs_code else ()
+        for path in itertools.chain((folder / name for name in named), code):
+            if path.exists() and path.stat().st_ctime > then:
+                raise Invalid(f"{path} has changed since")
+        for script in started:
+            if not (script.is_module or "$" in script.name or (folder / script.name).exists()):
+                raise Invalid(f"{folder / script.name} is gone")
+    except Invalid as problem:
+        raise OverrideError(
+            f"the code of job {job.id} is gone: it ran without --package, and {problem}; "
+            "submit it anew, with --package DIR"
+        ) from None
+    note = f"job {job.id} was not packaged, so it runs the live files of {folder}"
+    log.warning("%s", printable(note))
 
 
-def _files(root: Path) -> Iterator[Path]:
+def _code_in(root: Path) -> Iterator[Path]:
+    seen = 0
     for folder, folders, names in os.walk(root):
-        if {JOB_MARKER, STORE_MARKER, "pyvenv.cfg", "torchx-sbatch.sh"} & set(
-            names
-        ) and folder != str(root):
+        if (seen := seen + len(names)) > _MAX_FILES:
+            raise Invalid(f"{root} has too many files to tell whether its code has changed")
+        if folder != str(root) and not _NOT_OURS.isdisjoint(names):
             folders.clear()
             continue
         folders[:] = [name for name in folders if not name.startswith(".")]
-        yield from (Path(folder, name) for name in names)
+        yield from (Path(folder, name) for name in names if name.endswith(_CODE))
 
 
 class _Secrets:
@@ -143,7 +149,7 @@ class _Secrets:
     def _within(self, place: str, value: Any) -> Any:
         def change(text: str, name: str) -> str:
             def secret(gap: re.Match[str]) -> str:
-                label = text[: gap.start()].rstrip(" '\"=").rpartition(" ")[2].strip("'") or name
+                label = re.split("[ ',?&]", text[: gap.start()].rstrip(" '\"="))[-1] or name
                 is_variable = re.fullmatch(r"[A-Z][A-Z0-9_]*", label)
                 variable = label if is_variable else f"TORCHKEEL_ROLES_SECRET_{next(self._numbers)}"
                 found = self._value(f"{place} ({label})", variable)

@@ -7,6 +7,7 @@ has died; it imports nothing of ours, so that it starts quickly.
 
 import contextlib
 import os
+import signal
 import sys
 import time
 
@@ -26,25 +27,29 @@ def of_job(job_id: str) -> set[psutil.Process]:
 
 
 def end(job_id: str) -> None:
-    left = of_job(job_id)
-    pids, groups = {process.pid for process in left}, {}
-    leading = set()
-    for process in left:
+    """SIGTERM, and SIGKILL for what outlasts the grace. Gives up on what outlasts that too."""
+    start, left, told = time.monotonic(), set[psutil.Process](), set[psutil.Process]()
+    # psutil's own wait would reap a launcher's children, and TorchX would take them to have passed.
+    while left := set(filter(is_alive, left | of_job(job_id))):
+        waited = time.monotonic() - start
+        if waited > 2 * GRACE:
+            return
+        for process in left if waited > GRACE else _leading(left) - told:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signal.SIGKILL if waited > GRACE else signal.SIGTERM)
+            told.add(process)
+        time.sleep(0.1)
+
+
+def _leading(processes: set[psutil.Process]) -> set[psutil.Process]:
+    """The process groups at the top. torchrun tells its ranks, and twice could cut a save short."""
+    pids, groups, top = {process.pid for process in processes}, {}, set()
+    for process in processes:
         with contextlib.suppress(psutil.Error, OSError):
             groups[process] = os.getpgid(process.pid)
             if process.ppid() not in pids:
-                leading.add(groups[process])
-    # Not the ranks: torchrun passes the signal on, and a second one could cut a checkpoint short.
-    for process in groups:
-        with contextlib.suppress(psutil.Error):
-            if groups[process] in leading:
-                process.terminate()
-    if not _gone(left, GRACE) or of_job(job_id):
-        left |= of_job(job_id)
-        for process in left:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        _gone(left, GRACE)
+                top.add(groups[process])
+    return {process for process, group in groups.items() if group in top}
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -52,16 +57,6 @@ def is_alive(process: psutil.Process) -> bool:
         return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
     except psutil.Error:
         return False
-
-
-def _gone(processes: set[psutil.Process], timeout: float) -> bool:
-    # psutil's own wait would reap a launcher's children, and TorchX would take them to have passed.
-    deadline = time.monotonic() + timeout
-    while any(map(is_alive, processes)):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.05)
-    return True
 
 
 if __name__ == "__main__":

@@ -96,13 +96,14 @@ def wrap_commands(
     """Let each replica take its secrets, enter the job folder and run the set-up lines."""
     environment, mine = SbatchEnvironment.of(request), replicas_of(request, role)
     for replica in mine:
-        used = _wrap(replica, environment, folder, setup)
-        vars(replica)["_torchkeel_secrets"] = used
+        vars(replica)["_torchkeel_forgets"] = _wrap(replica, environment, folder, setup)
     carriers = environment.carriers
     for replica in request.replicas.values():
         # srun gives every replica the whole environment, with the secrets of other roles.
-        own = vars(replica).get("_torchkeel_secrets", ())
-        replica.env |= {name: "" for name in carriers if name not in own}
+        forgets = vars(replica).get("_torchkeel_forgets", set(carriers))
+        if foreign := [word for name in carriers if name not in forgets for word in ("-u", name)]:
+            replica.entrypoint, replica.args = "env", [*foreign, replica.entrypoint, *replica.args]
+            forgets.update(carriers)
     if export := environment.export:
         if "ALL" not in export.upper().split(",") and carriers:
             items = [item for item in export.split(",") if item.upper() not in ("NONE", "NIL")]
@@ -114,10 +115,8 @@ def wrap_commands(
 def _wrap(
     replica: Any, environment: SbatchEnvironment, folder: Path | None, setup: Sequence[str]
 ) -> set[str]:
-    """Returns the variables that carry this replica's secrets."""
+    """Returns the variables that carry this replica's secrets, which it unsets once read."""
     used: set[str] = set()
-    for name in environment.carriers:
-        replica.env.pop(name, None)
     # `srun --export` splits at commas, strips quotes, and may prefer the submitter's value.
     fragile = {
         name: replica.env.pop(name)

@@ -35,6 +35,7 @@ class Workdir:
     contents: Contents
     folder: Path
     python_path: Sequence[str]
+    _search_paths: dict[str, str] = field(default_factory=dict)
     _copies: dict[str, str | None] = field(default_factory=dict)
 
     def enter_locally(self, request: Any) -> None:
@@ -73,13 +74,8 @@ class Workdir:
                 env[name] = values.substitute(template)
             if name not in ("PATH", "PYTHONPATH"):
                 env[name] = self.redirected(env[name])
-        for name, value in os.environ.items():  # the job inherits these
-            if (
-                name not in env
-                and name != "_"
-                and self.contents.inside(value) in self.contents.files
-            ):
-                env[name] = self.redirected(value)
+        for name, value in self._inherited.items():
+            env.setdefault(name, value)
         paths = list(self.python_path)
         if "PYTHONPATH" in env:
             paths = [env["PYTHONPATH"], *(p for p in paths if self.contents.inside(p))]
@@ -91,11 +87,22 @@ class Workdir:
         return [self.redirected(word) for word in command]
 
     def _search_path(self, text: str) -> str:
-        entries = [(entry, self.contents.inside(entry)) for entry in text.split(os.pathsep)]
-        return os.pathsep.join(
-            str(self.folder / inside) if inside and self.contents.holds(inside) else entry
-            for entry, inside in entries
-        )
+        if text not in self._search_paths:  # the same for each of a thousand replicas
+            entries = [(entry, self.contents.inside(entry)) for entry in text.split(os.pathsep)]
+            self._search_paths[text] = os.pathsep.join(
+                str(self.folder / inside) if inside and self.contents.holds(inside) else entry
+                for entry, inside in entries
+            )
+        return self._search_paths[text]
+
+    @functools.cached_property
+    def _inherited(self) -> dict[str, str]:
+        """The submitter's variables that name a shipped file, which the job would inherit."""
+        return {
+            name: self.redirected(value)
+            for name, value in os.environ.items()
+            if name != "_" and self.contents.inside(value) in self.contents.files
+        }
 
     def redirected(self, text: str) -> str:
         """The text with the job's copy in the place of each absolute path to a shipped file."""

@@ -6,7 +6,7 @@ this at start-up, by way of PYTHONPATH. It may be any Python 3.8+, without torch
 """
 
 # pathlib would slow the start of every process of the job.
-# ruff: noqa: PTH110, PTH113, PTH119, PTH120, PTH123
+# ruff: noqa: PTH110, PTH113, PTH119, PTH120, PTH123, PTH208
 
 from __future__ import annotations
 
@@ -38,6 +38,21 @@ class PackagedCodeFinder:
                 return self._folder + real[len(source) :]
         return None
 
+    def _from_other_checkout(self, real: str, depth: int) -> str | None:
+        """The copy of a file of, say, the main work tree, when another was packaged."""
+        parts = real.split("/")
+        if "/".join(parts[:-depth]) == os.path.realpath(sys.path[0]):
+            return None  # beside a script from elsewhere
+        for at in range(2, len(parts) - depth + 1):
+            copy = "/".join([self._folder, *parts[at:]])
+            # One common name may be chance, as with utils.py.
+            if (
+                os.path.isfile(copy)
+                and len(_names("/".join(parts[:at])) & _names(self._folder)) > 1
+            ):
+                return copy
+        return None
+
     def search_path(self, entry: str) -> str:
         copy = (real := self._live(entry)) and self._in_folder(real)
         return copy if copy and os.path.exists(copy) else entry
@@ -55,15 +70,10 @@ class PackagedCodeFinder:
         if real is None:
             return spec
         is_package = spec.submodule_search_locations is not None
-        copy = self._in_folder(real)
+        depth = spec.name.count(".") + 1 + is_package
+        copy = self._in_folder(real) or self._from_other_checkout(real, depth)
         if copy is None:
-            # Another checkout of the project, or the one that an old job folder was made from.
-            parts = real.split("/")
-            own = spec.name.count(".") + 1 + is_package
-            tails = ("/".join([self._folder, *parts[at:]]) for at in range(1, len(parts) - own + 1))
-            copy = next(filter(os.path.isfile, tails), None)
-            if copy is None:
-                return spec
+            return spec
         if not os.path.isfile(copy):
             raise ModuleNotFoundError(
                 f"{spec.name} is not in the job's package, and {real} is a live file; "
@@ -74,6 +84,12 @@ class PackagedCodeFinder:
 
         inside = [os.path.dirname(copy)] if is_package else None
         return spec_from_file_location(spec.name, copy, submodule_search_locations=inside)
+
+
+def _names(folder: str) -> set[str]:
+    common = (".", "__", "README", "LICENSE")
+    names = os.listdir(folder) if os.access(folder, os.R_OK) else []
+    return {name for name in names if not name.startswith(common)}
 
 
 def _start() -> None:
