@@ -13,8 +13,8 @@ guide](state-streams.md#streams) says what it gives up.
 100-word rows, shuffled with a buffer of 1,000 and then tokenized row by row with a byte-level BPE.
 A resume is timed from `train(resume_from_checkpoint=...)` to the first forward pass, in a process
 that has imported the trainer; stock is run once. What `attach` adds to a step is the difference of
-the mean step times over 180 steps of 8 rows. `load` reads the files of 400 ranks, each with a model
-and an optimizer of 1,200 tensors, beside `torch.load` of the same files.
+the mean CPU times over 256 steps of 8 rows. `load` reads the files of 400 ranks, each with 1,200
+tensors, beside 400 times the `torch.load` of one.
 """
 
 import gc

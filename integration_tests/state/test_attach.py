@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import random
 
 import pytest
 import torch
@@ -208,6 +209,25 @@ def test_any_sampler_is_saved_in_lightning(job):
     job = job("lightning", options={"loaders": weighted, "reload_dataloaders_every_n_epochs": 1})
     runs = [job.run(3), job.but(world=3).run(11, True), job.but(world=1).run(resume=True)]
     assert_whole(job, *runs)
+
+
+class MovesOn:
+    def __init__(self, size):
+        self.size, self.dice = size, random.Random(0)
+
+    def __len__(self):
+        return self.size
+
+    def __iter__(self):
+        return iter(self.dice.sample(range(self.size), self.size))
+
+
+def test_a_sampler_that_moves_on_by_itself_gives_the_later_epochs_of_the_first_run(job):
+    def loader(dataset):
+        return DataLoader(dataset, 6, sampler=MovesOn(len(dataset)), collate_fn=collate)
+
+    whole, job = (job("lightning", epochs=3, options={"loaders": loader}) for _ in range(2))
+    assert_same_run(whole.run(), job.run(11), job.run(resume=True))
 
 
 def two_loaders(dataset):

@@ -4,6 +4,7 @@ All ranks share one order of the epoch. It is saved as a seed where that gives i
 index by index, so that any sampler will do. We count the samples consumed, and deal the rest.
 """
 
+from collections import deque
 from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ from torchkeel.state._errors import StateError
 from torchkeel.state._live import behaves_as
 from torchkeel.state._lockstep import Ranks
 from torchkeel.state._map_style.permutation import torch_order
+from torchkeel.state._streams.rng import Rng
 
 MAX_DRAWN = 10**8
 BATCH_SAMPLERS = (data.BatchSampler, stateful.BatchSampler)
@@ -124,6 +126,7 @@ class MapSource(Source):
         if (seed := shuffling.seed) is not None:  # Ranks that were seeded apart would lose samples.
             shuffling.seed = dealing.ranks.from_first(lambda: seed)
         self._batches, self._restored = _Batches(), False
+        self._draws = 0
         self._loader: Any = None
         self._order: dict[str, Any] = {}
 
@@ -155,6 +158,7 @@ class MapSource(Source):
     def _draw(self, epoch: int) -> dict[str, Any]:
         seed = None if self.shuffling.seed is None else self.shuffling.seed + epoch
         indices: Any = list(self.shuffling.sampler)
+        self._draws += 1
         if self.kind == "samples" and all(isinstance(i, int | np.integer) for i in indices):
             narrow = max(map(abs, indices), default=0) < 2**31
             indices = torch.from_numpy(np.array(indices, np.int32 if narrow else np.int64))
@@ -228,7 +232,8 @@ class MapSource(Source):
             for name, holder in self._generators().items()
         }
         shuffling = self.shuffling
-        return {"seed": shuffling.seed, "sampled": shuffling.sampler is not None, **states}
+        kind = {"seed": shuffling.seed, "sampled": shuffling.sampler is not None}
+        return {**kind, **states, "draws": self._draws}
 
     def restore(self, later_epochs: dict[str, Any]) -> None:
         shuffling, self._restored = self.shuffling, True
@@ -239,11 +244,23 @@ class MapSource(Source):
             shuffling.sampler is None or shuffling.spare_sampler is not None
         ):
             shuffling.sampler, shuffling.seed = None, later_epochs["seed"]
+        self._catch_up(later_epochs.get("draws", 0))
         for name, holder in self._generators().items():
             if (state := later_epochs.get(name)) is not None:
                 holder.generator = (holder.generator or torch.Generator()).set_state(state)
             elif name in later_epochs and behaves_as(holder, data.RandomSampler):
                 holder.generator = None  # The old job drew from the global one.
+
+    def _catch_up(self, draws: int) -> None:
+        """A sampler that moves on by itself would otherwise give the first epochs' orders again."""
+        sampler, outer = self.shuffling.sampler, Rng.current()
+        if not (
+            sampler is None or hasattr(sampler, "set_epoch") or "sampler" in self._generators()
+        ):
+            for _ in range(self._draws, draws):
+                deque(sampler, maxlen=0)
+        self._draws = draws
+        outer.swap_in()
 
     def close(self) -> None:
         self._loader, self._batches.present = None, iter(())
