@@ -112,6 +112,22 @@ def body(rank):
     return results
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("saved", [["lm_head"], ["wte", "lm_head"]])
+@pytest.mark.parametrize("ensure", [False, True])
+def test_modules_to_save_is_untied_exactly_when_the_layers_in_use_are(saved, ensure):
+    import peft
+
+    model, _, before = build(["optimizer"], None)
+    options = {"modules_to_save": saved, "ensure_weight_tying": ensure}
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["c_attn"], **options))
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    is_tied = layers[0].weight is layers[1].weight
+    assert ensure or not is_tied
+    for report in (audit(model), audit(model, before=before)):
+        assert [finding.code for finding in report.findings] == ([] if is_tied else ["untied"])
+
+
 def test_the_audits_verdicts_match_training_with_peft():
     expected = {order: (codes, not codes) for order, codes in ORDERS.items()}
     assert run_ranks(body, 2, timeout=800, env={"HF_HUB_OFFLINE": "1"}) == [expected] * 2

@@ -186,6 +186,27 @@ def test_watch_gives_every_rank_the_same_report():
     assert run_ranks(body, 2) == [[("replicas-differ", each) for each in seen]] * 2
 
 
+def test_a_rank_that_is_not_watched_is_named_and_hangs_nothing():
+    def body(rank):
+        import torch
+
+        from torchkeel.contract import watch
+        from torchkeel.contract._watch import session
+
+        session.SHORT_PATIENCE = 0.2
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 2))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        watching = None if rank.index else watch(model, optimizer)
+        for _ in range(8):
+            model(torch.randn(2, 4)).sum().backward()
+            optimizer.step()
+        return watching and watching.report
+
+    report, _ = run_ranks(body, 2)
+    assert [finding.code for finding in report.findings] == ["gradients-not-cleared"]
+    assert report.unchecked[0].startswith("rank 1: no record came in time")
+
+
 def test_torch_is_imported_by_the_script_alone_and_other_sitecustomizes_still_run(tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text("print('site')")

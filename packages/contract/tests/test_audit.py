@@ -124,7 +124,7 @@ def test_what_to_empty_left_unwritten_is_named():
     assert "table" not in str(audit(net, before=before))
 
 
-@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.filterwarnings("ignore:None of the inputs", "ignore:Please specify CheckpointImpl")
 @pytest.mark.parametrize("starved", [False, True])
 def test_after_a_backward_what_got_no_gradient_is_named(starved):
     embed = nn.Embedding(6, 4).requires_grad_(not starved)
@@ -230,7 +230,11 @@ class Tanh(nn.Module):
     ("first", "block", "right"),
     [
         (nn.Linear(4, 4), Pair(), False),
-        (nn.Identity(), nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4)), False),
+        (
+            nn.Identity(),
+            nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4)),
+            torch.__version__ < "2.13",
+        ),
         (nn.Identity(), Pair(), True),
         (nn.Identity(), nn.Linear(4, 4), True),
         (nn.Identity(), Pair().requires_grad_(False), True),

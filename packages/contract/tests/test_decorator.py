@@ -327,6 +327,16 @@ def test_state_survives_into_another_process(tmp_path):
     assert done.stdout.split() == ["7", "b", "False"]
 
 
+def test_importing_the_decorator_imports_neither_fsdp_nor_dtensor():
+    script = (
+        "import sys, torch; from torchkeel.contract import audit, contract, watch\n"
+        "model = contract(lambda module: None)(torch.nn.Linear(1, 1)); audit(model)\n"
+        "print([n for n in sys.modules if n.startswith(('torch.distributed.fsdp', "
+        "'torch.distributed.tensor', 'torch._dynamo'))])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=200) == "[]\n"
+
+
 def test_format_1_is_read_and_a_later_one_is_refused():
     named = contract(Count, name="named")(lambda module: None)
     layer = nn.Linear(2, 2)

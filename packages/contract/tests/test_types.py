@@ -38,8 +38,13 @@ def pyright_errors(folder, cache):
     }
 
 
+# mypy takes a quarter of a minute to read torch, so pyright alone is in the default suite.
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("errors", [mypy_errors, pyright_errors], ids=["mypy", "pyright"])
+@pytest.mark.parametrize(
+    "errors",
+    [pytest.param(mypy_errors, marks=pytest.mark.trainers), pyright_errors],
+    ids=["mypy", "pyright"],
+)
 def test_exactly_the_wrong_calls_are_type_errors(errors, tmp_path, request):
     (tmp_path / "cases.py").write_text(CASES.read_text())
     cache = getattr(request.config, "cache", None)

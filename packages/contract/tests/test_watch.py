@@ -334,7 +334,9 @@ class Block(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
-@pytest.mark.parametrize("what", ["module", "in place", "whole step"])
+@pytest.mark.parametrize(
+    "what", ["module", "in place", pytest.param("whole step", marks=pytest.mark.trainers)]
+)
 def test_compiled_code_is_compiled_no_more_often_than_without_a_watch(what):
     def run(watched):
         torch.compiler.reset()

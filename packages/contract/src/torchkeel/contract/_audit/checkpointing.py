@@ -7,6 +7,7 @@ match, but not once a Linear must pass a gradient to its input. Only that case i
 
 import itertools
 
+import torch
 from torch import nn
 
 from torchkeel.contract._inventory import Inventory
@@ -47,13 +48,12 @@ def _passes_gradient(traced: list[nn.Module], trained_earlier: bool) -> bool:
     if len(linears) < 2 or not any(map(_trains, traced)):
         return False
     ahead = itertools.takewhile(lambda module: module is not linears[0], traced)
-    return (
-        trained_earlier
-        or any(map(_trains, ahead))
-        or any(
-            _trains(a) and a.in_features != a.out_features == b.in_features
-            for a, b in itertools.pairwise(linears)
-        )
+    if trained_earlier or any(map(_trains, ahead)):
+        return True
+    # In torch 2.10, a model's first block can still train correctly.
+    return torch.__version__ >= "2.13" and any(
+        _trains(a) and a.in_features != a.out_features == b.in_features
+        for a, b in itertools.pairwise(linears)
     )
 
 

@@ -162,7 +162,7 @@ class Process:
         from torchkeel.contract._run import ending
         from torchkeel.contract._watch import session as limits
 
-        patience = limits.PATIENCE if self._is_root or stopping else limits.PATIENCE_AT_EXIT
+        patience = limits.PATIENCE if self._is_root else limits.SHORT_PATIENCE
         session.close(limits.PATIENCE_AFTER_FAILURE if code else patience)
         verdict, peers = session.verdict, session.peers
         finding = bool(verdict and verdict.report.findings)

@@ -58,7 +58,7 @@ class Watch:
 
     def _at_exit(self) -> None:
         failed = hasattr(sys, "last_value")
-        self._close(session.PATIENCE_AFTER_FAILURE if failed else session.PATIENCE_AT_EXIT)
+        self._close(session.PATIENCE_AFTER_FAILURE if failed else session.SHORT_PATIENCE)
 
     def __enter__(self) -> Self:
         return self

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchkeel.contract._inventory import Inventory, take_inventory
 from torchkeel.contract._tree import layers
-from torchkeel.contract._upstream import modules
+from torchkeel.contract._upstream import fsdp, modules
 
 
 def instances(cls: type) -> list[Any]:
@@ -86,5 +86,7 @@ def take_inventories(roots: Iterable[nn.Module]) -> dict[str, Inventory]:
         counts[name := _class_name(root)] += 1
         prefix = f"[{name}]" if counts[name] == 1 else f"[{name} {counts[name]}]"
         prefix = prefix if len(roots) > 1 else ""
-        found[prefix] = take_inventory(root, "watch", look_outside=True, prefix=prefix)
+        # Looking for a DDP around it searches the heap, and FSDP has taken its parameters anyway.
+        outside = not isinstance(root, fsdp.kinds())
+        found[prefix] = take_inventory(root, "watch", look_outside=outside, prefix=prefix)
     return found

@@ -21,8 +21,9 @@ from torchkeel.contract._watch.summary import summarize
 
 # How long a rank that wants to go on waits for the records of the others, in seconds.
 PATIENCE = 45.0
-# At exit, where it is not known whether the script has failed.
-PATIENCE_AT_EXIT = 10.0
+# After the last step, which all ranks take at about the same time. Also at exit, where it is not
+# known whether the script has failed.
+SHORT_PATIENCE = 15.0
 # After a failure, of which the launcher should hear at once.
 PATIENCE_AFTER_FAILURE = 2.0
 
@@ -50,6 +51,7 @@ class Session:
         self._options, self._from_start = options, not given[0]
         self._find_peers, self._publish = find_peers, publish
         self._after_last_step = after_last_step
+        self._most_patience = PATIENCE
         self._lock = threading.RLock()
         self._recorder: Recorder | None = Recorder(
             options.steps, given, self._last_step, self._group_ending
@@ -75,7 +77,7 @@ class Session:
                 if not self._send(record, self._publish):
                     self._publish(self.own)
         if self.exchange and patience is not None:
-            self.exchange.wait(patience)
+            self.exchange.wait(min(patience, self._most_patience))
 
     def _detach(self) -> Recorder | None:
         recorder, self._recorder = self._recorder, None
@@ -104,6 +106,7 @@ class Session:
             self.peers = None
 
     def _last_step(self) -> None:
+        self._most_patience = SHORT_PATIENCE
         self.close(None)
         self._after_last_step()
 
