@@ -112,7 +112,7 @@ def many_nodes() -> Iterator[Figure]:
             first.nodes, rules, messages.Bulletin(messages.History("job"), []), False
         )
         view = views.job_view(first.nodes, first.views(), rules.stalled_after, float("inf"))
-        first.publish(deciding.consider(view, 0, 0))
+        first.publish(deciding.consider(view, 3, 0))
         elapsed = time.perf_counter() - began
         assert [s["rank"] for s in first.latest().notices[0].facts["suspects"]] == [1234]
         return elapsed

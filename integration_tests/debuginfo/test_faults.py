@@ -14,6 +14,8 @@ SAMPLES = {
         ("holds_the_gil_in_backward", "pipeline"),
         ("is_stopped_in_data", "mesh"),
         ("segfaults", "ddp"),
+        ("sleeps_beside_a_thread_that_works", "ddp"),
+        ("saves_with_the_gil_held", "ddp"),
         ("raises_behind_a_barrier", "ddp"),
         ("logs_and_retries", "pipeline"),
         ("lists_other_ranks_for_a_group", "ddp"),
@@ -29,6 +31,8 @@ SAMPLES = {
         ("exits_cleanly", "ddp"),
         ("is_killed_in_data", "ddp"),
         ("loads_a_slow_batch", "ddp"),
+        ("evaluates_in_a_child", "pipeline"),
+        ("sleeps_after_a_handled_error", "ddp"),
     ],
 }
 ON_A_CARD = [
@@ -46,7 +50,7 @@ ON_A_CARD = [
 @pytest.mark.parametrize("backend", SAMPLES)
 def test_status_is_right_about_a_sample_of_faults_and_healthy_jobs(backend):
     cases = [trial.draw(kind, layout, backend) for kind, layout in SAMPLES[backend]]
-    with ThreadPoolExecutor(5) as pool:  # They mostly sleep.
+    with ThreadPoolExecutor(6) as pool:  # They mostly sleep.
         results = list(pool.map(trial.run, cases))
     assert [result for result in results if result.score != "right"] == []
     healthy = [result for result in results if KINDS[result.case.kind].cause is None]

@@ -5,6 +5,7 @@ import ctypes
 import faulthandler
 import json
 import signal
+import socket
 import sys
 import threading
 import time
@@ -19,7 +20,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from integration_tests.harness import is_running, start_ranks, wait_until
+from integration_tests.harness import is_running, run_command, start_ranks, wait_until
 from packages.debuginfo.tests.helper import command, status, suspects
 from torchkeel.debuginfo import bind, current, record, scope
 
@@ -403,7 +404,7 @@ def test_a_mismatch_is_shown_with_its_kinds_sizes_and_lines(run, nodes):
     file = Path(suspect["file"]).name
     assert (
         f"rank 0 was in all_reduce of 1,000 floats at {file}:{ours}; "
-        f"ranks 1,2 in all_reduce of 1 at {file}:{theirs}"
+        f"ranks 1,2 in all_reduce of 1 at test_stuck_ranks.py:{theirs}"
     ) in suspect["reason"]
 
 
@@ -503,3 +504,80 @@ def test_another_job_in_the_folder_does_not_hide_a_hang(run, nodes):
     run(all_reduce, 2, 1, fall_asleep)
     run(all_reduce, 2, None, None).results()
     assert settled(nodes, 1)["other_attempts"][0]["verdict"] == "finished"
+
+
+def upload():
+    ours, _theirs = socket.socketpair()
+    ours.recv(1)
+
+
+def between_two_groups(rank):
+    dist.barrier()
+    dist.destroy_process_group()
+    rank.index == 1 and upload()
+    dist.init_process_group("gloo", rank.init_method("second"), rank=rank.index, world_size=3)
+
+
+def beside_an_early_collective(rank):
+    group, value = dist.new_group(), torch.ones(1)
+    if rank.index == 1:
+        _work = dist.all_reduce(value, group=group, async_op=True)
+        upload()
+    dist.barrier()
+
+
+def while_another_waits_for_its_key(rank):
+    store = dist.distributed_c10d._get_default_store()
+    rank.index == 1 and upload()
+    rank.index == 0 and store.get("address")
+    dist.barrier()
+
+
+@pytest.mark.parametrize(
+    "work", [between_two_groups, beside_an_early_collective, while_another_waits_for_its_key]
+)
+def test_a_rank_that_may_yet_come_is_in_its_own_code_and_no_deadlock(tmp_path, work):
+    def body(rank):
+        with record(tmp_path):
+            dist.barrier()
+            time.sleep(0.6)  # For a heartbeat.
+            work(rank)
+
+    with start_ranks(body, 3):
+        view = settled([tmp_path], 1)
+    (suspect,) = view["suspects"]
+    assert (suspect["cause"], view["deadlock"]) == ("own-code", False)
+    assert suspect["line"] == upload.__code__.co_firstlineno + 2
+
+
+def test_a_distributed_checkpoint_that_fails_on_all_is_laid_on_the_rank_whose_write_failed(
+    tmp_path,
+):
+    def body(rank):
+        import torch.distributed.checkpoint as dcp
+
+        class Writer(dcp.FileSystemWriter):
+            def write_data(self, *args):
+                return 1 / 0 if rank.index == 2 else super().write_data(*args)
+
+        with record(tmp_path / "records"):
+            dcp.save({"weights": torch.ones(3)}, storage_writer=Writer(tmp_path / "step"))
+
+    with start_ranks(body, 3) as job:
+        job.outcomes()
+    assert suspects(status(tmp_path / "records")) == [2]
+
+
+def test_the_heartbeat_imports_nothing(tmp_path):
+    """Its import would race with the job's. The fork server has imported too much to tell."""
+    script = """if True:
+        import sys, time, torch, torch.distributed as dist
+        from torchkeel.debuginfo import record
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        with record(sys.argv[1]):
+            dist.all_reduce(torch.ones(1))
+            before = set(sys.modules)
+            time.sleep(3.5)
+        print(set(sys.modules) - before)
+    """
+    assert run_command([sys.executable, "-c", script, tmp_path]).stdout == "set()\n"

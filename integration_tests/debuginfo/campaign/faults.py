@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import multiprocessing
 import os
 import signal
 import socket
@@ -89,7 +90,8 @@ def reads_a_silent_socket(job):
 
 @kind("own-code", "optimizer")
 def waits_for_a_subprocess(job):
-    subprocess.run(["sleep", "3600"])
+    with subprocess.Popen(["sleep", "3600"]):
+        os.wait()
 
 
 @kind("own-code", "data")
@@ -103,6 +105,34 @@ def sleeps_beside_a_thread_with_scopes(job):
 
     threading.Thread(target=report, daemon=True).start()
     time.sleep(3600)
+
+
+@kind("own-code", "data")
+def sleeps_beside_a_thread_that_works(job):
+    def monitor():
+        with (job.folder / "metrics.tfevents").open("wb", buffering=0) as file:
+            while True:
+                torch.nn.Identity()(file.write(bytes(2000)))
+                time.sleep(0.2)
+
+    threading.Thread(target=monitor, daemon=True).start()
+    time.sleep(3600)
+
+
+@kind("own-code", "data")
+def reopens_a_log_and_retries(job):
+    while True:
+        with (job.folder / "retries").open("a") as file:
+            file.write("retrying " * 50)
+        time.sleep(0.02)
+
+
+@kind("own-code", "data")
+def sleeps_after_a_handled_error(job):
+    try:
+        (job.folder / "cache").read_bytes()
+    except FileNotFoundError:
+        time.sleep(3600)
 
 
 @kind("own-code", "data", timeout=12)
@@ -284,6 +314,22 @@ def copies_in_a_subprocess(job):
     script = f"for n in $(seq {job.slow_for * 4:.0f}); do cat $0 > $1; sleep 0.25; done"
     (job.folder / "source").write_bytes(bytes(200_000))
     subprocess.run(["sh", "-c", script, job.folder / "source", job.folder / "copy"], check=True)
+
+
+@kind(None, "optimizer")
+def saves_with_the_gil_held(job):
+    with (job.folder / "weights").open("wb") as file:
+        os.set_inheritable(file.fileno(), True)
+        write = f"head -c 100000 /dev/zero >&{file.fileno()}; sleep 0.25"
+        script = f"bash -c 'for n in $(seq {job.slow_for * 4:.0f}); do {write}; done'"
+        ctypes.PyDLL(None).system(script.encode())
+
+
+@kind(None, "optimizer")
+def evaluates_in_a_child(job):
+    child = multiprocessing.get_context("fork").Process(target=evaluates, args=(job,))
+    child.start()
+    child.join()
 
 
 @kind(None, "optimizer")

@@ -75,7 +75,7 @@ def test_a_script_sees_what_it_would_under_torchrun(tmp_path):
         "print(sys.argv, sys.path, sitecustomize.MARK, 'torch' in sys.modules)"
     )
     options = {"env": {"PYTHONPATH": str(tmp_path), "PET_NPROC_PER_NODE": "1"}, "cwd": tmp_path}
-    arguments = [*ALONE, "-m", "look", "--records", "x", "-h"]
+    arguments = [*ALONE, "-m", "look", "--records", "--o", "-h"]
     ours = run_command([*COMMAND, *arguments], **options)
     assert (
         ours.stdout

@@ -74,14 +74,14 @@ def test_each_forward_call_and_each_batch_shows_without_a_hook():
     for _ in range(20):
         for call in work:
             call()
-    activity.sample([], False)
+    activity.sample([], False, False)
     for call, kind in zip(
         work, ["running the model", "loading data", "running the model", None], strict=True
     ):
         for _ in range(50):
             activity.kind = None
             call()
-            activity.sample([], False)
+            activity.sample([], False, False)
             assert activity.kind == kind
 
 

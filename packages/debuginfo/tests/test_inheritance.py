@@ -147,3 +147,29 @@ def test_timers_and_bound_functions_keep_their_values_after_the_scope():
     for thread in threads:
         thread.join(WAIT)
     assert seen == [{"request": "a"}] * 3
+
+
+@pytest.mark.parametrize("rearms", [False, True])
+def test_a_timer_that_repeats_does_not_keep_its_first_request(rearms):
+    seen, ended = [], threading.Event()
+
+    class Repeating(threading.Timer):
+        def run(self):
+            self.function()
+
+    def look():
+        ended.wait(60)
+        seen.append(dict(current()))
+
+    def rearm():
+        timer = threading.Timer(0, look)
+        timer.start()
+        timer.join()
+
+    timer = threading.Timer(0, rearm) if rearms else Repeating(0, look)
+    with install():
+        with scope(request="first"):
+            timer.start()
+        ended.set()
+        timer.join()
+    assert seen == [{}]

@@ -41,8 +41,8 @@ class Attempt:
         self.judge = Judge(NODES, policy, self.latest, can_shrink)
         self.notices = {}
 
-    def look(self, processes, codes=(None,) * 3, ages=(0,) * 3):
-        self.now += 1
+    def look(self, processes, codes=(None,) * 3, ages=(0,) * 3, after=1):
+        self.now += after
         views = [
             ({"workers": [(p["rank"], 1, code)], "processes": [p]}, age)
             for p, code, age in zip(processes, codes, ages, strict=True)
@@ -52,10 +52,10 @@ class Attempt:
         self.notices |= {notice.key: notice for notice in self.latest.notices}
         return self.latest.decision
 
-    def pause(self, longest=1300, codes=(None,) * 3, **facts):
+    def pause(self, longest=950, codes=(None,) * 3, **facts):
         """After how many seconds the workers are stopped, if they are."""
-        for quiet in (*range(min(longest, 130)), *range(130, longest, 10)):
-            if self.look(job(quiet, **facts), codes):
+        for quiet in (*range(min(longest, 130)), *range(130, longest, 2)):
+            if self.look(job(quiet, **facts), codes, after=1 + (quiet > 130)):
                 return quiet
         return self.look(job(0, facts.get("steps", 5)))
 
@@ -163,6 +163,33 @@ def test_a_silent_agent_is_no_reason_to_stop_a_job_that_moves():
     assert [attempt.look(job(0), ages=(0, age, 0)) for age in range(0, 200, 5)] == [None] * 40
 
 
+def test_a_job_that_was_suspended_is_not_stopped_as_it_resumes_and_learns_nothing_from_it():
+    attempt = Attempt()
+    assert [attempt.look(job(quiet), after=quiet or 1) for quiet in (0, 600, 0)] == [None] * 3
+    assert (attempt.events(), attempt.pause()) == ([], 60)
+
+
+def test_a_hang_is_told_at_once_though_another_line_of_its_function_paused_for_longer():
+    attempt = Attempt(Policy())
+    attempt.pause(longest=44)
+    attempt.pause(longest=12, line=99)
+    assert attempt.events() == ["stall", "stall"]
+
+
+def test_nodes_that_have_finished_do_not_wait_for_ever_for_one_that_vanished():
+    attempt, processes = Attempt(Policy()), job(0, others=None)
+    decisions = (attempt.look(processes, (0, None, 0), (0, age, 0)) for age in range(60))
+    assert next(filter(None, decisions)).action == "give_up"
+    assert [s["rank"] for s in attempt.notices["failure"].facts["suspects"]] == [1]
+
+
+def test_one_nodes_failed_watch_ends_the_others_watches_and_does_not_make_it_vanish(store):
+    first, second = meet(store, 2)
+    second.give_up_watching("a bug")
+    with pytest.raises(exchange.UnwatchedError, match="a bug"):
+        first.latest()
+
+
 def paces(waiting, steps):
     """`waiting(rank, step)` is the share of that step which the rank waits, and its length."""
     found = []
@@ -234,7 +261,7 @@ def test_512_nodes_are_judged_and_the_store_does_not_grow(store):
         return {"workers": [(rank, 1, None) for rank in node.ranks], "processes": processes}
 
     judge, keys = Judge(ends[0].nodes, RESTARTS, Bulletin(History("job"), []), False), set()
-    for now in range(2):
+    for now in (3, 6):
         for end in ends:
             end.publish_view(view(end.nodes[end.index]))
         ends[0].publish(judge.consider(job_view(ends[0].nodes, ends[0].views(), 10, 1e9), now, 0))

@@ -283,3 +283,23 @@ def test_a_rank_that_polls_for_a_file_which_another_writes_is_not_named(judge):
     )
     assert (view["verdict"], view["suspects"], view["exit_code"]) == ("busy", [], 0)
     assert "rank 2 has waited 60 s for rank 0; rank 0 is writing files" in view["summary"]
+
+
+def test_a_child_with_a_group_of_its_own_does_not_take_the_place_of_the_job(judge):
+    ranks = [process(rank, groups=[group(9)], changed=1000) for rank in range(3)]
+    engine = process(0, 1, started=5, parent=ranks[0]["id"], groups=[group(1, "0")])
+    view = judge(*ranks, engine)
+    assert (view["verdict"], view["other_attempts"]) == ("healthy", [])
+
+
+@given(st.data())
+def test_a_gloo_job_is_no_certain_deadlock_while_a_live_rank_is_in_no_call(judge, data):
+    calls = st.sampled_from([ALL_REDUCE, wait("collective", "barrier", "0")])
+    ranks = []
+    for rank in range(3):
+        call = data.draw(calls)
+        facts = {"groups": [group(data.draw(st.integers(8, 9)), open=data.draw(st.booleans()))]}
+        facts["pending"] = [{**call, "sequence": 9}] * data.draw(st.booleans())
+        facts["doing"] = data.draw(st.sampled_from([None, "exit", "sleep"]))
+        ranks.append(process(rank, wait=call if rank else None, **facts))
+    assert not judge(*ranks)["deadlock"]

@@ -64,8 +64,10 @@ def queue_status(recorder: str) -> dict[int, tuple[int, int]]:
 def flight_entries(recorder: str) -> list[dict[str, Any]]:
     """Oldest first. It holds the GIL for some 40 ms, and asks CUDA about each unfinished one."""
     try:
-        if with_stacks := getattr(_C._distributed_c10d, _DUMPS[recorder], None):
-            return list(pickle.loads(with_stacks(True, True, False))["entries"])
+        if pickled := getattr(_C._distributed_c10d, _DUMPS[recorder], None):
+            # To spell stacks, torch looks up `torch._inductor`, which would import it on our
+            # thread, and race with the job's own imports. The first optimizer imports it.
+            return list(pickle.loads(pickled(True, "_inductor" in vars(torch), False))["entries"])
         dump = getattr(_C._distributed_c10d, f"{_DUMPS[recorder]}_json")(True, False)
         return list(json.loads(dump)["entries"])
     except _MISSING:

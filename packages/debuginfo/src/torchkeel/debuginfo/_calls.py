@@ -12,6 +12,11 @@ _FORWARD: Any = getattr(torch.nn.Module, "_call_impl", None)
 _BATCH: Any = getattr(
     getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None), "__next__", None
 )
+_COMPILERS = (
+    *("torch._dynamo.convert_frame", "torch._functorch._aot_autograd.graph_compile"),
+    *("torch._inductor.compile_fx", "torch._inductor.async_compile", "torch.export._trace"),
+    *("torch.utils.cpp_extension", "triton.compiler", "triton.runtime.autotuner"),
+)
 _FETCHERS = "torch.utils.data._utils.fetch"
 
 
@@ -25,6 +30,11 @@ def watched_calls() -> Iterator[tuple[str, CodeType]]:
         for code in outer.co_consts:
             if isinstance(code, CodeType):
                 yield "running the model", code
+
+
+def is_in_a_compiler(module: str, function: str) -> bool:
+    """Only its entry points: much of Inductor is also on the stack when a graph runs."""
+    return module.startswith(_COMPILERS) and function != "run"
 
 
 def warm_up_watched_calls() -> None:

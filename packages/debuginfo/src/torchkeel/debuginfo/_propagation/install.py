@@ -51,9 +51,13 @@ def _submit_to_pool(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     return _bind_argument(original, *args, **kwargs)
 
 
-def _start_thread(original: Original, thread: threading.Thread) -> None:
-    # A timer runs one function for its starter. Any other thread may go on to serve others.
-    frame = scope_stack.top() if isinstance(thread, threading.Timer) else inheritance.inherit()
+def _start_thread(original: Original, thread: threading.Thread) -> Any:
+    # A plain timer runs one function for its starter. Any other thread may go on to serve others,
+    # and so may a timer that repeats, or that another timer has set.
+    runs_once = type(thread).run is threading.Timer.run
+    if runs_once and isinstance(threading.current_thread(), threading.Timer):
+        return original(thread)
+    frame = scope_stack.top() if runs_once else inheritance.inherit()
     if frame is not None and frame.values and thread.ident is None:
         run = Bound(thread.run, frame)
 
@@ -62,7 +66,7 @@ def _start_thread(original: Original, thread: threading.Thread) -> None:
             run()
 
         thread.run = run_once  # type: ignore[method-assign]
-    original(thread)
+    return original(thread)
 
 
 def _put(original: Original, jobs: object, /, *args: Any, **kwargs: Any) -> Any:

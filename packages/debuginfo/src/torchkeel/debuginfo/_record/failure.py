@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from torchkeel.debuginfo._core.frame import Frame
+from torchkeel.debuginfo._core.rank import rank
 from torchkeel.debuginfo._core.secrets import hide
 from torchkeel.debuginfo._record import exits, waits
 
@@ -60,6 +61,10 @@ def _classify(error: BaseException) -> Failure:
     wait = waits.wait_of(stack)
     if isinstance(error, KeyboardInterrupt):
         return Failure(error, "interrupt", stack, wait)
+    if type(error).__name__ == "CheckpointException" and rank() not in getattr(
+        error, "failures", [rank()]
+    ):
+        return Failure(error, "peer_lost", stack, None)  # DCP raises one rank's error on all.
     message = _message(error)
     certain = wait is not None and wait["kind"] != "possible"
     if isinstance(error, RuntimeError) and (

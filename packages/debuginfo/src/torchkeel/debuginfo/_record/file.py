@@ -135,14 +135,13 @@ class Copier:
 
     def __init__(self) -> None:
         self._sent = _EMPTY
-        self.bytes_written = 0
 
     def copy(self, memory: mmap.mmap, file: LockedFile) -> None:
         now = memory[: _layout.SIGNAL]
         for start in range(0, len(now), mmap.PAGESIZE):
             page = now[start : start + mmap.PAGESIZE]
             if page != self._sent[start : start + len(page)]:
-                self.bytes_written += os.pwrite(file.descriptor, page, start)
+                os.pwrite(file.descriptor, page, start)
         self._sent = now
         os.fsync(file.descriptor)  # Other hosts see only what has reached the server.
 

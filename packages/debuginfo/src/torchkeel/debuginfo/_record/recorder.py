@@ -168,7 +168,6 @@ class Recorder:
                 break
             except OSError as error:
                 warn_of_no_record(self.directory, error)
-            self._sampler.own_bytes = copier.bytes_written
             self._tend(file)
             if last:
                 break
@@ -183,7 +182,7 @@ class Recorder:
 
     def fail(self, error: BaseException) -> None:
         """Record that this exception ends the process."""
-        with _briefly(self.lock):
+        with _locked_if_possible(self.lock):
             if self._facts["ended"] is not None:
                 return
             found = failure.failure_of(error)
@@ -223,7 +222,7 @@ class Recorder:
         # The thread must be gone before the interpreter is: it calls into C++, without the GIL.
         self._stop.set()
         self._heartbeat.join(PATIENCE)
-        with _briefly(self.lock):
+        with _locked_if_possible(self.lock):
             self._beat()
             finished = self._facts["ended"] is None
             if finished:
@@ -281,7 +280,7 @@ def _fitted(facts: dict[str, Any]) -> bytes:
 
 
 @contextlib.contextmanager
-def _briefly(lock: "threading.RLock") -> Iterator[None]:
+def _locked_if_possible(lock: "threading.RLock") -> Iterator[None]:
     held = lock.acquire(timeout=PATIENCE)
     try:
         yield

@@ -36,7 +36,6 @@ class Sampler:
         self.marker = f"{identifier} {rank_from_environment()[0]} {self.family}"
         self.collectives = Collectives(forked)
         self.pace = Pace() if _startup.launch() else None
-        self.own_bytes = 0
         self._activity = Activity()
         self._spell = spell
         self._joined = False
@@ -132,12 +131,14 @@ class Sampler:
         self.facts.update(other_stacks=others, doing=waits.doing(main))
 
     def _sample_work(self, main: Sequence[waits.Place], threads: dict[int, Any]) -> None:
-        activity = self._activity
-        activity.sample(main, self.facts.get("doing") == "loader")
+        activity, doing = self._activity, self.facts.get("doing")
+        delegates = doing in ("loader", "child") or waits.waits_for_a_thread(main)
+        activity.sample(main, doing == "loader", delegates)
         if self._still_for() < _layout.BEAT_INTERVAL or self.facts["helper"]:
             activity.rest()
         else:
-            activity.sample_usage([main, *map(waits.stack_of, threads.values())], self.own_bytes)
+            others = map(waits.stack_of, threads.values() if delegates else ())
+            activity.sample_usage(main, others, delegates)
         self.facts.update(
             activity=activity.kind, active=activity.time, computing=activity.computing
         )
@@ -149,15 +150,18 @@ class Sampler:
         error: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
         error = error[1] if isinstance(error, tuple) else error  # A tuple until Python 3.12.
         if error is None or isinstance(error, StopIteration | GeneratorExit):
-            self._handled = self.facts["handling"] = None
-        elif self._handled is None or self._handled[0] != _fingerprint(error):
-            self._handled, self.facts["handling"] = (_fingerprint(error), time.time()), None
-        elif self.facts["handling"] is None:
+            self._handled = self.facts["handling"] = None  # Not the error: it holds tensors.
+        elif self._handled is None or self._handled[0] != id(error):
+            self._handled, self.facts["handling"] = (id(error), time.time()), None
+        elif error.__traceback__ is not None:
             found = failure.failure_of(error)
             if found is not None and found.cause == "own":
-                site = _stacks.user_frame(waits.spell(found.stack))
-                spelled = self._spell(found.error)
-                self.facts["handling"] = {"error": spelled, "site": site, "since": self._handled[1]}
+                self.facts["handling"] = {
+                    "error": self._spell(found.error),
+                    "site": _stacks.user_frame(waits.spell(found.stack)),
+                    "since": self._handled[1],
+                    "propagates": waits.will_raise_on(error.__traceback__.tb_frame),
+                }
 
     def _remember_a_long_wait(self) -> None:
         """After a timeout the backend calls the work finished, and the rank may run on a little."""
@@ -195,8 +199,3 @@ class Sampler:
         if self.pace is not None and main:
             line = None if waiting else _stacks.user_frame([str(place) for place in main])
             self.pace.add(steps.count, steps.time, line)
-
-
-def _fingerprint(error: BaseException) -> int:
-    """Tells it from the next, which may get its address. Holding it would hold its tensors."""
-    return int(vars(error).setdefault("_torchkeel_seen", time.monotonic_ns()))

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import re
 import threading
 from collections.abc import Sequence
@@ -18,9 +19,10 @@ _COLLECTIVE = re.compile(
 )
 _SAME_SIZE_ON_ALL = frozenset({"all_reduce", "broadcast", "reduce"})
 _SET_UP = re.compile(r"(init|new|_new|split)_.*group|_store_based_barrier")
-_DEVICE_WAITS = frozenset({"item", "cpu", "tolist", "synchronize", "_cuda_synchronize"})
+_DEVICE_WAITS = frozenset({"item", "cpu", "to", "tolist", "synchronize", "_cuda_synchronize"})
 _CALLEES = _DEVICE_WAITS | _c10d.COMMUNICATING_CALLS | {"run_backward", "wait", "wait_tensor"}
-_POLLS = frozenset({"is_completed", "query", "done"})
+_CALLEES |= {"sleep", "get", "multi_get", "waitpid", "system"}
+_POLLS = frozenset({"is_completed"})
 _LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader")
 _DEBUGGERS = ("bdb", "pdb", "ipdb", "pudb", "code", "IPython", "debugpy", "pydevd", "_pydevd")
 _PROMPTS = frozenset({"interaction", "interact", "do_wait_suspend", "wait_for_client"})
@@ -35,11 +37,7 @@ _DTYPES = {
     torch.bool: "Bool",
 }
 """As the flight recorder spells them."""
-_LEAVING = {
-    ("destroy_process_group", "torch.distributed.distributed_c10d"),
-    ("_shutdown", "threading"),
-    ("_exit_function", "multiprocessing.util"),
-}
+_JOINS = ("subprocess", "multiprocessing.", "concurrent.futures")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _MOST_FRAMES = 40
 
@@ -101,14 +99,14 @@ def wait_of(stack: Sequence[Place]) -> dict[str, Any] | None:
             return _wait("unknown", "set-up of a process group")
     if module == "torch.distributed.rendezvous":
         return _wait("unknown", "set-up of a process group")
-    callee = _callee(place.frame.f_code, place.offset)
+    receiver, callee = _call_at(place.frame.f_code, place.offset)
     if callee == "run_backward":
         return _wait("possible", "backward")
     if callee in _DEVICE_WAITS or (callee == "wait" and module == "torch.futures"):
         return _wait("possible", f"{callee}()")
     if callee in _c10d.COMMUNICATING_CALLS:
         return _wait("unknown", callee.lstrip("_"))
-    if callee in ("wait", "wait_tensor") and place.frame is stack[-1].frame:
+    if callee in ("wait", "wait_tensor") and place.frame is stack[-1].frame and receiver != "os":
         # Python's own `wait` methods have frames of their own, so this one is torch's, in C++.
         in_pipeline = module.startswith("torch.distributed.pipelining")
         return _wait("peer", "send or recv") if in_pipeline else _wait("unknown", "wait()")
@@ -116,7 +114,10 @@ def wait_of(stack: Sequence[Place]) -> dict[str, Any] | None:
 
 
 def doing(stack: Sequence[Place]) -> str | None:
-    """What a thread is in that is no wait for a rank: `debugger`, `loader`, `exit` or `sleep`."""
+    """What a thread is in that is no wait for a rank, if its stack shows it.
+
+    That is `debugger`, `loader`, `exit`, `child`, `store`, `sleep`, or `poll` for its own work.
+    """
     found = None
     for place in stack:
         function = place.function
@@ -124,21 +125,29 @@ def doing(stack: Sequence[Place]) -> str | None:
             return "debugger"
         if function == "_try_get_data" and place.module.startswith(_LOADERS):
             found = "loader"
-        elif (function, place.module) in _LEAVING:
-            found = "exit"
-    if found is None and stack:
-        code = stack[-1].frame.f_code
-        may_sleep = "sleep" in code.co_names and _POLLS.isdisjoint(code.co_names)
-        if may_sleep and _read_callee(code, stack[-1].offset) == "sleep":
-            return "sleep"
-    return found
+        elif function == "destroy_process_group" and place.module.startswith("torch."):
+            found = "exit" if place.frame.f_locals.get("group") is None else found
+    if found is not None or not stack:
+        return found
+    modules = (place.module for place in reversed(stack))
+    if next((m for m in modules if m not in ("threading", "selectors")), "").startswith(_JOINS):
+        return "child"
+    code = stack[-1].frame.f_code
+    receiver, callee = _call_at(code, stack[-1].offset)
+    if receiver == "os" and callee in ("wait", "waitpid", "system"):
+        return "child"
+    if callee in ("get", "multi_get"):  # Python's queues have frames of their own.
+        return "store"
+    if not _POLLS.isdisjoint(code.co_names):
+        return "poll"
+    return "sleep" if callee == "sleep" else None
 
 
 def waits_for_a_thread(stack: Sequence[Place]) -> bool:
     """Whether what matters is happening on another thread, as a GPU's backward pass does."""
     return bool(stack) and (
         stack[-1].module == threading.__name__
-        or _callee(stack[-1].frame.f_code, stack[-1].offset) == "run_backward"
+        or _call_at(stack[-1].frame.f_code, stack[-1].offset)[1] == "run_backward"
     )
 
 
@@ -186,24 +195,36 @@ def _wait(kind: str, operation: str, call: FrameType | None = None) -> dict[str,
     return wait
 
 
-def _callee(code: CodeType, offset: int) -> str:
-    """The name of the method that the instruction calls, where it may be one that waits."""
+def _call_at(code: CodeType, offset: int) -> tuple[str, str]:
+    """For a call `a.b.c()` that may block: `b` and `c`."""
     # Most beats find a busy job on a new line, and disassembling its function takes milliseconds.
-    return "" if _CALLEES.isdisjoint(code.co_names) else _read_callee(code, offset)
+    return ("", "") if _CALLEES.isdisjoint(code.co_names) else _read_call(code, offset)
+
+
+@functools.lru_cache(maxsize=64)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
 
 
 @functools.lru_cache(maxsize=1024)
-def _read_callee(code: CodeType, offset: int) -> str:
+def _read_call(code: CodeType, offset: int) -> tuple[str, str]:
     """From bytecode: there may be no source."""
-    before = [i for i in dis.get_instructions(code) if i.offset <= offset]
+    before = [i for i in _instructions(code) if i.offset <= offset][-64:]
     if not before or not before[-1].opname.startswith(("CALL", "PRECALL")):
-        return ""
+        return "", ""
     call = before[-1].positions
-    for instruction in reversed(before[-64:]):
+    for receiver, instruction in reversed(list(itertools.pairwise(before))):
         at = instruction.positions
         if instruction.opname not in ("LOAD_METHOD", "LOAD_ATTR", "LOAD_SUPER_ATTR"):
             continue
         # `a.b` and `a.b(c.d)` begin in the same column; `c.d` does not.
         if at and call and (at.lineno, at.col_offset) == (call.lineno, call.col_offset):
-            return str(instruction.argval)
-    return ""
+            return str(receiver.argval), str(instruction.argval)
+    return "", ""
+
+
+def will_raise_on(frame: FrameType) -> bool:
+    """Whether the handler that a frame stands in ends by raising, as a `finally` does."""
+    ahead = (i.opname for i in _instructions(frame.f_code) if i.offset > frame.f_lasti)
+    ends = ("POP_EXCEPT", "RERAISE", "RAISE_VARARGS")
+    return next((name for name in ahead if name in ends), ends[0]) != ends[0]

@@ -113,16 +113,12 @@ class Agent(LocalElasticAgent):
         return pids
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        watch = self._watch
-        codes = elastic.exit_codes(self._pcontext)
-        if any(codes.values()):
-            self._failed_at = self._failed_at or time.monotonic()
-        overdue = self._failed_at and time.monotonic() > self._failed_at + _LONGEST_DECISION
+        watch, codes = self._watch, elastic.exit_codes(self._pcontext)
         if watch is not None and watch.decision is not None:
             return self._carry_out(watch.decision, worker_group)
-        if watch is not None and watch.lost_the_store:
-            self._remaining_restarts = 0
-        if watch is None or not watch.will_decide or overdue:
+        if watch is None or not watch.will_decide or self._is_overdue(codes):
+            if watch is not None and watch.lost_the_store:
+                self._remaining_restarts = 0
             return self._poll(worker_group)
         if codes != self._exit_codes:
             self._exit_codes = codes
@@ -132,6 +128,13 @@ class Agent(LocalElasticAgent):
             if result.state not in (WorkerState.SUCCEEDED, WorkerState.FAILED):
                 return result
         return RunResult(WorkerState.HEALTHY)
+
+    def _is_overdue(self, codes: dict[int, int | None]) -> bool:
+        if any(codes.values()):
+            self._failed_at = self._failed_at or time.monotonic()
+        return (
+            self._failed_at is not None and time.monotonic() > self._failed_at + _LONGEST_DECISION
+        )
 
     def _poll(self, group: WorkerGroup) -> RunResult:
         """torch's poll, which stops the other workers if one has failed, and must then rest."""
@@ -195,7 +198,7 @@ class Agent(LocalElasticAgent):
             self._history = self._watch.history
 
     def _tell(self, notice: Notice) -> None:
-        briefly(lambda: self._log.tell(self._history, notice), 3)
+        self._log.tell(self._history, notice)
 
     def end(self, error: BaseException | None) -> list[str]:
         """Close the account, and leave no process. Returns what should be printed last."""

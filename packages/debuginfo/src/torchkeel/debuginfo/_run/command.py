@@ -37,7 +37,7 @@ def _parse() -> argparse.Namespace:
     from torch.distributed import run
     from torch.distributed.argparse_util import env
 
-    parser = run.get_args_parser()
+    parser: Any = run.get_args_parser()
     parser.prog, parser.description = "torchkeel-run", _DESCRIPTION
     ours = parser.add_argument_group("watching")
     ours.add_argument(
@@ -66,6 +66,9 @@ def _parse() -> argparse.Namespace:
         help="How long a suspect may hold the job up, from the first step on. By default it is "
         "learned from the job's own pauses, and at least 60.",
     )
+    # argparse matches prefixes in the script's arguments too, so ours must not add to them.
+    stock, added = parser._get_option_tuples, ours._group_actions
+    parser._get_option_tuples = lambda text: [t for t in stock(text) if t[0] not in added]
     arguments: argparse.Namespace = parser.parse_args()
     return arguments
 

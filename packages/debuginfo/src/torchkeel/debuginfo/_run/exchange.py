@@ -1,8 +1,8 @@
 """Pass views and verdicts between agents, through the rendezvous store.
 
-Each second, every node writes one key and reads two. One node, the judge, also reads all views and
-writes the bulletin. Keys are overwritten, so the store does not grow. If the bulletin stands still,
-the first node to notice becomes the judge.
+Each second, every node writes one key and reads three. One node, the judge, also reads all views
+and writes the bulletin. Keys are overwritten, so the store does not grow. If the bulletin stands
+still, the first node to notice becomes the judge.
 """
 
 import contextlib
@@ -32,6 +32,10 @@ def unpack(data: bytes) -> Any:
     return None if data == _NOTHING.encode() else json.loads(zlib.decompress(data))[1]
 
 
+class UnwatchedError(Exception):
+    """Another node's watch has failed, so all leave the attempt to torch's agent."""
+
+
 class Exchange:
     """One node's end, for one attempt."""
 
@@ -54,7 +58,9 @@ class Exchange:
             hellos = list(map(unpack, self._store.multi_get(self._keys("hello"))))
             all_arrived()
             oldest = max((h["history"] for h in hellos), key=lambda known: known["attempt"])
-            self._store.multi_set(["bulletin", "decision", "judge"], [_NOTHING, _NOTHING, "0"])
+            self._store.multi_set(
+                ["bulletin", "decision", "fault", "judge"], [*[_NOTHING] * 3, "0"]
+            )
             self._store.set("roster", _pack([[h["node"] for h in hellos], oldest]))
         nodes, agreed = unpack(self._store.get("roster"))
         self.nodes = [Node(**each) for each in nodes]
@@ -93,11 +99,17 @@ class Exchange:
             self._store.compare_set("decision", _NOTHING, data)
 
     def latest(self) -> Bulletin | None:
-        bulletin, decision = self._store.multi_get(["bulletin", "decision"])
+        bulletin, decision, fault = self._store.multi_get(["bulletin", "decision", "fault"])
+        if unpack(fault) and not unpack(decision):
+            raise UnwatchedError(unpack(fault))
         if bulletin != self._bulletin:
             self._bulletin, self._bulletin_time = bulletin, time.monotonic()
         raw = unpack(decision) or unpack(bulletin)
         return Bulletin.from_json(raw) if raw else None
+
+    def give_up_watching(self, why: str) -> None:
+        """Or the others would take this node for vanished."""
+        self._store.compare_set("fault", _NOTHING, _pack(why))
 
     def part(self, present: int, patience: float) -> None:
         """The store's host stays until the others are done with it."""

@@ -1,13 +1,14 @@
 """Turn the job's views into a bulletin: what to say, and whether the attempt ends."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torchkeel.debuginfo import _stacks
 from torchkeel.debuginfo._run.messages import Bulletin, Decision, History, Node, Notice
-from torchkeel.debuginfo._run.policy import Policy
+from torchkeel.debuginfo._run.policy import CERTAIN, Policy
 from torchkeel.debuginfo._run.stragglers import stragglers
 from torchkeel.debuginfo._run.views import JobView
 from torchkeel.debuginfo._status.findings import Suspect, name_ranks
@@ -17,6 +18,9 @@ from torchkeel.debuginfo._status.report import Report
 MOST_FALSE_STARTS = 3
 _FAULTS_TO_LEAVE = 2
 _SETTLING, _MOST_SETTLING = 0.4, 1.5
+_LONGEST_LOOK = 3.0
+_LONGEST_START = 1800.0
+"""A job that has run longer with no step has no optimizer that we can see."""
 _STRAGGLING_FOR = 10.0
 _NO_RECORD_AFTER = 120.0
 _MOST_NOTICES, _MOST_SUSPECTS, _MOST_FRAMES = 8, 64, 64
@@ -29,7 +33,6 @@ class _Pause:
     seconds: float = 0.0
     frames: set[str] = field(default_factory=set)
     told: set[object] = field(default_factory=set)
-    kinds: set[object] = field(default_factory=set)
 
 
 class Judge:
@@ -46,16 +49,18 @@ class Judge:
         self._pause: _Pause | None = None
         self._longest: dict[object, float] = {}
         """Of each kind of pause that has been told."""
-        self._quiet = 0.0
+        self._quiet = self._held_up = self._last_look = 0.0
         self._failed_at: float | None = None
         self._slow_since: dict[int | None, float] = {}
 
     def consider(self, view: JobView, now: float, oldest_view: float) -> Bulletin:
         report = _naming_vanished_nodes(view)
-        self._learn(report)
+        self._learn(report, now)
         codes = view.exit_codes.values()
         decision = None
-        if any(codes):
+        gone = {rank for node in view.vanished for rank in node.ranks}
+        running = {rank for rank, code in view.exit_codes.items() if code is None}
+        if any(codes) or (running and running <= gone and oldest_view >= CERTAIN):
             decision = self._after_a_failure(view, report, now, oldest_view)
         elif None not in codes:
             self._say("finish", [], "finish")
@@ -74,10 +79,13 @@ class Judge:
             self._said.add(key)
             self._notices.append(Notice(key, lines, event, facts))
 
-    def _learn(self, report: Report) -> None:
+    def _learn(self, report: Report, now: float) -> None:
+        # Only time that we have watched counts. The job may have been suspended, or a clock set.
+        most, self._last_look = 2 * min(now - self._last_look, _LONGEST_LOOK), now
+        self._held_up = min(max(report.quiet, report.waited), self._held_up + most)
         if self._stepped and report.quiet < self._quiet:
             self._history.longest_pause = max(self._history.longest_pause, self._quiet)
-        self._quiet = report.quiet
+        self._quiet = min(report.quiet, self._quiet + most)
         # With no optimizer, a `step` scope that has moved on will do.
         self._stepped = self._stepped or any(
             p.steps or (p.step is not None and self._first_steps.setdefault(p.id, p.step) != p.step)
@@ -96,8 +104,8 @@ class Judge:
         is_settled = waited >= _MOST_SETTLING or None not in view.exit_codes.values()
         if not (is_plain and waited >= _SETTLING) and not (is_heard and is_settled):
             return None
-        if report.verdict != "failed" and not report.suspects:
-            failed = {rank: code for rank, code in view.exit_codes.items() if code}
+        failed = {rank: code for rank, code in view.exit_codes.items() if code}
+        if failed and report.verdict != "failed" and not report.suspects:
             summary = f"{name_ranks(failed)} ended with exit code {next(iter(failed.values()))}"
             report = dataclasses.replace(report, summary=summary)
         report = dataclasses.replace(report, verdict="failed")
@@ -105,7 +113,8 @@ class Judge:
         return self._end(view, report, hung=False)
 
     def _while_running(self, view: JobView, report: Report, now: float) -> Decision | None:
-        seconds = max(report.quiet, report.waited)
+        # The last view of a silent agent may show a wait that has long ended.
+        seconds = self._quiet if view.vanished else self._held_up
         paused = report.verdict in ("stalled", "failed", "busy")
         if not paused or seconds < self._policy.stalled_after:
             self._end_the_pause()
@@ -121,7 +130,7 @@ class Judge:
         if len(pause.frames) < _MOST_FRAMES:
             pause.frames.update(_frames(report))
         limit, why_not = self._policy.limit(view, self._history, self._stepped, pause.frames)
-        is_due = limit is not None and report.quiet >= limit
+        is_due = limit is not None and self._quiet >= limit
         outlook = f"nothing is stopped, since {why_not}"
         if limit is not None:
             outlook = f"the workers are stopped once nothing has moved for {limit:.0f} s"
@@ -135,12 +144,10 @@ class Judge:
     def _tell(self, pause: _Pause, report: Report, now: float, outlook: str, urgent: bool) -> None:
         """Once in a pause. One that recurs is told again only if it lasts far longer."""
         news = report.verdict, *((s.rank, s.cause) for s in report.suspects)
-        kind = news, *(s.file and (s.frame or "").rpartition(" in ")[2] for s in report.suspects)
-        is_usual = kind in self._longest and pause.seconds < 2 * self._longest[kind]
-        if news in pause.told or (is_usual and not urgent):
+        longest = max(self._longest.get((news, frame), 0) for frame in pause.frames or [None])
+        if news in pause.told or (pause.seconds < 2 * longest and not urgent):
             return
         pause.told.add(news)
-        pause.kinds.add(kind)
         if report.verdict == "busy":
             self._say(f"busy at {now}", [f"busy: {report.summary}"])
         else:
@@ -148,7 +155,8 @@ class Judge:
 
     def _end_the_pause(self) -> None:
         if (pause := self._pause) is not None:
-            self._longest |= dict.fromkeys(pause.kinds, pause.seconds)
+            places = itertools.product(pause.told, pause.frames or [None])
+            self._longest |= dict.fromkeys(places, pause.seconds)
         self._pause = None
 
     def _look_for_stragglers(self, report: Report, now: float) -> None:
@@ -172,7 +180,8 @@ class Judge:
 
     def _end(self, view: JobView, report: Report, hung: bool) -> Decision:
         history, most = self._history, self._policy.max_restarts
-        history.false_starts = 0 if self._stepped else history.false_starts + 1
+        too_early = view.any_record and not self._stepped and self._last_look < _LONGEST_START
+        history.false_starts = history.false_starts + 1 if too_early else 0
         present = len(self._nodes) - len(view.vanished)
         opening = f"nothing has moved for {report.quiet:.0f} s: " if hung else ""
         if history.restarts >= most or history.false_starts >= MOST_FALSE_STARTS:

@@ -21,11 +21,12 @@ def say(lines: Iterable[str]) -> None:
         sys.stderr.flush()
 
 
-def briefly(work: Callable[[], object], seconds: float) -> None:
-    """For the agent's own thread, which a hung disk or store must not hold."""
+def briefly(work: Callable[[], object], seconds: float) -> threading.Thread:
+    """Wait only so long for work that a hung disk or store may hold."""
     thread = threading.Thread(target=work, name="torchkeel-run", daemon=True)
     thread.start()
     thread.join(seconds)
+    return thread
 
 
 class Log:
@@ -47,10 +48,13 @@ class Log:
         if notice.event is not None:
             event = {"attempt": history.attempt, "event": notice.event, **notice.facts}
             event |= {**self._standing, "job": history.job, "spans": self.timeline.take()}
-            try:
-                _events.append(self.folder, identifier, event)
-            except OSError as error:
-                self.warn(f"cannot write events to {self.folder} ({error})")
+            briefly(lambda: self._append(identifier, event), 2)
+
+    def _append(self, identifier: str, event: dict[str, Any]) -> None:
+        try:
+            _events.append(self.folder, identifier, event)
+        except OSError as error:
+            self.warn(f"cannot write events to {self.folder} ({error})")
 
     def warn(self, problem: str) -> None:
         """A fault in our watching costs one warning."""

@@ -12,7 +12,7 @@ from torchkeel.debuginfo._run.messages import Node
 from torchkeel.debuginfo._status import model
 from torchkeel.debuginfo._status.model import Process
 from torchkeel.debuginfo._status.report import Report, report_on
-from torchkeel.debuginfo._status.sources import Found, collect
+from torchkeel.debuginfo._status.sources import Found, collect, look_at_the_silent
 
 _CRASHES: dict[int, str] = {
     signal.SIGSEGV: "Segmentation fault",
@@ -30,14 +30,21 @@ class Worker:
     exit_code: int | None
 
 
-def node_view(folders: Sequence[Path], launch: str, workers: Sequence[Worker]) -> dict[str, Any]:
+def node_view(
+    folders: Sequence[Path], launch: str, workers: Sequence[Worker], stalled_after: float
+) -> dict[str, Any]:
     """As compact as a verdict allows: no helper that nobody waits for, and no empty field."""
-    processes = collect(folders, prefix=f"{launch}.").processes
-    needed = {p.id for p in processes.values() if p.doing == "loader" or not p.groups}
+    found = collect(folders, prefix=f"{launch}.")
+    look_at_the_silent(found, stalled_after)
+    processes = found.processes
+    needed = {p.id for p in processes.values() if p.doing in ("loader", "child") or not p.groups}
+    parents = {process.parent for process in processes.values() if not process.helper}
     kept = [
         process
         for process in processes.values()
-        if not process.helper or (process.parent in needed and process.state != "finished")
+        if not process.helper
+        or process.id in parents
+        or (process.parent in needed and process.state != "finished")
     ]
     return {
         "workers": [(worker.rank, worker.pid, worker.exit_code) for worker in workers],
@@ -75,11 +82,10 @@ def job_view(
         vanished += [node] * gone
         for process in processes:
             found.add(_unheard_of(process, max(age, stalled_after)) if gone else process)
-        own = {p.rank: p for p in sorted(processes, key=lambda p: p.started) if not p.helper}
         for worker in workers:
             exit_codes[worker.rank] = worker.exit_code
-            if worker.rank in own:
-                _add_exit_code(own[worker.rank], worker.exit_code)
+            if (own := _record_of(worker, processes)) is not None:
+                _add_exit_code(own, worker.exit_code)
             else:
                 unrecorded.append((node, worker, max(age, stalled_after) if gone else 0))
     recorded = [process for process in found.processes.values() if not process.helper]
@@ -91,6 +97,13 @@ def job_view(
             _add_exit_code(process, worker.exit_code)
             found.add(_unheard_of(process, silence) if silence else process)
     return JobView(report_on(found, stalled_after), exit_codes, vanished, bool(recorded))
+
+
+def _record_of(worker: Worker, processes: Sequence[Process]) -> Process | None:
+    """Its own, or that of the last Python which it started, if it is a shell script."""
+    same = [p for p in processes if p.pid == worker.pid]
+    same = same or [p for p in processes if p.rank == worker.rank and p.parent is None]
+    return max(same, key=lambda process: process.started, default=None)
 
 
 def _unheard_of(process: Process, seconds: float) -> Process:

@@ -1,5 +1,6 @@
 """Watch one attempt, on a thread: publish this node's view, judge if it is our turn, and listen."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -7,15 +8,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torchkeel.debuginfo._errors import BadInputError
 from torchkeel.debuginfo._run import views
-from torchkeel.debuginfo._run.exchange import VANISHED_AFTER, Exchange
+from torchkeel.debuginfo._run.exchange import VANISHED_AFTER, Exchange, UnwatchedError
 from torchkeel.debuginfo._run.judge import Judge, vanished_reason
-from torchkeel.debuginfo._run.log import Log
+from torchkeel.debuginfo._run.log import Log, briefly
 from torchkeel.debuginfo._run.messages import Bulletin, Decision, History, Notice
 from torchkeel.debuginfo._run.policy import IDLE, Policy
 from torchkeel.debuginfo._status.findings import name_ranks
 
+_LONGEST_READ, _LONGEST_TURN = 4.0, 45.0
 _INTERVAL, _HURRIED, _FEW_NODES = 1.0, 0.3, 16
 
 
@@ -34,7 +35,8 @@ class Watch:
         self._log, self._launch, self._workers = log, launch, workers
         self._latest = Bulletin(history, [])
         self._judge: Judge | None = None
-        self._began = time.monotonic()
+        self._began = self._last_turn = time.monotonic()
+        self._reader: threading.Thread | None = None
         self._wake, self._closing = threading.Event(), False
         self.decision: Decision | None = None
         self.last_words: list[str] = []
@@ -49,7 +51,8 @@ class Watch:
     @property
     def will_decide(self) -> bool:
         """If not, torch's agent is on its own."""
-        return self.decision is not None or (self._thread.is_alive() and not self.lost_the_store)
+        is_turning = self._thread.is_alive() and time.monotonic() < self._last_turn + _LONGEST_TURN
+        return self.decision is not None or (is_turning and not self.lost_the_store)
 
     def wake(self) -> None:
         self._wake.set()
@@ -67,7 +70,8 @@ class Watch:
         self._log.tell(self.history, Notice("start", [], "start", size))
         try:
             while self.decision is None:
-                closing, began = self._closing, time.monotonic()
+                closing = self._closing
+                began = self._last_turn = time.monotonic()
                 self._wake.clear()
                 view = None if closing else self._view()
                 if self.lost_the_store:
@@ -79,15 +83,27 @@ class Watch:
                 ending = view and any(code is not None for *_, code in view["workers"])
                 hurried = (ending or self._latest.pause) and len(nodes) <= _FEW_NODES
                 self._wake.wait(max(_HURRIED if hurried else _INTERVAL, time.monotonic() - began))
+        except UnwatchedError as error:
+            self._log.warn(f"stopped watching, since another node has ({error})")
         except Exception as error:
             self._log.warn(f"stopped watching after an error of its own ({error!r})")
+            with contextlib.suppress(dist.DistError):
+                self._exchange.give_up_watching(repr(error))
 
     def _view(self) -> dict[str, Any]:
-        try:
-            return views.node_view([self._log.folder], self._launch, self._workers())
-        except BadInputError as error:  # The folder was deleted.
-            self._log.warn(f"cannot read the records of this node ({error})")
-            return views.node_view([], self._launch, self._workers())
+        """Exit codes must reach the other nodes even while the folder hangs, or is gone."""
+        workers, patience = self._workers(), self._policy.stalled_after
+        found: list[dict[str, Any]] = []
+
+        def read() -> None:
+            try:
+                found.append(views.node_view([self._log.folder], self._launch, workers, patience))
+            except Exception as error:
+                self._log.warn(f"cannot read the records of this node ({error})")
+
+        if self._reader is None or not self._reader.is_alive():
+            self._reader = briefly(read, _LONGEST_READ)
+        return found[0] if found else views.node_view([], self._launch, workers, patience)
 
     def _exchange_once(self, view: dict[str, Any] | None) -> None:
         exchange = self._exchange

@@ -6,7 +6,7 @@ rank number is used twice in it.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torchkeel.debuginfo._status.model import Process
 
@@ -82,6 +82,8 @@ def _settle_roles(ordered: list[Process]) -> None:
         if parent.rank == child.rank and not child.groups and child.wait is None:
             # A parent that set RANK itself, after its record began, could not warn its children.
             child.helper = True
+        elif _is_an_inner_job(child, by_id):
+            child.helper = True
         elif child.rank is not None and not parent.groups and not parent.helper:
             launchers.add(_job(parent))
     for process in ordered:
@@ -89,6 +91,18 @@ def _settle_roles(ordered: list[Process]) -> None:
         is_ranked_child = process.parent in by_id and not process.helper
         if _job(process) in launchers and not process.groups and not is_ranked_child:
             process.rank = process.world_size = None
+
+
+def _is_an_inner_job(child: Process, by_id: dict[str, Process]) -> bool:
+    """A rank may start a process with groups of its own, as an inference engine has."""
+    parent = by_id.get(child.parent or "")
+    while parent is not None and parent.helper and parent.started < child.started:
+        child, parent = replace(child, started=parent.started), by_id.get(parent.parent or "")
+    if parent is None or not parent.groups:
+        return False
+    same_store = parent.store == child.store or None in (parent.store, child.store)
+    differs = parent.world_size != child.world_size or not same_store
+    return differs and (parent.world_size != 1 or child.world_size == 1)
 
 
 def _place_rank(rank: Process, attempts: list[Attempt]) -> None:

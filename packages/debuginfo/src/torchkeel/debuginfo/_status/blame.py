@@ -14,7 +14,7 @@ from torchkeel.debuginfo._status.findings import (
     subject,
 )
 from torchkeel.debuginfo._status.model import Process
-from torchkeel.debuginfo._status.waiting import Reasons, Waits, is_leaving
+from torchkeel.debuginfo._status.waiting import Reasons, Waits
 
 _FREE = "waits for no other rank"
 _IN_A_WORKER = re.compile(r"data/_utils/fetch\.py:|worker\.py:\d+ in _worker_loop$")
@@ -25,20 +25,23 @@ def the_awaited(waits: Waits, awaited: Reasons) -> Finding | None:
         return None
     if finding := mismatch.of_groups(waits.ranks):
         return finding
-    stayers = [rank for rank in awaited if not is_leaving(waits.ranks[rank])]
+    stayers = [rank for rank in awaited if rank not in waits.leaving]
+    # One that waits for a key of the store may be waiting for another of them.
+    stayers = [rank for rank in stayers if waits.ranks[rank].doing != "store"] or stayers
     if not stayers and (finding := _one_too_many(waits, awaited)):
         return finding
-    return Finding([_suspect(waits.ranks[rank], awaited[rank]) for rank in stayers or awaited])
+    return Finding([_suspect(waits, rank, awaited[rank]) for rank in stayers or awaited])
 
 
 def terminated(process: Process) -> Suspect:
     return Suspect(process, "killed", "was sent SIGTERM or SIGINT, and no other rank was")
 
 
-def _suspect(process: Process, waiters: str) -> Suspect:
+def _suspect(waits: Waits, rank: int, waiters: str) -> Suspect:
+    process = waits.ranks[rank]
     if (suspect := circles.raised(process)) and process.state != "finished":
         return dataclasses.replace(suspect, reason=f"{suspect.reason}; {waiters}")
-    if is_leaving(process):
+    if rank in waits.leaving:
         verb = "has exited" if process.state == "finished" else "is exiting"
         return Suspect(process, "left-early", f"{verb}, while {waiters}")
     what = _FREE
@@ -48,6 +51,8 @@ def _suspect(process: Process, waiters: str) -> Suspect:
         what = f"was {process.activity} for longer than the others could wait"
     elif process.computing:
         what = "computes or spins, with no sign of progress"
+    if process.handling is not None:
+        what = f"handles {process.handling.error}, and {what}"
     return Suspect(process, "own-code", f"{what}, while {waiters}")
 
 

@@ -33,6 +33,8 @@ def raised(process: Process) -> Suspect | None:
     handling = process.handling
     if handling is None or process.changed - handling.since > _JUST_RAISED:
         return None
+    if not handling.propagates and process.wait is None:  # The handler is ordinary code.
+        return None
     reason = f"raised {handling.error}, and is stuck in a `finally` or `except` that hides it"
     return Suspect(process, "exception", reason, handling.site)
 
@@ -44,11 +46,17 @@ def _hiding_an_exception(waits: Waits) -> Finding | None:
 
 def _not_blocked(waits: Waits) -> Finding | None:
     """It has begun operations that it has not come to wait for, since its own code is stuck."""
-    stuck = [waits.ranks[r] for r in waits.waiting if waits.ranks[r].doing in ("sleep", "loader")]
+    stuck = [waits.ranks[rank] for rank in waits.waiting if _is_in_its_own_code(waits.ranks[rank])]
     if not stuck or 2 * len(stuck) > len(waits.ranks) or not waits.none_can_complete():
         return None
     reason = "stands in its own code, while all other ranks wait"
     return Finding([Suspect(process, "own-code", reason) for process in stuck])
+
+
+def _is_in_its_own_code(process: Process) -> bool:
+    if process.queues:
+        return process.doing in ("sleep", "loader", "child")
+    return process.wait is None and process.doing != "poll"  # gloo blocks only in its own calls.
 
 
 def _device_is_behind(waits: Waits) -> Finding | None:
@@ -149,7 +157,8 @@ def _against_a_majority(waits: Waits) -> Finding | None:
             odd = waits.groups[key].ranks & waits.waiting - waiters
             if len(odd) > 1 or len(waits.waiting) > len(waiters) + 1:
                 odd &= alone - in_company
-            for rank in (r for r in odd if waits.first(r) or not waits.ranks[r].queues):
+            known = (r for r in odd if waits.first(r) or not waits.ranks[r].queues)
+            for rank in (r for r in known if not _is_in_its_own_code(waits.ranks[r])):
                 evidence = (
                     f"rank {rank} is in {_where(waits, rank)}; "
                     f"{name_ranks(waiters)} in {_where(waits, min(waiters))}"

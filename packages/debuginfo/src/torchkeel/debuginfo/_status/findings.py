@@ -29,7 +29,9 @@ class Suspect:
 
     @property
     def frame(self) -> str | None:
-        return self.site or _stacks.user_frame(self.process.stack)
+        # A main thread that has left the work to another has no frame of the user's.
+        stacks = (*self.process.other_stacks.values(), self.process.stack)
+        return self.site or _stacks.user_frame([frame for stack in stacks for frame in stack])
 
     @property
     def file(self) -> str | None:

@@ -80,6 +80,8 @@ class Handling:
     error: str
     site: str | None
     since: float
+    propagates: bool
+    """Whether it will be raised on, as from a `finally`."""
 
 
 @dataclass(slots=True)
@@ -143,7 +145,7 @@ class Process:
     """When it last showed that activity."""
     computing: bool | None
     doing: str | None
-    """`debugger`, `loader`, `exit` or `sleep`, where the main thread's stack shows it."""
+    """What the main thread is in, where its stack shows it: see `_record.waits.doing`."""
     crash: str | None
     """The fatal signal, in faulthandler's words."""
     crashed_outside_python: bool | None
@@ -261,7 +263,7 @@ _WAIT = {
     "repeats": _MAYBE_BOOL,
     "members": _MAYBE_STR,
 }
-_HANDLING = {"error": _STR, "site": _MAYBE_STR, "since": _TIME}
+_HANDLING = {"error": _STR, "site": _MAYBE_STR, "since": _TIME, "propagates": _BOOL}
 _PACE = {"samples": _INT, "steps": _INT, "seconds": _TIME, "waiting": _TIME, "lines": (dict,)}
 MALFORMED = (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError)
 """What parsing raises for JSON of the wrong shape."""

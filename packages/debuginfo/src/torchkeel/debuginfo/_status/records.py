@@ -1,17 +1,16 @@
 """Read one record file, which its process may be writing."""
 
-import contextlib
 import fcntl
 import json
 import math
 import os
 import re
 import time
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from torchkeel.debuginfo import _layout, _machine, _stacks
+from torchkeel.debuginfo import _layout, _machine, _procfs, _stacks
 from torchkeel.debuginfo._status import model
+from torchkeel.debuginfo._status.frozen import StackRequest
 from torchkeel.debuginfo._status.model import Process, Value
 
 _ATTEMPTS = 20
@@ -25,9 +24,7 @@ class UnreadableError(Exception):
     """Says what is wrong with the file."""
 
 
-def read_record(
-    descriptor: int, file: os.stat_result
-) -> tuple[Process, bool, "StackRequest | None"]:
+def read_record(descriptor: int, file: os.stat_result) -> tuple[Process, bool, StackRequest | None]:
     """The process, whether the file was whole, and how to ask for its stack if that is old."""
     # Ask first: a process that is dead now has written all that it will.
     locked = _is_locked(descriptor)
@@ -45,28 +42,14 @@ def read_record(
         raw.update(heartbeat=float(raw["heartbeat"]), observed=time.time())
         _add_state(raw, data, locked, file)
         _add_scopes(raw, data, lanes)
-        return model.from_json(raw), whole, _stack_request(raw, file)
+        silent = raw["observed"] - raw["heartbeat"] >= _layout.MISSED_BEATS
+        return model.from_json(raw), whole, _stack_request(raw, file) if silent else None
     except model.MALFORMED as error:
         raise UnreadableError(f"damaged: {error}") from None
 
 
-class StackRequest(NamedTuple):
-    """A signal to the heartbeat thread, which is idle while another thread holds the GIL."""
-
-    pid: int
-    thread: int
-    number: int
-
-    def send(self) -> None:
-        with contextlib.suppress(OSError, OverflowError):
-            # That thread ends before the handler goes, so no process is ever hit without one.
-            if Path(f"/proc/{self.pid}/task/{self.thread}").exists():
-                os.kill(self.thread, self.number)
-
-
 def _stack_request(raw: dict[str, Any], file: os.stat_result) -> StackRequest | None:
-    silent = raw["observed"] - max(raw["heartbeat"], raw["changed"]) >= _layout.MISSED_BEATS
-    if not silent or raw["state"] != "running" or raw["stopped"] or raw.get("exact_stack"):
+    if raw["state"] != "running" or raw["stopped"] or raw.get("exact_stack"):
         return None
     # Anyone may have written a file, so only our own can choose whom we signal.
     ours = raw["alive"] and not raw["remote"] and file.st_uid == os.geteuid()
@@ -207,14 +190,7 @@ def _kernel_state(pid: int) -> str:
         return "X"
     except OSError:
         pass
-    try:
-        descriptor = os.open(f"/proc/{pid:d}/stat", os.O_RDONLY)
-        try:
-            return os.read(descriptor, 256).rpartition(b")")[2].split()[0].decode()
-        finally:
-            os.close(descriptor)
-    except (IndexError, OSError):
-        return "?"
+    return _procfs.state(pid)
 
 
 def _add_scopes(raw: dict[str, Any], data: bytes, lanes: list[Lane]) -> None:

@@ -14,7 +14,13 @@ from torchkeel.debuginfo._status import model
 from torchkeel.debuginfo._status.attempts import Attempt, attempts_of
 from torchkeel.debuginfo._status.findings import Suspect, name_ranks, who
 from torchkeel.debuginfo._status.model import Problem, Process
-from torchkeel.debuginfo._status.sources import VIEW_FORMAT, Found, Track, collect
+from torchkeel.debuginfo._status.sources import (
+    VIEW_FORMAT,
+    Found,
+    Track,
+    collect,
+    look_at_the_silent,
+)
 from torchkeel.debuginfo._status.verdict import Job
 from torchkeel.debuginfo._text import printable
 
@@ -59,6 +65,7 @@ class Report:
         return {
             "format": VIEW_FORMAT,
             **self.brief_json(),
+            "deadlock": self.deadlock,
             "missing_ranks": self.missing_ranks,
             "problems": [dataclasses.asdict(problem) for problem in self.problems],
             "earlier_records": self.earlier_records,
@@ -89,6 +96,7 @@ def read(
             f"{', '.join(map(str, paths))}: expected records, found none that can be read"
             + (problems or remedy)
         )
+    look_at_the_silent(found, stalled_after)
     events = []
     for path in filter(Path.is_dir, paths):
         with contextlib.suppress(BadInputError):  # Only `torchkeel-run` leaves any.
@@ -105,7 +113,7 @@ def report_on(
     """On the last attempt, unless another job in the folder still runs and is in trouble."""
     for process in found.processes.values():
         if not process.is_over:
-            silent = process.silence >= max(stalled_after, _layout.MISSED_BEATS)
+            silent = min(process.silence, process.idle) >= max(stalled_after, _layout.MISSED_BEATS)
             process.state = "silent" if silent else "running"
     attempts = attempts_of(found.processes.values())
     hidden = any(problem.hides_a_process for problem in found.problems)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torchkeel.debuginfo._layout import MISSED_BEATS
 from torchkeel.debuginfo._status.findings import Finding, Suspect, name_ranks, subject
 from torchkeel.debuginfo._status.model import Process
-from torchkeel.debuginfo._status.waiting import Waits, is_leaving
+from torchkeel.debuginfo._status.waiting import Waits
 
 
 def silent_ranks(members: Sequence[Process], stalled_after: float) -> list[tuple[Process, float]]:
@@ -44,7 +44,7 @@ def blame(
     # heartbeat is too old to tell, but its scopes and its count of steps are exact.
     quiet = {suspect.rank for suspect in suspects}
     free = [p for r, p in waits.ranks.items() if r not in quiet and r not in waits.waiting]
-    free = [process for process in free if not is_leaving(process)]
+    free = [process for process in free if process.rank not in waits.leaving]
     names = subject(quiet, "holds", "hold")
     if free and waits.awaited(among=[p.rank for p in free if p.rank is not None]):
         return None

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from torchkeel.debuginfo import _events, _layout
 from torchkeel.debuginfo._errors import BadInputError
-from torchkeel.debuginfo._status import model
+from torchkeel.debuginfo._status import frozen, model
 from torchkeel.debuginfo._status.model import Problem, Process
-from torchkeel.debuginfo._status.records import StackRequest, UnreadableError, read_record
+from torchkeel.debuginfo._status.records import UnreadableError, read_record
 
 VIEW_FORMAT = 1
 _LARGEST_VIEW = 1 << 30
@@ -28,7 +28,7 @@ class Found:
     problems: list[Problem] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     """The record file of each process that has one here."""
-    stack_requests: dict[str, StackRequest] = field(default_factory=dict)
+    stack_requests: dict[str, frozen.StackRequest] = field(default_factory=dict)
 
     def add(self, process: Process) -> None:
         known = self.processes.get(process.id)
@@ -64,7 +64,6 @@ def collect(paths: Sequence[Path], track: Track = iter, prefix: str = "") -> Fou
     for file in track(files):
         _read_file(found, file)
     _allow_for_other_clocks(found)
-    _ask_for_stacks(found)
     return found
 
 
@@ -146,18 +145,27 @@ def _read_view(found: Found, path: str, data: bytes) -> None:
             found.problems.append(problem)
 
 
-def _ask_for_stacks(found: Found) -> None:
+def look_at_the_silent(found: Found, stalled_after: float) -> None:
     """The last heartbeat of a process that holds the GIL is from before it took it."""
-    for request in found.stack_requests.values():
-        request.send()
-    for pause in (0.05, 0.1, 0.3):
-        paths, again = list(found.stack_requests), Found()
-        if paths:
-            time.sleep(pause)
+    silent = [
+        process
+        for process in found.processes.values()
+        if process.alive and process.silence >= _layout.MISSED_BEATS and not process.remote
+        if process.id in found.files and not process.is_over and not process.stopped
+    ]
+    for process in silent:
+        if (written := frozen.last_write(process.pid)) > max(
+            process.heartbeat, process.active or 0
+        ):
+            process.activity, process.active = "writing files", written
+    paths = [found.files[p.id] for p in silent if min(p.silence, p.idle) >= stalled_after]
+    paths = [path for path in paths if path in found.stack_requests]
+    if frozen.send([found.stack_requests[path] for path in paths]):
+        time.sleep(0.1)
+        again = Found()
         for path in paths:
             _read_file(again, path)
         found.processes |= again.processes
-        found.stack_requests = again.stack_requests
 
 
 def _allow_for_other_clocks(found: Found) -> None:

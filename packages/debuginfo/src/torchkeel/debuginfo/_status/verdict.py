@@ -15,7 +15,7 @@ from torchkeel.debuginfo._status.findings import (
     who,
 )
 from torchkeel.debuginfo._status.model import Process
-from torchkeel.debuginfo._status.waiting import Reasons, Waits, is_leaving
+from torchkeel.debuginfo._status.waiting import Reasons, Waits
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,16 +61,18 @@ class Job:
     def _with_its_helpers(self, process: Process) -> Process:
         """What a child does is its parent's progress only if the parent depends on it."""
         helpers = self._helpers.get(process.id, ())
-        is_training = process.groups or process.steps
-        if not helpers or process.is_over or (is_training and process.doing != "loader"):
+        if not helpers or process.is_over:
             return process
         # They share a host, and so a clock.
-        if process.doing == "loader":
-            active = max(max(helper.changed, helper.active or 0) for helper in helpers)
+        if process.doing in ("loader", "child"):
+            latest = max(helpers, key=lambda helper: max(helper.changed, helper.active or 0))
+            active = max(latest.changed, latest.active or 0)
+            activity = "loading data" if process.doing == "loader" else "waiting for a busy child"
             if active > max(process.changed, process.active or 0):
-                return dataclasses.replace(process, active=active, activity="loading data")
-            return process
-        return dataclasses.replace(process, changed=max(p.changed for p in (process, *helpers)))
+                return dataclasses.replace(process, active=active, activity=activity)
+        elif not process.groups and not process.steps:
+            return dataclasses.replace(process, changed=max(p.changed for p in (process, *helpers)))
+        return process
 
     def _in(self, *states: str) -> list[Process]:
         return [process for process in self._members if process.state in states]
@@ -104,7 +106,12 @@ class Job:
 
     def _is_blocked(self, process: Process) -> bool:
         """If so, whatever activity it shows is another thread's."""
-        return process.wait is not None and self._waits_for_a_rank(process)
+        in_vain = process.wait is not None or bool(self._holding_up)
+        return in_vain and self._waits_for_a_rank(process)
+
+    @functools.cached_property
+    def _holding_up(self) -> Reasons:
+        return self._waits.awaited()
 
     def judge(self) -> Judgement:
         if len(self._in("finished")) == len(self._members):
@@ -127,8 +134,9 @@ class Job:
         if finding is None and stalled:
             finding = self._blame(self._awaited()) or self._circle()
         if finding is None or not finding.suspects:  # Ranks lost a connection, so somebody left.
-            left = [r for r, process in self._waits.ranks.items() if is_leaving(process)]
-            found = self._blame(self._waits.awaited(among=left)) or self._terminated_alone()
+            found = (
+                self._blame(self._waits.awaited(self._waits.leaving)) or self._terminated_alone()
+            )
             finding = found or finding
         if finding is None and (suspects := deaths.first_abort(self._members)):
             return self._conclude("failed", Finding(suspects), "{} failed first")
@@ -152,7 +160,7 @@ class Job:
             return Judgement(
                 "terminated", "the job was stopped from outside, and no rank held it up"
             )
-        awaited = self._waits.awaited()
+        awaited = self._holding_up
         if self._live and (busy := self._busy(awaited)):
             return busy
         finding = self._blame(awaited)
@@ -254,14 +262,16 @@ class Job:
         return None
 
     def _is_a_deadlock(self, awaited: Reasons) -> bool:
+        """This alone can end a job under default settings, so it takes proof, and no guess."""
         waits = self._waits
-        if not self._complete or not self._live or self._moving:
+        if not self._complete or not self._live or not all(map(self._waits_for_a_rank, self._live)):
             return False
-        for process in self._live:
-            stuck = self._waits_for_a_rank(process) and process.doing not in ("sleep", "loader")
-            if not (stuck or is_leaving(process)) or process.doing == "debugger":
-                return False
+        in_calls = all(process.wait is not None for process in self._live)
+        if not in_calls and not all(p.wait or p.queues or p.doing == "poll" for p in self._live):
+            return False
+        # A queued operation that can never complete stops its device, whatever the CPU does.
         if awaited:
-            return all(is_leaving(waits.ranks[rank]) for rank in awaited)
-        differ = mismatch.in_a_hang(waits) or mismatch.of_groups(waits.ranks)
-        return differ is not None or waits.none_can_complete()
+            return all(waits.ranks[rank].state == "finished" for rank in awaited)
+        if mismatch.in_a_hang(waits) or mismatch.of_groups(waits.ranks):
+            return True
+        return in_calls and waits.none_can_complete()

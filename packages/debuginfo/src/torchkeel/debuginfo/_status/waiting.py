@@ -15,12 +15,6 @@ Key = tuple[str, str]
 Reasons = dict[int, str]
 
 
-def is_leaving(process: Process) -> bool:
-    closed = bool(process.groups) and not any(group.open for group in process.groups)
-    gone = process.state == "finished" or (closed and process.cause is None)
-    return gone or (process.doing == "exit" and not process.unfinished_collective)
-
-
 def _operations(process: Process) -> list[Wait]:
     """What it certainly waits in, in the order in which it will have to get past them."""
     wait = process.wait
@@ -61,6 +55,16 @@ class Waits:
             for wait in self.operations[rank]:
                 if (own := self.group_of(rank, wait)) is not None:
                     self.inside[own.key].setdefault(rank, wait)
+        # A rank that has destroyed its groups may be about to make new ones, as the others are.
+        has_groups = {r for r, p in ranks.items() if any(group.open for group in p.groups)}
+        self.leaving = {
+            rank
+            for rank, p in ranks.items()
+            if p.state == "finished"
+            or (p.doing == "exit" and not p.unfinished_collective)
+            or (has_groups and p.groups and rank not in has_groups and p.cause is None)
+        }
+        self._all_connecting = not has_groups
         self._partly_seen = {
             key for key, g in self.groups.items() if not complete and not ranks.keys() >= g.ranks
         }
@@ -139,7 +143,7 @@ class Waits:
             else:  # Sends and receives have blurred the counts, but absence is plain.
                 absent = self.groups[key].ranks & free
             if absent and key not in self._partly_seen:
-                stayers = {rank for rank in absent if not is_leaving(self.ranks[rank])}
+                stayers = {rank for rank in absent if rank not in self.leaving}
                 reasons = dict.fromkeys(stayers or absent, self.wait_for_it(inside, key)) | reasons
         for peer in senders.keys() & free:
             reasons[peer] = self.wait_for_it(senders[peer])
@@ -166,9 +170,8 @@ class Waits:
         vague = {rank for rank in self._certain if self._is_vague(rank)}
         if not vague or not self.complete:
             return {}
-        free = {r for r in free if not is_leaving(self.ranks[r])} or free
-        connecting = all(not self.ranks[rank].groups for rank in vague)  # That takes every rank.
-        if len(free) > len(self.waiting) and not connecting:
+        free = {r for r in free if r not in self.leaving} or free
+        if len(free) > len(self.waiting) and not self._all_connecting:  # That takes every rank.
             return {}
         return dict.fromkeys(free, f"{subject(vague, 'waits', 'wait')} in {self.doing(vague)}")
 
