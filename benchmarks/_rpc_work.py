@@ -117,7 +117,7 @@ def payloads(rank, contender):
             else:
                 value = {f"layer{n}": torch.rand(STATE_DICTS[name] * 256) for n in range(1000)}
             assert len(rpc.rpc_sync("w1", echo, (value,))) == len(value)
-            times = latencies(lambda v=value: rpc.rpc_sync("w1", echo, (v,)), 0.1, 1, 3)
+            times = latencies(lambda v=value: rpc.rpc_sync("w1", echo, (v,)), 0.1, 2, 4)
             found[name] = statistics.median(times) * 1e3
     rpc.shutdown()
     return found

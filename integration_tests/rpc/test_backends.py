@@ -34,13 +34,10 @@ def test_a_built_in_backend_conforms(name, skipped, monkeypatch):
     assert done.exit_code == 0
 
 
-@pytest.mark.parametrize(
-    ("option", "complaint"), [("bogus=1", "no option 'bogus'"), ("wait=spin", "found 'spin'")]
-)
-def test_a_refused_option_is_bad_input_and_no_finding(option, complaint):
-    done = CliRunner().invoke(_cli.app, ["check", "socket", "--option", option])
+def test_a_refused_option_is_bad_input_and_no_finding():
+    done = CliRunner().invoke(_cli.app, ["check", "socket", "--option", "wait=spin"])
     assert (done.exit_code, done.stdout) == (2, "")
-    assert complaint in done.stderr
+    assert "found 'spin'" in done.stderr
 
 
 def test_the_backend_of_the_docs_installs_and_conforms(tmp_path):

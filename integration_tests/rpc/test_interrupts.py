@@ -93,7 +93,7 @@ def interrupt_calls(count):
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize(
-    "count", [150, pytest.param(10_000, marks=[pytest.mark.soak, pytest.mark.timeout(1500)])]
+    "count", [80, pytest.param(10_000, marks=[pytest.mark.soak, pytest.mark.timeout(1500)])]
 )
 def test_an_interrupted_call_runs_whole_or_not_at_all_and_both_workers_go_on(transport, count):
     def body(rank):

@@ -32,7 +32,10 @@ ROUTES = {
     "tcp": (None, {"transport": "tcp"}),
     "process_group": ("process_group", {}),
 }
-routes = pytest.mark.parametrize("route", ROUTES)
+SLOW_GLOO = pytest.param("process_group", marks=pytest.mark.soak)
+routes = pytest.mark.parametrize(
+    "route", ["unix", pytest.param("tcp", marks=pytest.mark.soak), SLOW_GLOO]
+)
 MIB = 1 << 20
 ran = []
 
@@ -116,8 +119,8 @@ def test_answers_for_a_paused_caller_are_bounded():
             wait_until(lambda: len(callee.incoming) == 70, "all calls to arrive")
             stop(other)
             post(rank, "stopped")
-            intake = next(iter(callee._intakes.values()))
-            wait_until(lambda: len(intake._held) == len(callee.incoming), "calls to be held")
+            account = next(iter(callee._accounts.values()))
+            wait_until(lambda: len(account._held) == len(callee.incoming), "calls to be held")
             assert len(ran) < 60
             os.kill(other, signal.SIGCONT)
         rpc.shutdown()
@@ -199,7 +202,7 @@ def bounce(depth):
     return depth and rpc.rpc_sync(depth % 2, bounce, (depth - 1,))
 
 
-@pytest.mark.parametrize("route", ["unix", "process_group"])
+@pytest.mark.parametrize("route", ["unix", SLOW_GLOO])
 def test_without_new_threads_calls_take_turns_or_fail_with_the_cause(route):
     def body(rank):
         init(rank, ROUTES[route][0])

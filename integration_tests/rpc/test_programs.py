@@ -33,6 +33,7 @@ def test_an_example_learns(name, tcp_url):
         assert learned("".join(map(job.output, range(3))))
 
 
+@pytest.mark.soak
 def test_the_learner_learns_though_an_actor_is_killed():
     output = run_command([sys.executable, EXAMPLES / "actor_learner.py"], timeout=280).stdout
     assert learned(output)

@@ -60,7 +60,7 @@ class Callee:
         self._refcounts = refcounts
         self._propagators = propagation.installed()
         self._pools: dict[int, Pool] = {}
-        self._intakes: dict[Contact, flow.Intake] = {}
+        self._accounts: dict[Contact, flow.CallerAccount] = {}
         self._is_open = False
         self._opened = threading.Event()
         self._warned_at = 0.0
@@ -95,22 +95,22 @@ class Callee:
             )
         return pool
 
-    def _intake(self, caller: Contact) -> flow.Intake:
-        return self._intakes.get(caller) or self._intakes.setdefault(
-            caller, flow.Intake(self._endpoint, caller)
+    def _account(self, caller: Contact) -> flow.CallerAccount:
+        return self._accounts.get(caller) or self._accounts.setdefault(
+            caller, flow.CallerAccount(self._endpoint, caller)
         )
 
     def _forget(self, caller: Contact) -> None:
-        self._intakes.pop(caller, None)
+        self._accounts.pop(caller, None)
 
     def _start(self, call: IncomingCall, message: Message) -> None:
-        intake = self._intake(call.caller)
-        if intake.is_congested and intake.hold(
+        account = self._account(call.caller)
+        if account.is_congested and account.hold(
             lambda: self._pool(call.depth).submit(self._start, call, message)
         ):
             return
         call.has_started = True
-        intake.started(wire.size(message), self._unanswered)
+        account.started(wire.size(message), self._unanswered)
         self._run(call, message)
 
     def _unanswered(self, caller: Contact) -> list[int]:
@@ -249,7 +249,7 @@ class Callee:
             self._endpoint.send(
                 call.caller, message, lambda _, *why: self._out_of_memory(call, *why)
             )
-            self._intake(call.caller).replied(wire.size(message))
+            self._account(call.caller).replied(wire.size(message))
 
     def _out_of_memory(self, call: IncomingCall, first: Any, error: MemoryError) -> None:
         reason = f"{self._endpoint.me} is out of memory, and cannot queue its answer: {error!r}"

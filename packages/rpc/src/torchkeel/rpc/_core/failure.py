@@ -22,6 +22,7 @@ from torchkeel.rpc._errors import RpcError
 from torchkeel.rpc._interrupts import Suppress, from_signal_handler
 
 _MAX_TRACEBACK = 200_000
+_REMOTE_CLASS = "__remote_class__"
 _FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 # `obj` of an AttributeError is the whole object that lacked the attribute.
 _NOT_FIELDS = {(AttributeError, "obj"), (OSError, "characters_written")}
@@ -70,7 +71,7 @@ def _build(kind: type[BaseException], args: tuple[Any, ...], state: dict[str, An
 
 
 @functools.lru_cache(maxsize=256)
-def _torch_keeps(kind: type[BaseException]) -> bool:
+def _torch_keeps(kind: Any) -> bool:
     """Whether torch's call raises this class, and no `RuntimeError` in its place."""
     if issubclass(kind, ValueError | TypeError):
         with Suppress(Exception):
@@ -86,7 +87,7 @@ def _also_runtime_error(kind: type[BaseException]) -> type[BaseException]:
     members = {
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
-        "__remote_class__": kind,
+        _REMOTE_CLASS: kind,
         "__reduce_ex__": lambda self, _: (_build_runtime_error, (kind, self.args, _state(self))),
     }
     for bases in ((kind, RuntimeError), (RuntimeError, kind)):  # The second is for `Exception`.
@@ -108,7 +109,7 @@ def as_runtime_error(error: Exception) -> BaseException:
 
 
 def _class_of(error: BaseException) -> type[BaseException]:
-    return vars(type(error)).get("__remote_class__", type(error))  # type: ignore[no-any-return]
+    return vars(type(error)).get(_REMOTE_CLASS, type(error))  # type: ignore[no-any-return]
 
 
 def _explain(error: BaseException, origin: str) -> None:
@@ -209,7 +210,9 @@ class Failure:
         self.mark_seen()
         source = self._error
         kind: Any = _class_of(source)
-        if kind is not type(source) or (self.origin and not (exact or _torch_keeps(kind))):
+        if _REMOTE_CLASS in vars(type(source)) or (
+            self.origin and not (exact or _torch_keeps(kind))
+        ):
             kind = _also_runtime_error(kind)
         error: BaseException = _build(kind, source.args, _state(source))
         if self.origin:

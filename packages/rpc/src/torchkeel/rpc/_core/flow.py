@@ -46,7 +46,7 @@ def note_started(callee: Contact, body: bytes) -> None:
         callee.unstarted.pop(number, None)
 
 
-class Intake:
+class CallerAccount:
     """The callee's account of one caller."""
 
     def __init__(self, endpoint: Endpoint, caller: Contact) -> None:

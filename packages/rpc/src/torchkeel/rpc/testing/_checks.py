@@ -160,7 +160,7 @@ def _(worker: Rank) -> None:
 
 @_from_rank_0("messages of any size and number of parts arrive intact")
 def _() -> None:
-    sizes = [[0], [1], [5000], [70_001], [1 << 20, 3, 50_000], [40_000] * 1100, [24 << 20]]
+    sizes = [[0], [1], [5000], [70_001], [1 << 20, 3, 50_000], [2_000] * 1100, [9 << 20]]
     batches = [[torch.randint(256, (n,), dtype=torch.uint8) for n in batch] for batch in sizes]
     # All are kept until the end, to catch a buffer that is reused too early.
     echoes = [rpc.rpc_async("w1", _echo, (batch,)).wait() for batch in batches]

@@ -59,7 +59,7 @@ class Segment:
         self.descriptor = descriptor
         self.used = time.monotonic()
         self.user: Callable[[], Any] = _nobody
-        """A weak reference: to the sender's ticket, or to the array below the receiver's views."""
+        """A weak reference: to a `FilledSegment`, or to the array below the receiver's views."""
         self.is_private = False
 
     def make_private(self) -> None:
@@ -71,7 +71,7 @@ class Segment:
             self.is_private = True
 
 
-class Ticket:
+class FilledSegment:
     """A filled segment on its way out. Its descriptor stays open while this lives."""
 
     __slots__ = ("__weakref__", "segment")
@@ -98,22 +98,22 @@ class Segments:
     def is_empty(self) -> bool:
         return not (self._own or self._mapped)
 
-    def share(self, peer: int, parts: Sequence[Any]) -> Ticket | None:
+    def share(self, peer: int, parts: Sequence[Any]) -> FilledSegment | None:
         """Copy parts into a segment, if one is to be had."""
         starts = offsets(map(len, parts))
         try:
             with self._lock:
                 if (segment := self._take(peer, capacity(starts[-1]) + mmap.PAGESIZE)) is None:
                     return None
-                ticket = Ticket(segment)
-                segment.user, segment.used = weakref.ref(ticket), time.monotonic()
+                filled = FilledSegment(segment)
+                segment.user, segment.used = weakref.ref(filled), time.monotonic()
                 segment.memory[:2] = b"\0\1"
         except OSError as error:  # Out of descriptors or memory. The socket can still carry it.
             if from_signal_handler(error):
                 raise
             return None
         copy_into(memoryview(segment.memory)[ALIGN:], starts, parts)
-        return ticket
+        return filled
 
     def _take(self, peer: int, size: int) -> Segment | None:
         count = unread = 0

@@ -17,7 +17,7 @@ from torchkeel.rpc._backends.socket import frames
 from torchkeel.rpc._backends.socket.connector import Connector
 from torchkeel.rpc._backends.socket.handshake import ACCEPTED, SHARED
 from torchkeel.rpc._backends.socket.loop import Loop
-from torchkeel.rpc._backends.socket.segments import Ticket
+from torchkeel.rpc._backends.socket.segments import FilledSegment
 from torchkeel.rpc._backends.socket.stream import Stream
 from torchkeel.rpc._backends.socket.streams import BROKEN, Streams, reason
 from torchkeel.rpc._interrupts import on_main_thread
@@ -26,7 +26,7 @@ _BURST, _BURST_GAP = 8, 0.0002
 _BATCH = 1 << 15
 _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
 
-_Queued = tuple[frames.Buffer, Ticket | None, object]
+_Queued = tuple[frames.Buffer, FilledSegment | None, object]
 """A whole frame, its segment, and the message's first part, whose id is its key."""
 
 
@@ -49,9 +49,9 @@ class SharedConnection:
 
     def send(self, message: Message) -> None:
         stream = self._stream
-        pieces, ticket = stream.frame(message) if stream else (frames.encode(message), None)
+        pieces, filled = stream.frame(message) if stream else (frames.encode(message), None)
         data = pieces[0] if len(pieces) == 1 else self._streams.buffers.join(pieces)
-        self._queue[id(message[0])] = (data, ticket, message[0])
+        self._queue[id(message[0])] = (data, filled, message[0])
         # In a burst, writing each message alone would cost a system call and a wake-up.
         now = time.monotonic()
         self._streak = self._streak + 1 if now - self._last_sent < _BURST_GAP else 0
@@ -93,13 +93,13 @@ class SharedConnection:
         size = 0
         while size < _BATCH:
             try:
-                data, ticket, _ = self._queue.popitem(last=False)[1]
+                data, filled, _ = self._queue.popitem(last=False)[1]
             except KeyError:
                 break
-            if ticket is not None or len(data) >= _BATCH:
+            if filled is not None or len(data) >= _BATCH:
                 if small:
                     stream.backlog.append((b"".join(small), None))
-                return stream.write([data], ticket)
+                return stream.write([data], filled)
             small.append(data)
             size += len(data)
         return bool(small) and stream.write([b"".join(small)], None)

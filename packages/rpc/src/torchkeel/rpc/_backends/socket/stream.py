@@ -21,7 +21,7 @@ from torchkeel.rpc._backend import Message
 from torchkeel.rpc._backends.socket import frames
 from torchkeel.rpc._backends.socket.frames import Buffer
 from torchkeel.rpc._backends.socket.memory import BufferPool
-from torchkeel.rpc._backends.socket.segments import MIN_SHARED, Segments, Ticket
+from torchkeel.rpc._backends.socket.segments import MIN_SHARED, FilledSegment, Segments
 from torchkeel.rpc._interrupts import from_signal_handler
 
 _CHUNK = 1 << 16
@@ -31,7 +31,7 @@ _SEND = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _RECEIVE = ((_CHUNK,), (socket.CMSG_SPACE(4 * 8),), (int(getattr(socket, "MSG_CMSG_CLOEXEC", 0)),))
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
-Frame = tuple[list[Buffer], Ticket | None]
+Frame = tuple[list[Buffer], FilledSegment | None]
 """Its pieces, and the segment whose descriptor travels on the first byte."""
 
 
@@ -51,7 +51,7 @@ class Stream:
         self.closed = False
         self.used = time.monotonic()
         self.lock = threading.RLock()
-        self.backlog: collections.deque[tuple[Buffer, Ticket | None]] = collections.deque()
+        self.backlog: collections.deque[tuple[Buffer, FilledSegment | None]] = collections.deque()
         """What the socket has not yet taken."""
         self.in_doubt = False
         """Set by a user of a dedicated connection while an interrupt could lose its place."""
@@ -69,29 +69,29 @@ class Stream:
         """Its pieces are the message's own buffers, unless those went into a segment."""
         if len(message) == 1:
             return frames.encode(message), None
-        ticket = None
+        filled = None
         if self._shares and sum(map(len, message[1:])) >= MIN_SHARED:
-            ticket = self._segments.share(self.peer, message[1:])
-        return frames.encode(message, ticket.segment.number if ticket else 0), ticket
+            filled = self._segments.share(self.peer, message[1:])
+        return frames.encode(message, filled.segment.number if filled else 0), filled
 
-    def write(self, pieces: list[Buffer], ticket: Ticket | None) -> bool:
+    def write(self, pieces: list[Buffer], filled: FilledSegment | None) -> bool:
         """Write what the socket takes, and keep the rest. Returns whether any is left."""
         if len(pieces) == 1 and not (self.backlog or self._tls):
-            if (sent := self._send(pieces, ticket)) == len(pieces[0]):
+            if (sent := self._send(pieces, filled)) == len(pieces[0]):
                 return False
-            self.backlog.append((memoryview(pieces[0])[sent:], None if sent else ticket))
+            self.backlog.append((memoryview(pieces[0])[sent:], None if sent else filled))
             return True
-        self.backlog.extend(zip(pieces, itertools.chain([ticket], itertools.repeat(None))))  # noqa: B905
+        self.backlog.extend(zip(pieces, itertools.chain([filled], itertools.repeat(None))))  # noqa: B905
         return self.flush()
 
     def flush(self) -> bool:
         """Returns whether any is left."""
         backlog = self.backlog
         while backlog:
-            first, ticket = backlog[0]
+            first, filled = backlog[0]
             rest = () if self._tls else itertools.islice(backlog, 1, 512)
             plain = itertools.takewhile(lambda entry: entry[1] is None, rest)
-            if not (sent := self._send([first, *(piece for piece, _ in plain)], ticket)):
+            if not (sent := self._send([first, *(piece for piece, _ in plain)], filled)):
                 return True
             while backlog and sent >= len(backlog[0][0]):
                 sent -= len(backlog.popleft()[0])
@@ -99,7 +99,7 @@ class Stream:
                 backlog[0] = (memoryview(backlog[0][0])[sent:], None)
         return False
 
-    def _send(self, pieces: list[Buffer], ticket: Ticket | None) -> int:
+    def _send(self, pieces: list[Buffer], filled: FilledSegment | None) -> int:
         sent = 0
         try:
             if self._tls:  # It takes one record at a time.
@@ -107,9 +107,9 @@ class Stream:
                 while sent < len(view):
                     sent += send(view[sent : sent + _RECORD])
                 return sent
-            if ticket is None and len(pieces) == 1:
+            if filled is None and len(pieces) == 1:
                 return self.sock.send(pieces[0], _SEND)
-            return self.sock.sendmsg(pieces, _rights(ticket) if ticket else (), _SEND)
+            return self.sock.sendmsg(pieces, _rights(filled) if filled else (), _SEND)
         except OSError as error:
             # The second: this user has too many descriptors under way, for the moment.
             is_full = isinstance(error, _WOULD_BLOCK) or error.errno == errno.ETOOMANYREFS
@@ -209,5 +209,5 @@ def _is_interrupt(error: OSError) -> bool:
     return not isinstance(error, ssl.SSLError) and from_signal_handler(error)
 
 
-def _rights(ticket: Ticket) -> list[tuple[int, int, array.array[int]]]:
-    return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [ticket.segment.descriptor]))]
+def _rights(filled: FilledSegment) -> list[tuple[int, int, array.array[int]]]:
+    return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [filled.segment.descriptor]))]
