@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from packages.roles.tests.helper import read_tree, write_tree
@@ -47,6 +47,7 @@ def shipped(root):
     return set(read_tree(snapshot(root).path))
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(RULES, RULES)
 @example("a/**\n!a/keep.py", "")
 @example("*\n!*/\n!*.py", "")

@@ -159,6 +159,8 @@ def test_on_kubernetes_the_commands_ask_torchx_and_a_rerun_has_the_same_pod(code
     assert [(each["state"], each["digest"]) for each in jobs()] == [
         (state, job["digest"]) for state in ("RUNNING", "CANCELLED")
     ]
+    for spec in cluster.pods:  # the nightly's name for the image that it was given
+        spec.containers[0].env = [v for v in spec.containers[0].env if v.name != "TORCHX_IMAGE"]
     first, second = (json.dumps(spec.to_dict()) for spec in cluster.pods)
     ids = [spec.containers[0].command[2].split("--rdzv_id ")[1].split()[0] for spec in cluster.pods]
     assert first.replace(*(each.strip("'") for each in ids)) == second

@@ -104,6 +104,7 @@ def test_an_absolute_path_leads_to_the_copy_unless_it_may_be_for_output(code, te
         (single("python", "-u", "-W", "ignore", "tmp/x.py"), "add '!/tmp' to .torchxignore"),
         (single("sh", "-c", "cd src && A=1 python3 go.py"), "src/go.py is not in"),
         (single("bash", "../go.sh"), "package a folder that holds it"),
+        (single(".venv/bin/python", "go.py"), ".venv/bin/python is not in"),
         (single("python", "-I", "go.py"), "ignore PYTHONPATH"),
         (single("python", "-m", "pytest"), None),
         (single("python", "/opt/x.py"), None),

@@ -85,6 +85,8 @@ def test_an_exported_variable_only_fills_in_what_the_job_does_not_say(stand_ins,
     app.roles += single("true").roles
     app.roles[1].name = "side"
     main, side = directives(app, "main.slurm.partition=gpu")
+    monkeypatch.setenv("SBATCH_COMMENT", "which sbatch does not read")
+    assert "comment" not in str(directives(app))
     assert ("--partition=gpu" in main, "--partition=1" in side) == (True, True)
 
 

@@ -143,6 +143,11 @@ def test_a_pod_that_has_lost_what_it_needs_is_refused(layer, message):
         pods(apply(app, re.sub("^~?", r"\g<0>main.pod.", layer)))
 
 
+def test_a_pod_whose_image_was_emptied_is_refused():
+    with pytest.raises(OverrideError, match="a pod needs an image"):
+        pods(apply(single("run"), "main.image="))
+
+
 def test_slurms_wait_for_all_nodes_of_an_elastic_role_is_warned_of():
     with pytest.warns(UserWarning, match=r"t\.min_replicas: Slurm ignores"):
         request(apply(ddp(script="t.py", j="1:2x1")), "slurm")

@@ -100,7 +100,7 @@ def test_a_file_as_new_as_the_scan_is_not_trusted(code, monkeypatch):
 STEP = st.tuples(st.sampled_from(["a", "b", "d/a", "d/e/a"]), st.sampled_from(["1", "2", "", None]))
 
 
-@settings(max_examples=20)
+@settings(max_examples=settings().max_examples // 3)
 @given(st.lists(st.tuples(STEP, st.booleans()), max_size=6))
 def test_every_snapshot_equals_its_directory_at_the_time(steps):
     with tempfile.TemporaryDirectory() as folder:
@@ -291,7 +291,7 @@ KILLER = """
 import itertools, os, signal, sys
 from torchkeel.roles import snapshot
 
-for step in itertools.count():
+for step in itertools.count(0, int(sys.argv[3])):
     if (child := os.fork()) == 0:
         calls = itertools.count()
         def die(event, args):
@@ -305,10 +305,12 @@ for step in itertools.count():
 """
 
 
-def test_a_kill_at_any_step_leaves_a_sound_store(code, tmp_path):
-    subprocess.run([sys.executable, "-c", KILLER, code, tmp_path / "s"], check=True, timeout=200)
+@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.soak)])
+def test_a_kill_at_any_step_leaves_a_sound_store(code, tmp_path, stride):
+    argv = [sys.executable, "-c", KILLER, code, tmp_path / "s", str(stride)]
+    subprocess.run(argv, check=True, timeout=200)
     stores = list((tmp_path / "s").iterdir())
-    assert len(stores) > 30
+    assert len(stores) > 30 / stride
     for store in stores:
         assert_sound(store)
         assert read_tree(snapshot(code, store=store).path) == CODE

@@ -88,12 +88,15 @@ class Submission:
     def check(self) -> None:
         """Find a bad scheduler or option before the slow values are computed."""
         options = self.options()
-        with explained(f"bad options for {self.scheduler}"):
-            options.resolve(self.cfg)
         for key in self.cfg:
             if options.get(key) is None:
-                remedy = suggest(key, (name for name, _ in options))
-                raise OverrideError(f"{self.scheduler} has no option {key!r}; {remedy}")
+                raise self.no_such_option(key)
+        with explained(f"bad options for {self.scheduler}"):
+            options.resolve(self.cfg)
+
+    def no_such_option(self, key: str, source: str | None = None) -> OverrideError:
+        remedy = suggest(str(key), (name for name, _ in self.options()))
+        return OverrideError(f"{self.scheduler} has no option {key!r}; {remedy}", source=source)
 
     def dryrun(self, app: specs.AppDef) -> Any:
         """The request to show: no image is built, no folder made, and no secret included."""
@@ -136,7 +139,8 @@ class Submission:
         dryrun_info = self._request(app, cfg, workspace)
         request = dryrun_info.request
         if self._builds_images():  # the image holds the code, and a rerun builds none
-            for stored, role in zip(job.app["roles"], app.roles, strict=True):
+            built = getattr(dryrun_info, "app", None) or app  # the nightly works on a copy
+            for stored, role in zip(job.app["roles"], built.roles, strict=True):
                 stored["image"] = hide(role.image)
         job = dataclasses.replace(job, logs=logs.places(app, request, None))
         job.save()

@@ -45,7 +45,7 @@ class Config:
         submission.cfg.update(read_options(submission, cfg))
         with explained(".torchxconfig"):
             for file in config.find_configs(self.folders):
-                _check_options(file, submission.scheduler, submission.options())
+                _check_options(file, submission)
             config.apply(submission.scheduler, submission.cfg, self.folders)
 
     def app(self, words: list[str], values: dict[str, Any] | None = None) -> specs.AppDef:
@@ -85,24 +85,23 @@ def read_options(submission: Submission, cfg: list[str] | None) -> dict[str, Any
     """The options of `-cfg`. TorchX drops an unknown one, and reads `yes` as false."""
     options, text = submission.options(), ",".join(filter(None, cfg or ()))
     with explained("-cfg"):
-        found: dict[str, Any] = dict(options.cfg_from_str(text))
         for key, value in to_dict(text).items():
             option = options.get(key)
             if option is None:
-                found[key] = value  # for `Submission.check` to name
-            elif option.opt_type is bool and value.lower() not in ("true", "false"):
+                raise submission.no_such_option(key)
+            if option.opt_type is bool and value.lower() not in ("true", "false"):
                 raise OverrideError(f"-cfg: {key}: expected true or false, found {value!r}")
-    return found
+        return dict(options.cfg_from_str(text))
 
 
-def _check_options(file: str, scheduler: str, options: specs.runopts) -> None:
+def _check_options(file: str, submission: Submission) -> None:
+    scheduler, options = submission.scheduler, submission.options()
     parser = configparser.ConfigParser()
     parser.optionxform = str  # type: ignore[method-assign,assignment]
     parser.read(file)
     for key in parser.options(scheduler) if parser.has_section(scheduler) else ():
         if options.get(key) is None and key not in parser.defaults():
-            remedy = suggest(key, (name for name, _ in options))
-            raise OverrideError(f"{scheduler} has no option {key!r}; {remedy}", source=file)
+            raise submission.no_such_option(key, file)
 
 
 def read_stdin() -> dict[str, Any]:

@@ -33,8 +33,9 @@ def runner() -> Iterator["Runner"]:
 
 
 def show_request(submission: Submission, app: specs.AppDef, *, as_json: bool) -> None:
-    # Once more as text, for what TorchX and the environment have added.
-    request = hide(str(submission.dryrun(app)))
+    request = str(submission.dryrun(app))
+    if submission.scheduler != "slurm":  # whose script holds no secret, and is too deeply quoted
+        request = hide(request)  # TorchX has added to it, such as a tracker's URL
     fields = hide(dataclasses.asdict(app))
     if as_json:
         output.print_json({"scheduler": submission.scheduler, "app": fields, "request": request})
@@ -61,11 +62,12 @@ def submit(submission: Submission, app: specs.AppDef, *, wait: bool, as_json: bo
 
 
 def follow(job: Job, runner: "Runner", write: Write) -> specs.AppState:
-    status = follow_logs(job, runner, write, lambda state: output.say(f"{job.handle}: {state}"))
+    name = job.handle or job.id
+    status = follow_logs(job, runner, write, lambda state: output.say(f"{name}: {state}"))
     state = status.state
     # Slurm's own word tells a time limit from a crash.
     plain = state == specs.AppState.SUCCEEDED or status.msg in ("", specs.NONE, state.name)
-    output.say(f"{job.handle}: {state}" if plain else f"{job.handle}: {state} ({status.msg})")
+    output.say(f"{name}: {state}" if plain else f"{name}: {state} ({status.msg})")
     return state
 
 

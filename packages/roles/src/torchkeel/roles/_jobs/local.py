@@ -71,6 +71,8 @@ class Watch:
         with self._lock:
             if self._last is not None or self._handle is None:
                 return self._last
+            if self._job.last_state():  # cancelled, perhaps before its processes had started
+                processes.end(self._job.id)
             status = self._runner.status(self._handle)
             if status is not None and status.is_terminal():
                 self._finish(status)

@@ -78,7 +78,7 @@ def follow_logs(
     job: Job, runner: "Runner", write: Write, report: Callable[[specs.AppState], None]
 ) -> specs.AppStatus:
     """Write the logs as they grow and report each new state, until the job ends."""
-    handle, tails, lock = job.handle or job.id, _tails(job), threading.Lock()
+    handle, tails, lock = job.handle or job.scheduler, _tails(job), threading.Lock()
     failures: list[OSError] = []
 
     def stream(name: str) -> None:
@@ -116,6 +116,8 @@ def follow_logs(
 
 
 def _tails(job: Job) -> list[_Tail]:
+    if job.handle is None and not job.launcher:
+        raise OverrideError(f"job {job.id} has not been taken by {job.scheduler} yet; try again")
     # On Slurm, TorchX would show stderr alone, and ask `sacct` ten times a second for each replica.
     return [_Tail(name, file) for name, files in job.logs.items() for file in files]
 

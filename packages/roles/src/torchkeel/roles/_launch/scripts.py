@@ -35,6 +35,8 @@ def scripts(command: Command) -> Iterator[Script]:
         if texts[0] == "cd" and len(texts) == 2:
             folder = posixpath.join(folder, texts[1])
             continue
+        if "/" in texts[0] and not texts[0].startswith("/"):  # such as .venv/bin/python
+            yield Script(posixpath.join(folder, texts[0]))
         script = _of_torchrun(command) if command.from_launcher(words) else _started_by(texts)
         if script is None:
             return

@@ -124,6 +124,8 @@ class RequestPatch:
             elif scheduler == "local":
                 self._locally(dryrun_info, place)
         if scheduler == "kubernetes":
+            if not role.image and any(each.field == "image" for each in self.overrides):
+                raise OverrideError("a pod needs an image; set one", role=role.name, field="image")
             pod.patch(request, role, self.pod, self.typed_env, self.typed_args)
         homes = ("slurm", "slurm", self.slurm or self.setup), ("pod", "kubernetes", self.pod)
         for name, home, values in homes:

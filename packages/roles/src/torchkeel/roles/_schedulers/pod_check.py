@@ -21,7 +21,7 @@ def faults(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
     main = next((each for each in containers if each.get("name") == own["name"]), containers[0])
     if not main.get("command"):
         yield f"the role's container has lost its command; set containers.0.FIELD, or {_APPEND}"
-    for field, key in (("env", "name"), ("volumeMounts", "mountPath")):
+    for field, key in (("env", "name"), ("volumeMounts", "mountPath"), ("ports", "name")):
         kept = {item.get(key) for item in main.get(field, ())}
         if lost := [item[key] for item in own.get(field, ()) if item[key] not in kept]:
             yield f"the role's container has lost the {field} {', '.join(lost)}; {_APPEND}"
@@ -33,8 +33,8 @@ def faults(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
     for name, value in before["metadata"]["labels"].items():
         if name.startswith("torchx.") and labels.get(name) != value:
             yield f"TorchX needs the label {name}={value}; leave it, and add others by name"
-    if "restartPolicy" not in spec:
-        yield "without spec.restartPolicy a finished job starts again; leave it at Never"
+    if spec.get("restartPolicy", "Always") == "Always":
+        yield "with spec.restartPolicy unset or Always, a finished job starts again; use Never"
     everyone = [*containers, *spec.get("initContainers", ())]
     volumes = spec.get("volumes", [])
     for what, items in (("containers", everyone), ("volumes", volumes)):

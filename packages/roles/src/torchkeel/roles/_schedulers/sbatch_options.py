@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Mapping
 
 from torchx import specs
 
-from torchkeel.roles._errors import OverrideError
-from torchkeel.roles._schedulers.sbatch_flags import KNOWN, SWITCHES, UNUSABLE, Flags
+from torchkeel.roles._errors import Invalid, OverrideError
+from torchkeel.roles._schedulers.sbatch_flags import SWITCHES, UNUSABLE, Flags, flag_value
 
 _GPUS = ("gpus", "gpus-per-node", "gpus-per-task", "gres", "tres-per-task")
 # sbatch refuses two of a group, or obeys only one.
@@ -24,7 +24,17 @@ _NEEDS = {
     "gpus-per-socket": "sockets-per-node",
 }
 _NEED_GPUS = ("cpus-per-gpu", "mem-per-gpu", "gpu-bind", "gpu-freq")
+# The variables of sbatch's manual, with their flags.
 _VARIABLES = {
+    f"SBATCH_{flag.upper().replace('-', '_')}": flag
+    for flag in """account acctg-freq batch clusters constraint container container-id core-spec
+    cpus-per-gpu delay-boot distribution error exclusive export get-user-env gpu-bind gpu-freq gpus
+    gpus-per-node gpus-per-task gres gres-flags hint ignore-pbs input job-name mem-bind mem-per-cpu
+    mem-per-gpu network no-kill no-requeue open-mode output overcommit partition power profile qos
+    requeue reservation signal spread-job thread-spec threads-per-core tres-bind tres-per-task
+    use-min-nodes wait wait-all-nodes wckey
+    """.split()  # noqa: SIM905
+} | {
     "SBATCH_ARRAY_INX": "array",
     "SBATCH_DEBUG": "verbose",
     "SBATCH_MEM_PER_NODE": "mem",
@@ -66,11 +76,15 @@ def exported(
         if flag == "clusters" and text:
             raise OverrideError(f"${name} {UNUSABLE[flag]}, and unset it")
         taken = flag in options or flag in named or flag == "job-name"
-        if taken or flag in UNUSABLE or _rivals(flag, text, options):
+        try:
+            flag_value(flag, "yes" if flag in SWITCHES else text)
+        except Invalid:
+            taken = True
+        if taken or _rivals(flag, text, options):
             unset.add(name)
-        elif flag in KNOWN - SWITCHES and text and text.isprintable():
+        elif name in _VARIABLES and flag not in SWITCHES and text:
             defaults[flag] = text  # written out, since another role may have the variable unset
-        elif flag in SWITCHES and re.fullmatch(r"|yes|[1-9][0-9]*", text):
+        elif name in _VARIABLES and flag in SWITCHES and re.fullmatch(r"|yes|[1-9][0-9]*", text):
             defaults[flag] = True
     return defaults, unset
 

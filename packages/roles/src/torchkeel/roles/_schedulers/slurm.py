@@ -134,6 +134,9 @@ def _wrap(
         replica.entrypoint, *replica.args = prefix + command
         return used
     steps = [f"export {name}={word}" for name, word in values.items() if _NAME.fullmatch(name)]
+    plain = []
+    if ":" not in command and words == list(map(shlex.quote, command)):
+        plain, words = command, ['"$@"']  # which spares a dry run's reader a level of quotes
     if odd := [f"{shlex.quote(n)}={word}" for n, word in values.items() if not _NAME.fullmatch(n)]:
         words = ["env", *odd, *words]
     if folder:  # where a node lacks the folder, `srun --chdir` would carry on in /tmp
@@ -144,5 +147,8 @@ def _wrap(
         steps.append(f'export PATH="$PATH:$0" PYTHONPATH={hook}')
     forget = "".join(f"-u {name} " for name in sorted(used))
     steps.append(f"exec {f'env {forget}' if used else ''}{' '.join(words)}")
-    replica.entrypoint, replica.args = "bash", ["-ec", "; ".join(steps), str(folder or "bash")]
+    replica.entrypoint, replica.args = (
+        "bash",
+        ["-ec", "; ".join(steps), str(folder or "bash"), *plain],
+    )
     return used

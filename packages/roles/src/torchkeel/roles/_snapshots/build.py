@@ -233,9 +233,8 @@ class _Build:
         source, scan = self._source, self._scan
         listed = source / IMPORT_HOOK / "sources"
         earlier = os.fsdecode(listed.read_bytes()).split("\0") if listed.is_file() else []
-        in_git = not earlier and any((p / ".git").exists() for p in (source, *source.parents))
         access = access_of(source, scan.folders, scan.files.values())
-        commit = commit_of(source) if in_git else None
+        commit = None if earlier else commit_of(source)
         return Origin((source, *map(Path, earlier)), access, commit)
 
     def _result(self, origin: Origin) -> Snapshot:

@@ -5,6 +5,7 @@ a stored file is intact while its inode has not changed since `sealed`. Nothing 
 disk, and a power loss can empty a file without touching its inode, so a boot ends that trust.
 """
 
+import contextlib
 import hashlib
 import io
 import json
@@ -12,7 +13,7 @@ import os
 import stat
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -95,6 +96,9 @@ class Inspection:
             info = os.lstat(path)
         except FileNotFoundError:
             return False
+        return self._matches(path, name, info)
+
+    def _matches(self, path: str, name: str, info: os.stat_result) -> bool:
         if not self._index.vouches(name, info):
             if info.st_mode != stat.S_IFREG | mode_of(name):
                 return False
@@ -110,25 +114,36 @@ class Inspection:
         """Whether the folder holds exactly these files and links."""
         if not root.is_dir():
             return False
-        folders, seen = [""], 0
+        folders, seen, top = [""], 0, str(root)
         while folders:
             prefix = folders.pop()
-            with os.scandir(f"{root}/{prefix}") as listing:
-                entries = list(listing)
-            if prefix and not entries:
-                return False
-            for entry in entries:
-                path = prefix + entry.name
-                if path in files:
-                    if not self.file(entry.path, files[path]):
-                        return False
-                elif entry.is_dir(follow_symlinks=False):
-                    folders.append(f"{path}/")
-                    continue
-                elif not entry.is_symlink() or os.readlink(entry) != links.get(path):  # noqa: PTH115
+            with _listed(f"{root}/{prefix}") as entries:
+                if prefix and not entries:
                     return False
-                seen += 1
+                for entry in entries:
+                    path = prefix + entry.name
+                    if name := files.get(path):
+                        info = entry.stat(follow_symlinks=False)
+                        if not self._matches(f"{top}/{path}", name, info):
+                            return False
+                    elif entry.is_dir(follow_symlinks=False):
+                        folders.append(f"{path}/")
+                        continue
+                    elif not entry.is_symlink() or str((root / path).readlink()) != links.get(path):
+                        return False
+                    seen += 1
         return seen == len(files) + len(links)
+
+
+@contextlib.contextmanager
+def _listed(folder: str) -> Iterator[list[os.DirEntry[str]]]:
+    """Entries whose `stat` starts from the open folder, and does not walk the whole path again."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        with os.scandir(descriptor) as listing:
+            yield list(listing)
+    finally:
+        os.close(descriptor)
 
 
 def _header(body: bytes) -> bytes:

@@ -1,7 +1,9 @@
 """What a git repository says about the files in one of its folders."""
 
+import contextlib
 import functools
 import os
+import re
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 from torchkeel.roles._errors import OverrideError, log, printable
 
 _MAX_RULE_BYTES = 1 << 20
+_MAY_SET_EXCLUDES = re.compile(rb"excludesfile|\[include|worktreeconfig", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Repository:
         home = self.top / ".git"
         if home.is_file():  # a linked work tree or a submodule
             home = self.top / os.fsdecode(read_small(home)).removeprefix("gitdir:").strip()
-        if name != "index" and (common := read_small(home / "commondir")):
+        if name not in ("index", "HEAD") and (common := read_small(home / "commondir")):
             home /= os.fsdecode(common).strip()
         return home / name
 
@@ -53,24 +56,42 @@ class Repository:
         return tracked
 
 
-def global_excludes(folder: Path) -> bytes:
+def global_excludes(top: Path) -> bytes:
     """The user's own ignore rules, which often name keys."""
-    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")  # noqa: PTH111
-    file = Path(home, "git/ignore")
-    try:
-        file = folder / _git(folder, "config", "--path", "--get", "core.excludesFile").rstrip("\n")
-    except (FileNotFoundError, subprocess.CalledProcessError):
-        pass  # no git, or no such setting
-    except (OSError, subprocess.SubprocessError) as error:
-        log.warning("could not ask git for core.excludesFile (%s), so %s applies", error, file)
-    return read_small(file)
+    home = Path(os.path.expanduser("~"))  # noqa: PTH111
+    settings = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config", "git")
+    file, own = settings / "ignore", Repository(top, top).file("config")
+    # Starting git costs a twentieth of a whole snapshot, so only where it may have an answer.
+    configs = (home / ".gitconfig", settings / "config", Path("/etc/gitconfig"), own)
+    text = b"".join(path.read_bytes() for path in configs if os.access(path, os.R_OK))
+    if _MAY_SET_EXCLUDES.search(text) or any(name.startswith("GIT_CONFIG") for name in os.environ):
+        try:
+            file = top / _git(top, "config", "--path", "--get", "core.excludesFile").rstrip("\n")
+        except (FileNotFoundError, subprocess.CalledProcessError):
+            pass  # no git, or no such setting
+        except (OSError, subprocess.SubprocessError) as error:
+            log.warning("could not ask git for core.excludesFile (%s), so %s applies", error, file)
+    return read_small(file) if os.access(file, os.R_OK) else b""
 
 
 def commit_of(folder: Path) -> str | None:
-    try:
-        return _git(folder, "rev-parse", "--verify", "HEAD").strip()
-    except (OSError, subprocess.SubprocessError):
+    top = top_of(folder)
+    if top is None:
         return None
+    with contextlib.suppress(OSError, ValueError):
+        repository = Repository(top, folder)
+        head = repository.file("HEAD").read_text().strip()
+        if head.startswith("ref: "):
+            head = repository.file(head.removeprefix("ref: ")).read_text().strip()
+        if re.fullmatch(r"[0-9a-f]{40,64}", head):
+            return head
+    with contextlib.suppress(OSError, subprocess.SubprocessError):  # its references are packed
+        return _git(folder, "rev-parse", "--verify", "HEAD").strip()
+    return None
+
+
+def top_of(folder: Path) -> Path | None:
+    return next((p for p in (folder, *folder.parents) if (p / ".git").exists()), None)
 
 
 def _git(folder: Path, *args: str) -> str:

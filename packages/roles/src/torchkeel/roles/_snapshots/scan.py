@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchkeel.roles._errors import OverrideError, log, printable
 from torchkeel.roles._snapshots.ignore import Rules
-from torchkeel.roles._snapshots.repository import Repository, global_excludes, read_small
+from torchkeel.roles._snapshots.repository import Repository, global_excludes, read_small, top_of
 from torchkeel.roles._snapshots.store import IMPORT_HOOK, JOB_MARKER, STORE_MARKER
 
 MAX_FILES = 1_000_000
@@ -101,7 +101,7 @@ class Scan:
 
     def _outer_scope(self) -> _Scope:
         """The rules that reach the directory from higher up in its repository."""
-        top = next((p for p in (self.root, *self.root.parents) if (p / ".git").exists()), None)
+        top = top_of(self.root)
         if top is None:
             return _Scope("")
         repository = Repository(top, self.root)
