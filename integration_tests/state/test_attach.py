@@ -122,6 +122,7 @@ def test_at_an_unchanged_shape_a_resume_repeats_the_run(job, trainer, data, worl
         ("accelerate", "map", {"options": {"dispatch_batches": True}, "size": 77}),
         ("lightning", "files", {"world": 1}),
         ("accelerate", "counts", {}),
+        ("transformers", "map", {"workers": 1, "options": {"dataloader_persistent_workers": True}}),
     ],
 )
 def test_until_a_resume_the_run_is_stocks(job, trainer, data, shape):

@@ -182,8 +182,8 @@ class Feed:
         where = f"after {samples} {unit}" if samples else "from its start"
         padding = self._reported_padding = source.padding if at.cursor else 0
         return (
-            f"resumed epoch {at.epoch} {where}: {old_ranks} ranks with batches of {old_batch_size} "
-            f"to {self.ranks.world_size} with {source.batch_size}"
+            f"resumed epoch {at.epoch} {where}: world size {old_ranks} to {self.ranks.world_size}, "
+            f"batch size {old_batch_size} to {source.batch_size}"
         ) + (f"; {padding} {unit} of padding will be repeated at its end" if padding else "")
 
     def _require_fit(self, saved: SavedLoader, same_ranks: bool) -> None:

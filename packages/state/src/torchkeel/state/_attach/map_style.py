@@ -183,7 +183,7 @@ class MapSource(Source):
 
     def open(self, start: Position, ranks: Sequence[Position | None]) -> Steps:
         stock = self._stock
-        workers_live_on = stock.persistent_workers and (self._loader or self._restored)
+        workers_live_on = stock.persistent_workers and (self._loader is not None or self._restored)
         generator = draw_base_seed(stock, advance=start.cursor is None and not workers_live_on)
         if self._loader is None:
             role = "batch_sampler" if stock.batch_sampler is not None else "sampler"
