@@ -2,13 +2,14 @@
 
 import json
 import os
+import socket
 import sys
 import textwrap
 
 import pytest
 
 from integration_tests.contract.jobs import OFFLINE, SCRIPTS, Job, run_jobs
-from integration_tests.harness import run_command, run_ranks, torchrun
+from integration_tests.harness import run_command, run_ranks, start_command, torchrun
 
 PRELUDE = """
 import os, sys, time
@@ -243,6 +244,23 @@ def test_under_torchrun_the_job_fails_only_after_a_slow_rank_has_saved(tmp_path,
     done, codes = launch(tmp_path, torchrun(2), body, env=env)
     assert (done.returncode, codes, done.stderr.count("same-batches")) == (1, ["same-batches"], 1)
     assert [(tmp_path / f"saved{rank}").read_text() for rank in range(2)] == ["all", "all"]
+
+
+@pytest.mark.trainers
+def test_on_two_nodes_both_fail_after_the_slow_rank_has_saved(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    path = script(tmp_path, SAME)
+    agent = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--master-port={port}"]
+    watched = ["--master-addr=127.0.0.1", "-m", "torchkeel.contract", "run", path, tmp_path]
+    env = {**OFFLINE, "SAVING": "5"}
+    with (
+        start_command([*agent, "--node-rank=0", *watched], env=env) as first,
+        start_command([*agent, "--node-rank=1", *watched], env=env) as second,
+    ):
+        assert [node.wait(140, check=False).returncode for node in (first, second)] == [1, 1]
+        assert [node.stderr.count("same-batches") for node in (first, second)] == [1, 0]
+    assert (tmp_path / "saved1").read_text() == "all"
 
 
 @pytest.mark.trainers

@@ -1,8 +1,12 @@
 """Which process exits with the finding, and when.
 
 A launcher kills every rank as soon as one exits with 1, even a rank that is still saving. So each
-rank notes its end in the store. Where the store is the launcher's, the last rank to end exits with
-1, and nobody waits. Otherwise the store lives in rank 0, which waits for the others.
+rank notes its end in the store.
+
+- Under torchrun on one node, the last rank to end exits with 1, and nobody waits.
+- On several nodes, the first rank of each waits for all, and exits with 1. A node that succeeded
+  would wait five minutes in torchrun's exit barrier for one that failed.
+- Where the store lives in rank 0, that rank waits for the others.
 """
 
 import contextlib
@@ -43,27 +47,29 @@ def note_end(peers: Peers, finding: bool) -> None:
 def carries_finding(
     peers: Peers, finding: bool, processes: dict[int, tuple[str, int]], stopping: bool
 ) -> bool:
-    """Note this rank's end. Returns True on one rank, after the others, if there was a finding."""
+    """Note this rank's end. Returns True, after the others have ended, if it is to exit with 1."""
     note_end(peers, finding)
-    if not peers.on_launcher and (peers.rank or not finding):
-        return False
+    node = range(peers.size)
+    if peers.on_launcher:
+        first = peers.rank - int(os.environ.get("LOCAL_RANK", peers.rank))
+        node = range(first, first + int(os.environ.get("LOCAL_WORLD_SIZE", peers.size)))
     try:
-        if not peers.on_launcher:
+        if peers.on_launcher and len(node) == peers.size:
+            if not (peers.all_have("ended") and _is_first_to_claim(peers)):
+                return False
+        elif finding and peers.rank == node[0]:
             _wait_for_the_others(peers, processes)
-        elif not peers.all_have("ended"):
+        else:
             return False
-        ended = list(peers.get(peers.keys("ended")).values())
-        if peers.on_launcher and not _is_first_to_claim(peers, ended):
-            return False
-    except RuntimeError:
+        if peers.on_launcher or not stopping:
+            _wait_for_teardown(list(peers.get([f"ended/{r}" for r in node]).values()), peers.size)
+    except RuntimeError:  # The store has gone with the first node.
         return finding
-    if not stopping or peers.on_launcher:
-        _wait_for_teardown(ended)
     return True
 
 
 def _wait_for_the_others(peers: Peers, processes: dict[int, tuple[str, int]]) -> None:
-    running = list(range(1, peers.size))
+    running = list(range(peers.size))
 
     def has_ended(rank: int) -> bool:
         host, pid = processes.get(rank, ("", 0))
@@ -75,18 +81,19 @@ def _wait_for_the_others(peers: Peers, processes: dict[int, tuple[str, int]]) ->
         return not running
 
     if not wait_for(all_ended, time.monotonic() + _LONGEST_SAVE):
-        say(f"rank {running[-1]} has not ended in {_LONGEST_SAVE:g} s; rank 0 exits without it")
+        say(f"rank {running[-1]} has not ended in {_LONGEST_SAVE:g} s; exiting without it")
 
 
-def _is_first_to_claim(peers: Peers, ended: list[tuple[str, int, bool]]) -> bool:
+def _is_first_to_claim(peers: Peers) -> bool:
     """Two ranks can both find that all have ended, and must not wait for each other."""
+    ended = list(peers.get(peers.keys("ended")).values())
     host, pid, _ = ended[0]
     return any(found for _, _, found in ended) and peers.store.add(f"exit/{host}/{pid}", 1) == 1
 
 
-def _wait_for_teardown(ended: list[tuple[str, int, bool]]) -> None:
+def _wait_for_teardown(ended: list[tuple[str, int, bool]], size: int) -> None:
     pids = [pid for host, pid, _ in ended if host == this_host()]
-    if len(pids) < len(ended):
+    if len(pids) < size:
         time.sleep(_REMOTE_TEARDOWN)
     others = set(pids) - {os.getpid()}
     wait_for(lambda: not any(map(is_alive, others)), time.monotonic() + _TEARDOWN)

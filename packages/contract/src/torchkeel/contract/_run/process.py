@@ -146,10 +146,7 @@ class Process:
         shutil.rmtree(self._folder, ignore_errors=True)
         if code or not finding:
             return code
-        restarts = (
-            os.environ.get(f"TORCHELASTIC_{n}", "0") for n in ("MAX_RESTARTS", "RESTART_COUNT")
-        )
-        if int(next(restarts)) > int(next(restarts)):
+        if _would_run_again():
             say("exiting with 0 despite the findings, or the launcher would run the job again")
             return 0
         return 1
@@ -174,11 +171,11 @@ class Process:
                 ending.note_end(peers, finding)
             return False
         in_children = self._merge_children()
-        if peers is None or (code and peers.on_launcher):
+        if peers is None:
             return finding or in_children
-        if code:
+        if code or _would_run_again():  # Nothing to wait for.
             ending.note_end(peers, False)
-            return False
+            return (finding and peers.rank == 0) or in_children
         _flush()
         carries = ending.carries_finding(peers, finding or in_children, processes, stopping)
         return carries or (in_children and not peers.on_launcher)
@@ -194,6 +191,12 @@ class Process:
             merged = Report(tuple(findings), tuple(unchecked))
             Verdict(merged, max(each.steps for each in verdicts)).write(self._job.options.json)
         return any(verdict.report.findings for verdict in theirs)
+
+
+def _would_run_again() -> bool:
+    """Whether torchrun would answer an exit code of 1 with a restart."""
+    most = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
+    return most > int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 
 
 def _flush() -> None:
