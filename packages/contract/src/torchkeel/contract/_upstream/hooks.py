@@ -135,6 +135,7 @@ def _step_hook(event: str) -> Callable[..., None]:
 def _backward(original: Any, outputs: object, *args: Any, **kwargs: Any) -> object:
     if torch._C._current_graph_task_id() != -1:  # A reentrant checkpoint.
         return original(outputs, *args, **kwargs)
+    _follow_accelerate()
     _tell("before_backward")
     result = original(outputs, *args, **kwargs)
     _tell("after_backward")
@@ -147,6 +148,16 @@ def _clip(original: Any, parameters: Any, *args: Any, **kwargs: Any) -> object:
     limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value", math.inf))
     _tell("clipped", given, float(limit))
     return result
+
+
+def _clip_in_accelerate(
+    original: Any, accelerator: object, parameters: Any, *args: Any, **kwargs: Any
+) -> object:
+    """After `zero_grad`, Accelerate finds nothing to clip, and does not call torch."""
+    given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if all(tensor.grad is None for tensor in given):
+        _tell("clipped", given, float(args[0] if args else kwargs.get("max_norm", math.inf)))
+    return original(accelerator, given, *args, **kwargs)
 
 
 def _unscale(original: Any, scaler: Any, optimizer: Optimizer) -> object:
@@ -223,6 +234,13 @@ def _replace(owner: object, name: str, through: Callable[..., object], traceable
     vars(replacement)["_torchkeel_through"] = through
     setattr(owner, name, replacement)
     _undo.append(undo)
+
+
+@_never_traced
+def _follow_accelerate() -> None:
+    # At a backward, because Accelerate may be what is importing torch when the watch begins.
+    if accelerator := getattr(sys.modules.get("accelerate.accelerator"), "Accelerator", None):
+        _replace(accelerator, "clip_grad_norm_", _clip_in_accelerate, True)
 
 
 def _follow_dynamo() -> None:
