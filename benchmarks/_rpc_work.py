@@ -85,7 +85,8 @@ def calls(rank, contender):
             tensor = torch.rand(size)
             assert torch.equal(rpc.rpc_sync("w1", echo, (tensor,)), tensor)
             warm_up = 2 if name == "64 MB" else 30
-            times = latencies(lambda t=tensor: rpc.rpc_sync("w1", echo, (t,)), 0.15, warm_up, 2)
+            least = 5 if contender in (OURS, TORCH) else 2
+            times = latencies(lambda t=tensor: rpc.rpc_sync("w1", echo, (t,)), 0.15, warm_up, least)
             found[name] = statistics.median(times) * 1e6
     rpc.shutdown()
     return found
