@@ -61,7 +61,12 @@ def spans(text: str, name: str = "") -> list[tuple[int, int]]:
     if is_secret(name):
         return [] if _NO_SECRET.fullmatch(text) else [(0, len(text))]
     found = [each.span() for each in _TELLTALE.finditer(text)]
-    found += filter(None, (_value_of(pair, text) for pair in _PAIR.finditer(text)))
+    position = 0
+    while pair := _PAIR.search(text, position):
+        position = pair.end()
+        if value := _value_of(pair, text):
+            found.append(value)
+            position = value[1]
     merged: list[tuple[int, int]] = []
     for start, end in sorted(found):
         if merged and start <= merged[-1][1]:
