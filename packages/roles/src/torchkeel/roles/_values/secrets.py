@@ -98,9 +98,8 @@ def hide(value: Any, name: str = "") -> Any:
 
 
 def _hidden(text: str, name: str) -> str:
-    for start, end in reversed(spans(text, name)):
-        text = text[:start] + HIDDEN + text[end:]
-    return text
+    edges = [0, *(edge for span in spans(text, name) for edge in span), len(text)]
+    return HIDDEN.join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
 
 
 def map_text(value: Any, change: Callable[[str, str], str], name: str = "") -> Any:
