@@ -295,7 +295,7 @@ def rrefs():
             far.remote().twice(3).to_here(),
         ),
         *(
-            far._get_type().__name__,
+            rpc.remote("w1", Thrower)._get_type().__name__,
             rpc.remote("w1", Thrower)._get_type(blocking=False).wait().__name__,
         ),
         *(far.confirmed_by_owner(), isinstance(far, torch._C._distributed_rpc.PyRRef)),
