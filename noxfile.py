@@ -174,7 +174,8 @@ def bench(session: nox.Session) -> None:
 
 @shared
 def upstream(session: nox.Session) -> None:
-    """Run torch's own RPC and autograd tests, from its wheel, against torchkeel.rpc."""
+    """Run torch's own RPC tests, the differential test and TorchRL against torchkeel.rpc."""
+    add(session, "upstream")
     run(session, "pytest", *PARALLEL, "-m", "upstream", *session.posargs)
 
 

@@ -12,7 +12,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [compat-torchx, install, matrix, soak, trainers, upstream]
+        session: [compat-torchx, faults, install, matrix, soak, trainers, upstream]
         python: ["3.11"]
         include:
           - { session: "compat(python='3.11', torch='2.10.0')", python: "3.11" }

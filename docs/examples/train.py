@@ -66,6 +66,7 @@ def save(folder: Path, step: int, model: nn.Module, optimizer, loader) -> None:
     dist.barrier()  # The weights come last, and so mark a checkpoint as complete.
     if dist.get_rank() == 0:
         saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
+        saved["ranks"] = dist.get_world_size()
         torch.save(saved, folder / "model.partial")
         (folder / "model.partial").rename(folder / "model.pt")
 
@@ -90,7 +91,7 @@ def main(options: argparse.Namespace) -> None:
         if options.plain:
             loader.load_state_dict(torch.load(options.resume / f"loader_rank_{rank}.pt"))
         else:
-            state.resume(loader, state.load(options.resume))
+            state.resume(loader, state.load(options.resume), old_world_size=saved["ranks"])
 
     contract.assert_ranks_agree(model)
     ddp = DistributedDataParallel(model)
