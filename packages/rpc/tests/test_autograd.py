@@ -13,6 +13,7 @@ from packages.rpc.tests.helper import echo, eventually
 from torchkeel import rpc
 from torchkeel.rpc import autograd, testing
 from torchkeel.rpc._core import current, endpoint
+from torchkeel.rpc._training import backward
 
 WORKERS = [f"worker{rank}" for rank in range(3)]
 optimizers = importlib.import_module("torch.optim.optimizer")
@@ -177,6 +178,21 @@ def test_a_bare_parameter_carries_its_gradient_and_a_module_is_a_copy(cluster):
         )
         found = autograd.get_gradients(context_id)
     torch.testing.assert_close([found[model.weight], found[copy.weight]], [expected, expected])
+
+
+@pytest.mark.parametrize("optimizer_first", [False, True])
+def test_a_module_is_a_copy_wherever_it_stands_and_backward_says_so_once(
+    cluster, caplog, optimizer_first
+):
+    backward._warn_of_copy.cache_clear()
+    model = nn.Linear(3, 2)
+    parts = [model, torch.optim.SGD(model.parameters())][:: -1 if optimizer_first else 1]
+    for _ in range(2):
+        with autograd.context() as context_id:
+            y = rpc.rpc_sync(1, lambda parts: parts[optimizer_first](torch.ones(3)), (parts,))
+            autograd.backward(context_id, [y.sum()])
+            assert autograd.get_gradients(context_id) == {}
+    assert caplog.text.count("the original gets no gradient") == 1
 
 
 def test_local_grad_is_refused_only_if_a_path_to_its_inputs_crosses_a_call(cluster):

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from torchkeel.rpc._core import tensors
 
+COPY = 0
+"""Stands for the link of a module's parameter, whose gradient stays with the copy."""
+
 
 class Reference:
     """The base of RRef. References travel beside the pickle, so they count even if it fails."""

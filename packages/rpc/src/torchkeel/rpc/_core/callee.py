@@ -137,6 +137,7 @@ class Callee:
         if keep_as is not None:
             value_id, hold = keep_as
             call.owned = self._refcounts.owned(value_id, arrived=True)
+            call.owned.has_thread = True
             if hold != -1:
                 self._refcounts.apply([(value_id, (call.caller.key, hold, 0), 1)])
         if autograd is not None:
@@ -176,6 +177,8 @@ class Callee:
     def _answer_later(self, call: IncomingCall, loaded: Any, result: Later | Unready) -> None:
         context, future = contextvars.copy_context(), result.future
         call.is_running = False
+        if call.owned is not None:
+            call.owned.has_thread = False
         if isinstance(result, Unready):
             pool = self._pool(call.depth)
             future.add_done_callback(lambda _: pool.submit(self._resume, call, context, loaded))

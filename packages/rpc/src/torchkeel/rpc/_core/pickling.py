@@ -24,7 +24,7 @@ from torch import Tensor
 
 from torchkeel.rpc import _upstream
 from torchkeel.rpc._core import fast_serializer, tensors
-from torchkeel.rpc._core.attachments import Attachments, Reference
+from torchkeel.rpc._core.attachments import COPY, Attachments, Reference
 from torchkeel.rpc._errors import RpcError
 from torchkeel.rpc._interrupts import from_signal_handler
 
@@ -61,7 +61,7 @@ def _restore(
         tensor = tensors.move(data, torch.device(device))
     linker = None if link is None else attachments.linker
     # A parameter stays a leaf, so that it can be trained where it arrives.
-    leaf = linker is None or (kind is not None and issubclass(kind, torch.nn.Parameter))
+    leaf = linker is None or link == COPY or issubclass(kind or Tensor, torch.nn.Parameter)
     if leaf:
         tensor = _upstream.make_leaf(kind, tensor, grad) if kind else tensor.requires_grad_(grad)
     if linker is not None:
@@ -88,10 +88,11 @@ def _refuse_torchscript(value: object) -> NoReturn:
 class _Reducers:
     """Those that need one message's attachments."""
 
-    def __init__(self, attachments: Attachments) -> None:
+    def __init__(self, attachments: Attachments, in_modules: set[int]) -> None:
         self._attachments = attachments
         self._bare: set[int] = set()
-        self._in_modules: set[int] = set()
+        self._in_modules = in_modules
+        self.linked: set[int] = set()
 
     def find(self, kind: type) -> Reducer | None:
         if kind in reducers:
@@ -130,10 +131,14 @@ class _Reducers:
         if id(tensor) in self._bare:
             return tensors.reduce_other(tensor) if kind is Tensor else _ORDINARY(tensor)
         link = None
-        if grad and linker is not None and id(tensor) not in self._in_modules:
-            link = linker.sending(tensor)
+        if grad and linker is not None:
+            if id(tensor) in self._in_modules:
+                link = COPY
+            else:
+                link = linker.sending(tensor)
+                self.linked.add(id(tensor))
         opaque = _upstream.pickles_itself(kind)
-        if opaque and link is None:
+        if opaque and link in (None, COPY):
             return _ORDINARY(tensor)
         device = devices.get(tensor.device, tensor.device) if devices else tensor.device
         data: Any = tensor.detach() if opaque else _upstream.bare(tensor)
@@ -206,24 +211,35 @@ def _dumps(value: object, attachments: Attachments) -> bytes:
         return _dump(value, attachments, attachments.keeps_in_band, cloud=True)
 
 
-def _dump(value: object, attachments: Attachments, keeps_in_band: Any, cloud: bool) -> bytes:
+def _dump(
+    value: object,
+    attachments: Attachments,
+    keeps_in_band: Any,
+    cloud: bool,
+    known: set[int] | None = None,
+) -> bytes:
+    """`known` has the ids of its modules' parameters, if an earlier attempt has found them."""
     attachments.buffers.clear()  # Of an attempt that failed.
     attachments.references.clear()
     attachments.table = None
-    file, find = io.BytesIO(), _Reducers(attachments).find
+    in_modules = known or set()
+    file, own = io.BytesIO(), _Reducers(attachments, in_modules)
     pickler: Any
     if cloud:
         pickler = _CloudPickler(file, 5, buffer_callback=keeps_in_band)  # type: ignore[no-untyped-call]
-        pickler.find = find
+        pickler.find = own.find
     else:
         pickler = pickle.Pickler(file, 5, buffer_callback=keeps_in_band)
         pickler.dispatch_table = _DispatchTable()
-        pickler.dispatch_table.find = find
+        pickler.dispatch_table.find = own.find
     try:
         pickler.dump(value)
     except BaseException:
         pickler.clear_memo()  # The traceback keeps the pickler. See `tensors.shielded`.
         raise
+    if known is None and not own.linked.isdisjoint(in_modules):
+        # A parameter came before its module, as in an object that has the optimizer first.
+        return _dump(value, attachments, keeps_in_band, cloud, in_modules)
     if attachments.table is None:
         return file.getvalue()
     table = marshal.dumps(attachments.table.finish(attachments.buffers))

@@ -44,12 +44,12 @@ _FREED = "the RRef has no value: its last known holder was lost before the owner
 class Owned:
     """A value on its owner. It may be asked for before the call that makes it has arrived."""
 
-    __slots__ = ("__weakref__", "arrived", "failure", "id", "ready", "sums", "value", "waiters")
-
     def __init__(self, value_id: ValueId) -> None:
         self.id = value_id
         self.sums: dict[Entry, int] = {}
         self.arrived = self.ready = False
+        self.has_thread = False
+        """Whether the function that makes it is running, and so waits for no place in a pool."""
         self.value: Any = None
         self.failure: Failure | None = None
         self.waiters: list[Future[None]] = []

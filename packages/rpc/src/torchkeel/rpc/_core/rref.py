@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -102,7 +103,8 @@ class RRef(Reference, Generic[T]):
         timeout = self._await_creation(timeout)
         if owned is None:
             return agent.caller.call(self._owner, _fetch, (self,), None, timeout, exact=True)  # type: ignore[no-any-return]
-        with making_room():
+        # Making room each time would start a thread for every queued call that needs the value.
+        with contextlib.nullcontext() if owned.has_thread else making_room():
             if not agent.refcounts.when_ready(owned).join(timeout):
                 raise agent.endpoint.timeout_error(self._owner, _MAKING, timeout)
         return owned.get()  # type: ignore[no-any-return]

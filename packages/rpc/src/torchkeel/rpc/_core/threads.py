@@ -6,7 +6,8 @@ each queued call. So a call carries its *depth* of nesting, and each depth has a
 The deepest calls wait for no others, so they always finish, and a backlog adds no thread.
 
 Functions can also wait for each other in ways that we cannot see, as at a `threading.Barrier`. For
-those, a pool in which nothing has finished for a second raises its limit by a quarter.
+those, a pool in which nothing has finished for a second raises its limit by a quarter. The limit
+stays raised while those functions run, and for good if raising it let them all finish at once.
 """
 
 from __future__ import annotations
@@ -136,10 +137,13 @@ class _Stall:
     def is_due(self, finished: int) -> bool:
         now = time.monotonic()
         if finished != self._finished:
-            growth_helped = now - self._grown_at < STALL / 10
-            self._patience = STALL if growth_helped else max(self._patience, 2 * self.seconds())
+            slower = max(self._patience, 2 * self.seconds())
+            self._patience = STALL if self.has_just_grown() else slower
             self._finished, self._progress_at = finished, now
         return now - max(self._progress_at, self._grown_at) > self._patience
+
+    def has_just_grown(self) -> bool:
+        return time.monotonic() - self._grown_at < STALL / 10
 
     def grew(self) -> None:
         self._grown_at = time.monotonic()
@@ -177,6 +181,8 @@ class Pool:
         self._starved = starved
         self._lock = threading.Lock()
         self._active = self._finished = 0
+        self._last_growth = (size, 0)
+        """The new limit, and what `_finished` will be once the tasks that then ran have ended."""
         self._waking = self._watching = False
         self._shortage: Exception | None = None
 
@@ -234,14 +240,24 @@ class Pool:
         with self._lock:
             if not self.tasks:
                 self._watching = False
+                if stall.has_just_grown():
+                    self._clock.after(STALL / 4, self._keep_limit, *self._last_growth)
                 return
             if is_stalled and self._shortage is None:
                 self._limit += self._limit // 4 + 4
+                self._last_growth = (self._limit, self._finished + self._active)
                 stall.grew()
         self._clock.after(_RETRY, self._watch, stall)
         self.wake()
         if (shortage := self._shortage) is not None and self._starved is not None:
             self._starved(self, shortage, stall.seconds())
+
+    def _keep_limit(self, limit: int, finished: int) -> None:
+        """Tasks that meet once, as in each step of a loop, will meet again."""
+        with self._lock:
+            if self._finished >= finished:
+                self._size = max(self._size, limit)
+                self._limit = max(self._limit, limit)
 
     def _work(self) -> None:
         running.pool, running.depth = self, self.depth
@@ -253,5 +269,5 @@ class Pool:
             with self._lock:
                 if not self.tasks:
                     self._active -= 1
-                    self._limit = max(self._size, self._active)
+                    self._limit = min(self._limit, self._size + self._active)
                     return

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from torchkeel.rpc import _upstream
 from torchkeel.rpc._core import current
-from torchkeel.rpc._core.clock import FOREVER
+from torchkeel.rpc._core.clock import FOREVER, log
 from torchkeel.rpc._core.failure import Failure, as_runtime_error
 from torchkeel.rpc._core.future import Future, wait_all
 from torchkeel.rpc._core.peers import Contact
@@ -92,6 +92,8 @@ class Part:
                 self._leaves.append(leaf)
                 if context.received_leaves and leaf in context.received_leaves:
                     found.append(context.received_leaves[leaf])
+                elif context.copies and leaf in context.copies:
+                    _warn_of_copy(str(context.endpoint.me), str(context.copies[leaf]))
         return found
 
     def _send(self, link: int) -> tuple[Tensor, Contact]:
@@ -224,6 +226,17 @@ class Part:
             self.abort(contact.error())
             self.context.parts.pop(self.id, None)
         self._news.put(None)
+
+
+@functools.cache
+def _warn_of_copy(receiver: str, sender: str) -> None:
+    log.warning(
+        "%s: backward reached a module that came from %s. It is a copy, so the original gets no "
+        "gradient. To train the original, pass its parameters themselves or use RemoteModule; if "
+        "you mean not to, call requires_grad_(False) on the copy",
+        receiver,
+        sender,
+    )
 
 
 def _spread(gradients: Gradients) -> Iterable[Any]:

@@ -48,6 +48,8 @@ class Context:
         self.lock = threading.Lock()
         self.sends: dict[int, tuple[Tensor, Contact]] = {}
         self.received_leaves: dict[Tensor, Origin] = {}
+        self.copies: dict[Tensor, Contact] = {}
+        """The parameters of modules that arrived whole, and their senders."""
         self.gradients: dict[Tensor, Tensor] = {}
         self.parts: dict[Any, RunningPass] = {}
         self.callees: dict[Contact, int] = {}
@@ -83,7 +85,7 @@ class Context:
             parts, self.parts = self.parts, {}
         for part in parts.values():
             part.abort(RpcError(f"autograd context {self.id} was closed during backward"))
-        self.sends, self.received_leaves, self.gradients = {}, {}, {}
+        self.sends, self.received_leaves, self.copies, self.gradients = {}, {}, {}, {}
         for callee in list(self.callees):
             if (calls := self.callees.pop(callee, None)) is not None:
                 self.endpoint.notify_soon(callee, RELEASE, self.id, self.endpoint.me.key, calls)

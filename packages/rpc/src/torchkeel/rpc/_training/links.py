@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchkeel.rpc import _upstream
+from torchkeel.rpc._core.attachments import COPY
 from torchkeel.rpc._core.peers import Contact
 from torchkeel.rpc._training.context import Context, Origin
 
@@ -87,6 +88,9 @@ class Linker:
 
     def received(self, tensor: Tensor, link: int, leaf: bool) -> Tensor:
         context = self._context
+        if link == COPY:
+            context.copies[tensor] = self._other
+            return tensor
         context.witness(abs(link))
         origin = Origin(context.id, self._other, link)
         if leaf:

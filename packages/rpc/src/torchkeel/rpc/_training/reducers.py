@@ -76,15 +76,16 @@ def _refuse(what: str, remedy: str) -> None:
 @contextlib.contextmanager
 def lent_gradients(parameters: set[Tensor], gradients: dict[Tensor, Tensor]) -> Iterator[None]:
     """Inside the block, these parameters' `.grad` stands for their entry in `gradients`."""
-    with _lock:
-        if not _in_use.isdisjoint(parameters):
-            raise RpcError(
-                "two backward passes reached one DistributedDataParallel module at the same time, "
-                "and its reducer serves only one; let them take turns"
-            )
-    own = {parameter: parameter.grad for parameter in parameters}
+    own: dict[Tensor, Tensor | None] = {}
     try:
-        _in_use.update(parameters)
+        with _lock:
+            if not _in_use.isdisjoint(parameters):
+                raise RpcError(
+                    "two backward passes reached one DistributedDataParallel module at the same "
+                    "time, and its reducer serves only one; let them take turns"
+                )
+            own = {parameter: parameter.grad for parameter in parameters}
+            _in_use.update(parameters)
         for parameter in parameters:
             parameter.grad = gradients.get(parameter)
         yield
@@ -94,6 +95,8 @@ def lent_gradients(parameters: set[Tensor], gradients: dict[Tensor, Tensor]) -> 
                 is_part = not gradient.is_sparse and _upstream.is_view(gradient)
                 gradients[parameter] = gradient.clone() if is_part else gradient
     finally:
-        _in_use.difference_update(parameters)
-        for parameter, gradient in own.items():
-            parameter.grad = gradient
+        try:
+            for parameter, gradient in own.items():
+                parameter.grad = gradient
+        finally:
+            _in_use.difference_update(own)
