@@ -75,6 +75,17 @@ def test_toml_keeps_the_spelling_of_floats_and_dates(tmp_path):
     assert (role.env, role.max_retries) == ({"A": "1.10", "B": "2024-01-01", "C": "7"}, 16)
 
 
+@pytest.mark.parametrize("number", ["0o755", "0xFf", "0b10", "+5", "1_000", "-0", "-1_0"])
+def test_toml_keeps_the_spelling_of_integers(tmp_path, number):
+    text = (
+        f"[trainer]\nargs = [{number},\n{number} # a\n, 0e0, 493, 'x = {number}, y']\n"
+        f"[trainer.env]\n1_000 = 1\nA={number}"
+    )
+    role = load(tmp_path, "a.toml", text).roles[0]
+    assert role.args == [number, number, "0e0", "493", f"x = {number}, y"]
+    assert role.env == {"1_000": "1", "A": number}
+
+
 @pytest.mark.parametrize("mode", ["0400", "0o400", "256"])
 def test_a_pods_number_with_a_leading_zero_is_octal(tmp_path, mode):
     volume = f"{{name: k, secret: {{secretName: k, defaultMode: {mode}}}}}"
@@ -135,6 +146,9 @@ BAD = [
     ("a.yaml", "trainer:\n  image: \x01", "line 2: .*control character"),
     ("a.yaml", "- trainer", "expected a mapping"),
     ("a.json", '{\n"trainer": }', "line 2: invalid JSON"),
+    ("a.yaml", "```yaml\ntrainer: {}\n```", "line 1: .*Markdown fence"),
+    ("a.toml", "[trainer]\nimage =\xa0'a'", "line 2: .*no-break space"),
+    ("a.json", '// a\n{"trainer": {}}', "line 1: .*no comment"),
     ("a.toml", "\n[trainer", "line 2: invalid TOML"),
     ("a.yaml", b"\ntrainer: {image: caf\xe9}", "line 2: .*save the file as UTF-8"),
     ("a.ini", "", "ends in .yaml"),

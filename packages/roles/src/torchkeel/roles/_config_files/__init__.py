@@ -8,6 +8,16 @@ from torchkeel.roles._config_files.yaml_reader import read_yaml
 from torchkeel.roles._errors import OverrideError
 
 READERS = {".yaml": read_yaml, ".yml": read_yaml, ".json": read_json, ".toml": read_toml}
+_PASTED = {
+    b"```": "remove the Markdown fence",
+    "\N{NO-BREAK SPACE}".encode(): "replace the no-break space with a plain one",
+}
+
+
+def _paste_hint(data: bytes, line: int | None) -> str:
+    """The parsers do not name what a copy from a web page brings along, on or above their line."""
+    rows = b"".join(data.splitlines()[max(line - 2, 0) : line]) if line else b""
+    return "".join(f"; {remedy}" for mark, remedy in _PASTED.items() if mark in rows)
 
 
 def read_file(path: Path) -> dict[str, object]:
@@ -30,7 +40,7 @@ def read_file(path: Path) -> dict[str, object]:
         content = reader(data)
     except Malformed as error:
         source = f"{path}, line {error.line}" if error.line else str(path)
-        raise OverrideError(str(error), source=source) from None
+        raise OverrideError(f"{error}{_paste_hint(data, error.line)}", source=source) from None
     except RecursionError:
         raise OverrideError(TOO_DEEP, source=str(path)) from None
     except UnicodeError:
