@@ -1,17 +1,15 @@
-import os
 import signal
 
 import pytest
+
+from packages.roles.tests.helper import hide_slurm
 
 
 @pytest.fixture(autouse=True)
 def _private_machine(tmp_path_factory, monkeypatch):
     """No test sees the user's store, .torchxconfig or Slurm, or keeps TorchX's signal handlers."""
     home = tmp_path_factory.mktemp("home")
-    # TorchX's dry run asks `sinfo` for the partition's memory, and the nightly's for its version.
-    (home / "sinfo").write_text('#!/bin/sh\n[ "$1" = --version ] && echo slurm 22.05.8\n')
-    (home / "sinfo").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{home}{os.pathsep}{os.environ['PATH']}")
+    hide_slurm(home, monkeypatch)
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("TORCHKEEL_ROLES_STORE", str(home / "store"))
     for name in (

@@ -1,5 +1,7 @@
 """Apps and requests that several test modules use. Nothing here needs torch or a cluster."""
 
+import os
+
 from torchx import specs
 from torchx.components import dist
 from torchx.runner import get_runner
@@ -66,6 +68,17 @@ def write_tree(root, files):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(content)
     return root
+
+
+def hide_slurm(folder, monkeypatch):
+    """Stand-ins go first on PATH, since this machine's own commands would call a real cluster."""
+    # TorchX's dry run asks `sinfo` for the partition's memory, and the nightly's for its version.
+    scripts = dict.fromkeys(("sbatch", "srun", "squeue", "sacct", "scancel", "scontrol"), "exit 1")
+    scripts["sinfo"] = '[ "$1" = --version ] && echo slurm 22.05.8'
+    for name, script in scripts.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
 
 
 def read_tree(root):
