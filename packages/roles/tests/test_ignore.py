@@ -153,3 +153,12 @@ def test_a_failure_of_git_is_not_remembered(tmp_path, monkeypatch, caplog):
         assert shipped(tmp_path) == set()
     assert "could not ask git" in caplog.text
     assert shipped(tmp_path) == {"x.py"}
+
+
+def test_the_global_excludes_apply_where_git_cannot_be_started(tmp_path, monkeypatch):
+    write_tree(
+        Path.home(), {".gitconfig": '[core]\n\texcludesFile = "~/my x" # a', "my x": "*.key"}
+    )
+    monkeypatch.setenv("PATH", "/nowhere")
+    code = write_tree(tmp_path / "code", {"a.key": "", "a.py": ""})
+    assert [path.name for path in snapshot(code).path.iterdir()] == ["a.py"]

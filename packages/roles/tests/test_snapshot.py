@@ -157,6 +157,17 @@ def test_links_lead_into_the_snapshot_or_to_their_place_outside(code, tmp_path, 
     assert not (snapshot(code).path / "out").is_symlink()
 
 
+@pytest.mark.parametrize("ignored", ["", "lib"])
+@pytest.mark.parametrize("file", ["a.py", "pkg/__init__.py", "pyproject.toml"])
+def test_a_link_to_code_outside_is_refused_unless_it_is_asked_for(code, tmp_path, file, ignored):
+    outside = write_tree(tmp_path / "outside", {file: ""})
+    (write_tree(code, {".gitignore": ignored}) / "lib").symlink_to(outside)
+    with pytest.raises(OverrideError, match=r"links to code outside.*--link lib"):
+        snapshot(code)
+    assert (snapshot(code, link=["lib"]).path / "lib").readlink() == outside
+    assert not (snapshot(write_tree(code, {".torchxignore": "/lib"})).path / "lib").exists()
+
+
 def test_a_folder_can_be_linked_instead_of_copied(code, store):
     write_tree(code, {"data/a": "big", "pkg/cache/b": "big", ".gitignore": "data/"})
     path = snapshot(code, link=["data/", code / "pkg/cache"]).path

@@ -12,6 +12,7 @@ from torchkeel.roles._errors import OverrideError, log, printable
 
 _MAX_RULE_BYTES = 1 << 20
 _MAY_SET_EXCLUDES = re.compile(rb"excludesfile|\[include|worktreeconfig", re.IGNORECASE)
+_SETS_EXCLUDES = re.compile(rb'(?im)^(?:\[core\])?[ \t]*excludesfile[ \t]*=[ \t]*"?([^"#;\n]+)')
 
 
 @dataclass(frozen=True)
@@ -62,15 +63,16 @@ def global_excludes(top: Path) -> bytes:
     settings = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config", "git")
     file, own = settings / "ignore", Repository(top, top).file("config")
     # Starting git costs a twentieth of a whole snapshot, so only where it may have an answer.
-    configs = (home / ".gitconfig", settings / "config", Path("/etc/gitconfig"), own)
-    text = b"".join(path.read_bytes() for path in configs if os.access(path, os.R_OK))
+    configs = (Path("/etc/gitconfig"), settings / "config", home / ".gitconfig", own)
+    text = b"\n".join(path.read_bytes() for path in configs if os.access(path, os.R_OK))
     if _MAY_SET_EXCLUDES.search(text) or any(name.startswith("GIT_CONFIG") for name in os.environ):
         try:
             file = top / _git(top, "config", "--path", "--get", "core.excludesFile").rstrip("\n")
-        except (FileNotFoundError, subprocess.CalledProcessError):
-            pass  # no git, or no such setting
         except (OSError, subprocess.SubprocessError) as error:
-            log.warning("could not ask git for core.excludesFile (%s), so %s applies", error, file)
+            is_unset = getattr(error, "returncode", None) == 1
+            # Without git, or under a limit on processes, the keys must still stay at home.
+            for name in () if is_unset else _SETS_EXCLUDES.findall(text):
+                file = top / os.path.expanduser(os.fsdecode(name).strip())  # noqa: PTH111
     return read_small(file) if os.access(file, os.R_OK) else b""
 
 

@@ -170,7 +170,7 @@ class Scan:
             # git is told to ignore `data -> /scratch/data`, yet the job needs it.
             target = Path(os.path.realpath(entry.path))
             if not target.is_relative_to(self.root):
-                self.links[path] = str(target)
+                self._link(path, asked=False)
         elif verdict != _OUT and in_package and _is_code(entry.path):
             self._lost_modules.append(path)
 
@@ -219,11 +219,11 @@ class Scan:
             self.links[path] = os.path.relpath(target, link.parent)
         else:
             self.links[path] = str(target)
-            if not asked and _is_code(str(target)):
-                self._warn(
-                    path,
-                    f"links to {target}, whose code the job will run as it is then; "
-                    "to ship that too, package a folder that holds both",
+            if not asked and _leads_to_code(target):
+                raise OverrideError(
+                    f"{link}: links to code outside the package, at {target}, which the job would "
+                    f"run as it is then; package a folder that holds both, accept that with "
+                    f"--link {path}, or leave it out with a line '/{path}' in .torchxignore"
                 )
 
     def _link_folder(self, path: str) -> None:
@@ -234,6 +234,16 @@ class Scan:
 
     def _warn(self, path: str, message: str) -> None:
         log.warning("%s", printable(f"{self.root / path}: {message}"))
+
+
+def _leads_to_code(target: Path) -> bool:
+    """A script, a project, or a folder of modules or packages."""
+    try:
+        with os.scandir(target) as listing:
+            inner = [f"{entry.path}/__init__.py" for entry in itertools.islice(listing, 200)]
+    except OSError:
+        return target.name.endswith((*_MODULES, ".sh"))
+    return _is_code(str(target)) or any(map(os.path.exists, [f"{target}/pyproject.toml", *inner]))
 
 
 def _is_code(path: str) -> bool:
