@@ -82,6 +82,14 @@ def test_secrets_are_not_stored_and_are_asked_for_again(code, monkeypatch):
     assert "old  a$$ --password c z\n" in command("rerun", first, "--set=sh.args+=z").stderr
 
 
+def test_a_rerun_takes_only_the_secret_of_a_url_from_todays_environment(code, monkeypatch):
+    first = launch("--package", code, "--set=sh.env.A=s3://old?sig=a", "utils.sh", "sh", "go.sh")
+    monkeypatch.setenv("A", "s3://new?sig=b")
+    assert "the whole of s3://old?sig=<hidden>" in command("rerun", first, code=2).stderr
+    monkeypatch.setenv("A", "s3://old?sig=b")
+    assert "old s3://old?sig=b" in command("rerun", first).stderr
+
+
 def test_a_job_without_a_package_runs_again_only_while_its_code_is_unchanged(code, monkeypatch):
     monkeypatch.chdir(code)
     first = launch("utils.sh", "sh", "go.sh")

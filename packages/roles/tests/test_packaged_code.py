@@ -60,6 +60,64 @@ def test_the_jobs_own_editable_install_leads_to_the_packaged_code(tmp_path, code
     assert (tmp_path / "out").read_text() == "old!"
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["env", "PYTHONPATH={own}", "{python}", "go.py"],
+        ["env", "PYTHONPATH=a b:{own}", "sh", "-c", "{python} go.py"],
+        ["bash", "-c", 'A=1 PYTHONPATH="{own}" {python} go.py'],
+        ["bash", "-c", "export 'PYTHONPATH={own}'; {python} go.py"],
+    ],
+)
+def test_a_command_that_sets_pythonpath_still_imports_the_packaged_code(
+    tmp_path, code, words, monkeypatch
+):
+    monkeypatch.setenv("TORCHKEEL_ROLES_JOBS", str(tmp_path / "my jobs"))
+    python = python_with_editable(tmp_path, code, "path").roles[0].entrypoint
+    app = single(*(word.format(own=tmp_path / "own", python=python) for word in words))
+    layer = snapshot(code)
+    (code / "src/lib/age.py").write_text("AGE = 'edited'")
+    assert wait(run(app, layer), timeout=120).state == AppState.SUCCEEDED
+    assert (tmp_path / "out").read_text() == "old!"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("export PYTHONPATH=$PWD", r"bin/b.sh replaces PYTHONPATH.*\$PWD:\$PYTHONPATH"),
+        ("cat <<E\nit's\nE\nPYTHONPATH=. python go.py", "replaces PYTHONPATH"),
+        ("unset A PYTHONPATH", "unsets PYTHONPATH"),
+        ("env -i python go.py", "unsets PYTHONPATH"),
+        ("python -E go.py", "ignore PYTHONPATH"),
+        ("cd {}", "which is live.*write \\. there"),
+        ("python go.py --config={}/conf/a.yaml", "write conf/a.yaml there"),
+        ('export PYTHONPATH="{}/src:$PYTHONPATH"; sh a.sh', None),
+        ("env python -i go.py --out={}/runs PYTHONPATH=a # unset PYTHONPATH", None),
+    ],
+)
+def test_a_shell_script_that_leads_back_to_live_code_is_refused(code, line, message):
+    write_tree(code, {"a.sh": '. "$(dirname $0)/c.sh"', "c.sh": "bash bin/b.sh"})
+    app = apply(single("sh", "a.sh"), package(write_tree(code, {"bin/b.sh": line.format(code)})))
+    if message is None:
+        assert request(app, "slurm")
+        return
+    with pytest.raises(OverrideError, match=message):
+        request(app, "slurm")
+
+
+def test_an_argument_that_only_looks_like_pythonpath_is_left_alone(code):
+    app = apply(single("python", "go.py", "PYTHONPATH=a"), package(code))
+    assert request(app, "local_cwd").role_params["main"][0].args[2] == "PYTHONPATH=a"
+
+
+def test_the_users_own_script_outside_the_package_runs_only_if_it_is_linked(code, tmp_path):
+    script = write_tree(tmp_path, {"other.py": ""}) / "other.py"
+    with pytest.raises(OverrideError, match=r"other\.py is not in the package.*--link"):
+        job_folder(single("python", str(script)), package(code))
+    (code / "other.py").symlink_to(script)
+    assert job_folder(single("python", str(script)), package(code, link=["other.py"]))
+
+
 def test_another_projects_module_of_the_same_name_is_left_alone(tmp_path):
     code = write_tree(
         tmp_path / "code", {"utils.py": "raise SystemExit(1)", "bin/go.py": "import utils"}

@@ -9,7 +9,7 @@ import pytest
 from torchx import specs
 from torchx.runner import get_runner
 
-from packages.roles.tests.helper import AWKWARD, command, ddp, request, single, write_tree
+from packages.roles.tests.helper import AWKWARD, command, ddp, job, request, single, write_tree
 from torchkeel.roles import OverrideError, apply, run
 
 SBATCH = """#!/bin/bash
@@ -96,6 +96,39 @@ def test_a_job_name_keeps_the_replicas_number_that_torchx_reads():
     assert names == ["--job-name=llama-ft-0", "--job-name=llama-ft-1"]
 
 
+def test_a_secret_stays_one_where_it_is_repeated_without_its_name(stand_ins, tmp_path):
+    sets = ["env.HF_TOKEN=s3cr3t-0", "env.HUB=s3cr3t-0", "args+=--hub=s3cr3t-0"]
+    words = [*(f"--set=sh.{each}" for each in sets), "utils.sh", "echo"]
+    for shown in (["diff"], ["run", "-s", "slurm", "--dryrun"]):
+        assert "s3cr3t" not in command(*shown, *words).output
+    app = single(sys.executable, "-c", PROBE, str(tmp_path / "seen"))
+    run(app, *(f"main.{each}" for each in sets), scheduler="slurm", cfg={"job_dir": "j"})
+    args, seen = json.loads((tmp_path / "seen").read_text())
+    assert (args, seen["HUB"]) == (["--hub=s3cr3t-0"], "s3cr3t-0")
+    files = [path for top in (Path.cwd(), Path.home()) for path in top.rglob("*") if path.is_file()]
+    assert [path for path in files if b"s3cr3t" in path.read_bytes()] == []
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "env.HF_TOKEN:s3cr3t",
+        "mounts+=type=volume,src=a,dst=/b,password=s3cr3t",
+        "resource.gpu=https://me:s3cr3t@host",
+    ],
+)
+def test_an_error_does_not_repeat_a_secret(value):
+    output = command("run", "--dryrun", f"--set=sh.{value}", "utils.sh", "true", code=2).output
+    assert "<hidden>" in output
+    assert "s3cr3t" not in output
+
+
+def test_two_roles_cannot_ask_for_one_node():
+    assert len(directives(job(), "trainer.slurm.nodelist=n1", "reader.slurm.nodelist=n2")) == 2
+    with pytest.raises(OverrideError, match=r"reader\.slurm\.nodelist: names another role's node"):
+        directives(job(), "*.slurm.nodelist=n1")
+
+
 def test_a_flag_displaces_torchxs_own_way_to_ask_for_the_same():
     layers = ["t.slurm.gres=gpu:a100:2", "t.slurm.cpus-per-gpu=4", "t.slurm.nodes=1"]
     (found,) = directives(ddp(script="t.py", gpu=2), *layers)
@@ -125,6 +158,7 @@ def test_a_flag_displaces_torchxs_own_way_to_ask_for_the_same():
         ({"time": "1:00:00", "time-min": 61}, "longer than"),
         ({"mail-user": "a"}, "nothing without --mail-type"),
         ({"comment": "token=abc"}, "holds a secret"),
+        ({"--api-token": "abc"}, "holds a secret"),
     ],
 )
 def test_a_flag_that_cannot_hold_is_refused_with_the_remedy(values, message):

@@ -148,9 +148,25 @@ def test_a_pod_whose_image_was_emptied_is_refused():
         pods(apply(single("run"), "main.image="))
 
 
-def test_slurms_wait_for_all_nodes_of_an_elastic_role_is_warned_of():
-    with pytest.warns(UserWarning, match=r"t\.min_replicas: Slurm ignores"):
-        request(apply(ddp(script="t.py", j="1:2x1")), "slurm")
+def test_an_elastic_role_is_refused_on_slurm_and_the_remedy_works():
+    app = ddp(script="t.py", j="1:2x1")
+    with pytest.raises(OverrideError, match=r"Slurm would drop it.*set t\.min_replicas=2"):
+        request(apply(app), "slurm")
+    assert len(request(apply(app, "t.min_replicas=2"), "slurm").replicas) == 2
+
+
+@pytest.mark.parametrize("scheduler", ["ray", "gcp_batch", "aws_sagemaker"])
+def test_a_mount_is_refused_on_the_other_schedulers_that_have_none(scheduler):
+    (role,) = apply(single("run"), "*.mounts+=type=bind,src=/a,dst=/b").roles
+    with pytest.raises(OverrideError, match="would drop the mount at /b"):
+        role.pre_proc(scheduler, specs.AppDryRunInfo(None, str))
+
+
+def test_a_pod_may_lose_its_limits_of_cpu_and_memory_but_not_its_requests_too():
+    app = single("run", resource=specs.Resource(2, 0, 8000))
+    assert pods(apply(app, "~main.pod.containers.0.resources.limits"))
+    with pytest.raises(OverrideError, match="lost its limit of memory, cpu"):
+        pods(apply(app, "~main.pod.containers.0.resources"))
 
 
 def test_a_sites_own_flag_passes():

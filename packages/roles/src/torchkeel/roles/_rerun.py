@@ -133,7 +133,7 @@ class _Secrets:
             for name, value in role["env"].items():
                 if _GAP in value:
                     place = f"{role['name']}.env.{name}"
-                    role["env"][name] = macros.for_torchx(self._value(place, name))
+                    role["env"][name] = self._variable(place, name, value)
             for holder in (role["request"], role):
                 for field in holder:
                     holder[field] = self._within(f"{role['name']}.{field}", holder[field])
@@ -145,6 +145,17 @@ class _Secrets:
                 f"{', '.join(self._missing)}; export each, use --set, or rerun on a terminal"
             )
         return filled
+
+    def _variable(self, place: str, name: str, stored: str) -> str:
+        """The whole value, which must agree with what is stored of it, such as a URL's host."""
+        value = macros.for_torchx(self._value(place, name))
+        pattern = ".*".join(map(re.escape, stored.split(_GAP)))
+        if value and not re.fullmatch(pattern, value, re.DOTALL):
+            raise OverrideError(
+                f"{place}: expected the whole of {stored.replace(_GAP, HIDDEN)}, found a value "
+                "that differs beyond its secret; give that, or change it with --set"
+            )
+        return value
 
     def _within(self, place: str, value: Any) -> Any:
         def change(text: str, name: str) -> str:

@@ -44,17 +44,17 @@ def _check_programs(request: Any, app: specs.AppDef) -> None:
                 raise OverrideError(problem, role=role.name, field=field)
 
 
-def _hide_secrets(app: specs.AppDef) -> None:
-    app.metadata = hide(app.metadata)
+def _hide_secrets(app: specs.AppDef, known: set[str]) -> None:
+    app.metadata = hide(app.metadata, known=known)
     for role in app.roles:
         patch = RequestPatch.of(role)
         for name in ("image", "entrypoint", "args", "env", "metadata"):
-            setattr(role, name, hide(getattr(role, name)))
+            setattr(role, name, hide(getattr(role, name), known=known))
         role.resource = dataclasses.replace(
-            role.resource, capabilities=hide(role.resource.capabilities)
+            role.resource, capabilities=hide(role.resource.capabilities, known=known)
         )
-        patch.slurm, patch.setup = hide(patch.slurm), hide(patch.setup)
-        patch.pod = [dataclasses.replace(e, value=hide(e.value, e.name)) for e in patch.pod]
+        patch.slurm, patch.setup = hide([patch.slurm, patch.setup], known=known)
+        patch.pod = [dataclasses.replace(e, value=hide(e.value, e.name, known)) for e in patch.pod]
 
 
 @contextlib.contextmanager
@@ -101,11 +101,12 @@ class Submission:
     def dryrun(self, app: specs.AppDef) -> Any:
         """The request to show: no image is built, no folder made, and no secret included."""
         self._place(app)
-        _hide_secrets(app)
+        known = codec.secrets_of(app)
+        _hide_secrets(app, known)
         for role in app.roles:
             if hasattr(role, "workspace"):
                 role.workspace = None
-        dryrun_info = self._request(app, hide(self.cfg), None)
+        dryrun_info = self._request(app, hide(self.cfg, known=known), None)
         if self.scheduler == "kubernetes":
             pod.hide_secrets(dryrun_info.request)
         for role in app.roles if self.scheduler == "local_cwd" else ():
@@ -193,12 +194,14 @@ class Submission:
         else:
             commit = commit_of(cwd)
         stored, folder = codec.without_secrets(codec.encode_app(app)), records.new_folder()
+        known = codec.secrets_of(app)
+        overrides = [dataclasses.replace(o, value=hide(o.value, known=known)) for o in overrides]
         return Job(
             id=folder.name,
             created=datetime.now(UTC).isoformat(timespec="microseconds"),
             name=app.name,
             scheduler=self.scheduler,
-            cfg=hide(codec.plain(self.cfg)),
+            cfg=hide(codec.plain(self.cfg), known=known),
             app=stored,
             overrides=codec.plain(overrides),
             submitted_from=str(cwd),
@@ -261,7 +264,7 @@ class Submission:
                     f"add '/{path}' to .torchxignore, and mount the data instead"
                 )
         for patch in patches:
-            patch.check_package(snapshot)
+            patch.check_package(snapshot, on_host=False)
             patch.snapshot = None
             if per_role:
                 vars(patch.role)["workspace"] = vars(specs)["Workspace"]({str(snapshot.path): ""})

@@ -18,10 +18,11 @@ from rich.table import Table
 from rich.text import Text
 
 from torchkeel.roles._errors import OverrideError, log, printable
+from torchkeel.roles._values.secrets import hide_in_message
 
 
 def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    print(printable(hide_in_message(message)), file=sys.stderr, flush=True)
 
 
 def print_json(data: dict[str, Any]) -> None:

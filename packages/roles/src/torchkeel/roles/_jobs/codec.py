@@ -15,7 +15,7 @@ from torchkeel.roles._values.convert import convert
 from torchkeel.roles._values.edits import Edit, Op
 from torchkeel.roles._values.kinds import ANY, Record, fields_of
 from torchkeel.roles._values.macros import for_torchx
-from torchkeel.roles._values.secrets import hide
+from torchkeel.roles._values.secrets import hide, secrets_in
 
 # The nightly's. `apply` has resolved the first, and the second has become an image or a snapshot.
 _NOT_STORED = ("overrides", "workspace")
@@ -63,8 +63,12 @@ def _role(role: specs.Role) -> dict[str, Any]:
     return data
 
 
+def secrets_of(app: specs.AppDef) -> set[str]:
+    return secrets_in(encode_app(app))
+
+
 def without_secrets(data: dict[str, Any]) -> dict[str, Any]:
-    hidden: dict[str, Any] = hide(data)
+    hidden: dict[str, Any] = hide(data, known=secrets_in(data))
     for role, shown in zip(data["roles"], hidden["roles"], strict=True):
         shown |= {name: role[name] for name in _NUMBERS}
         # Apart from its flag, an argument no longer looks like a secret.

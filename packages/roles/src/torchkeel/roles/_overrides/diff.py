@@ -15,7 +15,7 @@ from torchkeel.roles._overrides.schema import TORCHRUN_FIELDS, with_results
 from torchkeel.roles._values.convert import convert
 from torchkeel.roles._values.edits import ABSENT, Edit, Op
 from torchkeel.roles._values.kinds import ANY, KeyPath, dotted
-from torchkeel.roles._values.secrets import HIDDEN, flag_before, hide
+from torchkeel.roles._values.secrets import HIDDEN, flag_before, hide, secrets_in
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +41,12 @@ def diff(app: specs.AppDef, *layers: Layer) -> list[Change]:
     """
     plan = Plan(app, layers)
     changes: list[Change] = []
+    known: set[str] = set()
     for role, edits, after, finished in zip(
         app.roles, plan.edits, plan.drafts(), plan.check(), strict=True
     ):
         before = Draft(role, edits)
+        known |= secrets_in([(d.role.env, d.get(("args",))) for d in (before, after)])
         live = [edit for edit in edits if edit not in plan.replaced]
         changes += _changes(before, after, live)
         name, least = before.role.name, before.role.min_replicas
@@ -59,7 +61,15 @@ def diff(app: specs.AppDef, *layers: Layer) -> list[Change]:
         elif plan.snapshot is not None:
             new = f"<snapshot {plan.snapshot.digest}>"
             changes.append(Change(name, "package", None, new, "package"))
-    return changes
+    return [_without(known, change) for change in changes]
+
+
+def _without(secrets: set[str], change: Change) -> Change:
+    old, new = (
+        hide(value, known=secrets) if any(secret in str(value) for secret in secrets) else value
+        for value in (change.old, change.new)
+    )
+    return Change(change.role, change.field, old, new, change.source)
 
 
 def _changes(before: Draft, after: Draft, edits: list[Edit]) -> Iterator[Change]:

@@ -14,11 +14,6 @@ from torchkeel.roles._snapshots.build import Contents
 
 def check_scripts(command: Command, contents: Contents) -> None:
     for script in scripts(command):
-        if script.ignores_pythonpath:
-            raise Invalid(
-                "python -I and -E ignore PYTHONPATH, by which a job finds its packaged code; "
-                "leave the option out, or use -s"
-            )
         if script.is_module:
             _check_module(script.name, contents)
         else:

@@ -18,12 +18,15 @@ from torchx import specs
 from torchkeel.roles._errors import Invalid, OverrideError, log, printable
 from torchkeel.roles._launch.command import Command
 from torchkeel.roles._schedulers import pod, ports, slurm
+from torchkeel.roles._schedulers.live_code import check_frozen
 from torchkeel.roles._schedulers.package_check import check_scripts
 from torchkeel.roles._schedulers.workdir import Workdir, python_path
 from torchkeel.roles._snapshots.build import Snapshot
 from torchkeel.roles._snapshots.checkout import check_out, job_folder
 from torchkeel.roles._values.edits import Edit, read
 from torchkeel.roles._values.kinds import KeyPath
+
+_CANNOT_MOUNT = ("aws_sagemaker", "gcp_batch", "ray")
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,10 +84,12 @@ class RequestPatch:
     def command(self) -> Command:
         return Command(self.role.entrypoint, tuple(map(str, self.role.args)), self.launcher)
 
-    def check_package(self, snapshot: Snapshot) -> None:
-        if not any(re.search(r"\b(cd|pushd|git|tar)\b", line) for line in self.setup):
-            with self._blamed("args"):
+    def check_package(self, snapshot: Snapshot, *, on_host: bool) -> None:
+        with self._blamed("args"):
+            if not any(re.search(r"\b(cd|pushd|git|tar)\b", line) for line in self.setup):
                 check_scripts(self.command, snapshot._contents)
+            if on_host:
+                check_frozen(self.command, snapshot)
 
     @contextlib.contextmanager
     def _blamed(self, name: str) -> Iterator[None]:
@@ -104,7 +109,7 @@ class RequestPatch:
             dryrun_info = self.earlier(scheduler, dryrun_info)
         request = dryrun_info.request
         on_host = scheduler == "local" or (scheduler == "slurm" and not slurm.in_container(request))
-        if on_host:
+        if on_host or scheduler in _CANNOT_MOUNT:
             self._check_mounts(scheduler)
         if scheduler == "slurm":  # before the job folder is made, since it may refuse
             slurm.set_flags(request, role, self.slurm, {each.field for each in self.overrides})
@@ -116,7 +121,7 @@ class RequestPatch:
                     "torchkeel.roles.run, which hands it to TorchX as the workspace",
                     role=role.name,
                 )
-            self.check_package(self.snapshot)
+            self.check_package(self.snapshot, on_host=True)
             place = self._workdir(self.snapshot, dryrun_info)
         with self._blamed("args"):
             if scheduler == "slurm":
@@ -138,8 +143,8 @@ class RequestPatch:
             in_place = getattr(mount, "src_path", None) == mount.dst_path
             if not in_place or getattr(mount, "read_only", False):
                 raise OverrideError(
-                    f"{scheduler} would drop the mount at {mount.dst_path}, since the job sees its "
-                    f"machine's own files; use their path, and add ~{self.role.name}.mounts",
+                    f"{scheduler} would drop the mount at {mount.dst_path}, since it cannot mount; "
+                    f"use a path that the job can see, and add ~{self.role.name}.mounts",
                     role=self.role.name,
                     field="mounts",
                 )

@@ -25,10 +25,10 @@ def faults(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
         kept = {item.get(key) for item in main.get(field, ())}
         if lost := [item[key] for item in own.get(field, ()) if item[key] not in kept]:
             yield f"the role's container has lost the {field} {', '.join(lost)}; {_APPEND}"
-    limits = main.get("resources", {}).get("limits", {})
-    for name in own.get("resources", {}).get("limits", ()):
-        if name not in ("cpu", "memory") and name not in limits:
-            yield f"the role's container has lost its limit of {name}; set the role's resource"
+    limits, requests = (main.get("resources", {}).get(key, {}) for key in ("limits", "requests"))
+    granted = limits.keys() | (requests.keys() & {"cpu", "memory"})  # a device needs its limit
+    if gone := sorted(own.get("resources", {}).get("limits", {}).keys() - granted, reverse=True):
+        yield f"the role's container has lost its limit of {', '.join(gone)}; set its resource"
     labels = after.get("metadata", {}).get("labels", {})
     for name, value in before["metadata"]["labels"].items():
         if name.startswith("torchx.") and labels.get(name) != value:

@@ -15,11 +15,12 @@ from typing import Any, Self
 
 from torchx import specs
 
-from torchkeel.roles._values.secrets import spans
+from torchkeel.roles._values.secrets import secrets_in, spans
 
 
 class SbatchEnvironment:
-    def __init__(self) -> None:
+    def __init__(self, known: set[str]) -> None:
+        self.known = known  # the secrets of all roles, which may stand in other values too
         self.exported: dict[str, str] = {}  # the secrets within --export, by name
         self._carriers: dict[str, str] = {}  # from each other secret to its variable
         self.export: str | None = None  # the job's --export, without the names of secrets
@@ -30,13 +31,16 @@ class SbatchEnvironment:
     @classmethod
     def of(cls, request: Any) -> Self:
         """The roles of one request share one."""
-        found: Self = vars(request).setdefault("_torchkeel_environment", cls())
+        if "_torchkeel_environment" not in vars(request):
+            values = [(replica.env, replica.args) for replica in request.replicas.values()]
+            request._torchkeel_environment = cls(secrets_in(values))
+        found: Self = request._torchkeel_environment
         return found
 
     def word(self, text: str, name: str, used: set[str]) -> str:
         """The text as one shell word, with a variable for each secret. `used` gains their names."""
         word, position = "", 0
-        for start, end in spans(text, name):
+        for start, end in spans(text, name, self.known):
             pieces = text[start:end].split(specs.macros.app_id)  # the batch script expands that
             carriers = [self._carrier(piece) for piece in pieces]
             used.update(carriers)

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import warnings
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from torchx import specs
 from torchkeel.roles._errors import OverrideError, log, printable
 from torchkeel.roles._schedulers import sbatch_options
 from torchkeel.roles._schedulers.sbatch_environment import SbatchEnvironment
-from torchkeel.roles._schedulers.sbatch_flags import Flags
+from torchkeel.roles._schedulers.sbatch_flags import KNOWN, Flags
 from torchkeel.roles._snapshots.store import IMPORT_HOOK
 from torchkeel.roles._values.secrets import flag_before, spans
 
@@ -35,8 +34,11 @@ def in_container(request: Any) -> bool:
 
 def set_flags(request: Any, role: specs.Role, flags: Flags, set_fields: Collection[str]) -> None:
     if role.min_replicas is not None and role.min_replicas < role.num_replicas:
-        loss = f"min_replicas: Slurm ignores it, and waits for {role.num_replicas} nodes"
-        warnings.warn(f"{printable(role.name)}.{loss}", stacklevel=2)
+        problem = (
+            f"Slurm would drop it: the job waits for {role.num_replicas} nodes, and ends when one "
+            f"fails; set {role.name}.min_replicas={role.num_replicas}, or lower num_replicas"
+        )
+        raise OverrideError(problem, role=role.name, field="min_replicas")
     # TorchX puts some of its options on sbatch's command line, which would beat ours.
     request.cmd[:] = [w for w in request.cmd if not w.startswith(tuple(f"--{f}=" for f in flags))]
     on_line = dict(word[2:].partition("=")[::2] for word in request.cmd if word.startswith("--"))
@@ -47,6 +49,10 @@ def set_flags(request: Any, role: specs.Role, flags: Flags, set_fields: Collecti
     whole = defaults | on_line | options
     for flag, problem in sbatch_options.contradictions(role, flags, whole, set_fields):
         raise OverrideError(problem, role=role.name, field=f"slurm.{flag}")
+    taken = [replica.sbatch_opts.get("nodelist") for replica in request.replicas.values()]
+    if flags.get("nodelist") and flags["nodelist"] in taken:
+        problem = "names another role's node, but each replica needs its own; use slurm.exclude"
+        raise OverrideError(problem, role=role.name, field="slurm.nodelist")
     options |= defaults
     if export := options.pop("export", None):
         unset |= {"SBATCH_EXPORT"} & os.environ.keys()
@@ -56,7 +62,8 @@ def set_flags(request: Any, role: specs.Role, flags: Flags, set_fields: Collecti
             problem = "Slurm reads it from the first role alone; set it for all, with '*'"
             raise OverrideError(problem, role=role.name, field="slurm.export")
     for flag, value in whole.items():
-        if flag != "export" and spans(str(value)):
+        name = "" if flag in KNOWN else flag
+        if flag != "export" and spans(str(value), name, environment.known):
             problem = "holds a secret, which Slurm would show to every user; pass it in env.NAME"
             raise OverrideError(problem, role=role.name, field=f"slurm.{flag}")
     for name in sorted(name for name in unset if name.startswith("SBATCH_")):
@@ -78,7 +85,7 @@ def _without_secrets(export: str, environment: SbatchEnvironment) -> str:
     items = []
     for item in export.split(","):
         name, _, value = item.partition("=")
-        if spans(value, name) and _NAME.fullmatch(name):
+        if spans(value, name, environment.known) and _NAME.fullmatch(name):
             environment.exported[name], item = value, name
         items.append(item)
     return ",".join(items)
@@ -123,7 +130,7 @@ def _wrap(
         for name, value in list(replica.env.items())
         if not (_NAME.fullmatch(name) and _PLAIN.fullmatch(value))
         or os.environ.get(name, value) != value
-        or spans(value, name)
+        or spans(value, name, environment.known)
     }
     command = [replica.entrypoint, *replica.args]
     values = {name: environment.word(value, name, used) for name, value in fragile.items()}

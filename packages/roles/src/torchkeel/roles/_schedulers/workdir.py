@@ -13,6 +13,7 @@ from typing import Any
 from torchx import specs
 
 from torchkeel.roles._errors import Invalid, log, printable
+from torchkeel.roles._schedulers.live_code import keeping_hook
 from torchkeel.roles._schedulers.slurm import replicas_of
 from torchkeel.roles._snapshots.build import Contents
 from torchkeel.roles._snapshots.store import IMPORT_HOOK
@@ -84,7 +85,7 @@ class Workdir:
         path = env.get("PATH", os.environ.get("PATH", ""))
         if self._search_path(path) != path:
             env["PATH"] = self._search_path(path)
-        return [self.redirected(word) for word in command]
+        return keeping_hook(list(map(self.redirected, command)), self.folder / IMPORT_HOOK)
 
     def _search_path(self, text: str) -> str:
         if text not in self._search_paths:  # the same for each of a thousand replicas

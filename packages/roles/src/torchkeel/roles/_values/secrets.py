@@ -7,7 +7,7 @@ and asked for again by `rerun`. So a false alarm has a cost, and common ones are
 import dataclasses
 import enum
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 HIDDEN = "<hidden>"
@@ -47,8 +47,10 @@ _TELLTALE = re.compile(
     r"|\b(?:hf_|gh[pousr]_)[A-Za-z0-9]{16,}|\b(?:github_pat_|glpat-|xox.-|AKIA|AIza)[\w-]{16,}"
     r"|(?<![\w/-])sk-[\w-]{16,}|\beyJ[\w-]{8,}+\.[\w-]++\.[\w-]+|(?<=Bearer )[\w.~+/=-]{6,}"
     r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=/api/webhooks/)[\w/-]+"
-    r"|(?<=PRIVATE KEY-----)[^-]{16,}"
+    r"|(?<=PRIVATE KEY-----)[^-]{16,}|(?<=wandb login )\w[\w-]{7,}"
 )
+# What would not stand elsewhere by chance, as a short word or the path of a key's file would.
+_DISTINCTIVE = re.compile(r"(?![/~.])(?:.{12,}|(?=.*[0-9]).{8,})", re.DOTALL)
 
 
 def is_secret(name: str) -> bool:
@@ -56,11 +58,24 @@ def is_secret(name: str) -> bool:
     return bool(_NAME.search(words)) and not _HARMLESS.search(words)
 
 
-def spans(text: str, name: str = "") -> list[tuple[int, int]]:
+def secrets_in(value: Any) -> set[str]:
+    """The secrets within the value, to be `known` where nothing else gives them away."""
+    found: set[str] = set()
+
+    def collect(text: str, name: str) -> str:
+        found.update(text[start:end] for start, end in spans(text, name))
+        return text
+
+    map_text(value, collect)
+    return set(filter(_DISTINCTIVE.fullmatch, found))
+
+
+def spans(text: str, name: str = "", known: Collection[str] = ()) -> list[tuple[int, int]]:
     """Where the secrets stand in the value of `name`, in order and apart."""
     if is_secret(name):
         return [] if _NO_SECRET.fullmatch(text) else [(0, len(text))]
     found = [each.span() for each in _TELLTALE.finditer(text)]
+    found += [each.span() for secret in known for each in re.finditer(re.escape(secret), text)]
     position = 0
     while pair := _PAIR.search(text, position):
         position = pair.end()
@@ -92,13 +107,18 @@ def _value_of(pair: re.Match[str], text: str) -> tuple[int, int] | None:
     return value.span(value.lastindex or 0) if value else None
 
 
-def hide(value: Any, name: str = "") -> Any:
+def hide(value: Any, name: str = "", known: Collection[str] = ()) -> Any:
     """The value as plain data (a dataclass becomes a dict), less its secrets."""
-    return map_text(value, _hidden, name)
+    return map_text(value, lambda text, name: _hidden(text, name, known), name)
 
 
-def _hidden(text: str, name: str) -> str:
-    edges = [0, *(edge for span in spans(text, name) for edge in span), len(text)]
+def hide_in_message(message: str) -> str:
+    """Word by word, since in `HF_TOKEN: expected a str` the name is followed by no secret."""
+    return " ".join(map(hide, message.split(" ")))
+
+
+def _hidden(text: str, name: str, known: Collection[str]) -> str:
+    edges = [0, *(edge for span in spans(text, name, known) for edge in span), len(text)]
     return HIDDEN.join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
 
 
