@@ -113,7 +113,7 @@ def test_at_an_unchanged_shape_a_resume_repeats_the_run(job, trainer, data, worl
     [
         *((trainer, "map", {"size": 77, "workers": 1}) for trainer in TRAINERS),
         *((trainer, "map", {"size": 77, "world": 1}) for trainer in TRAINERS),
-        *((trainer, "random", {"world": 1, "epochs": 1}) for trainer in TRAINERS),
+        *((trainer, "random", {"world": 1, "epochs": 3}) for trainer in TRAINERS),
         *((trainer, "random", {"world": 1, "workers": 1}) for trainer in TRAINERS),
         ("transformers", "files", {"size": 77}),
         ("transformers", "map", {"options": {"train_sampling_strategy": "group_by_length"}}),
@@ -199,6 +199,63 @@ def test_a_lightning_epoch_that_should_stop_cut_short_is_finished(job, attach):
     head = job.but(attach=attach).run(11)
     told = {} if attach is not None else {"old_world_size": 2, "old_batch_size": 6}
     assert_whole(job, head, job.but(world=3, batch=2, attach=told).run(resume=True))
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_looking_at_a_batch_does_not_move_the_position(job, trainer):
+    job = job(trainer, peeks=True, size=48, world=1)
+    assert_whole(job, job.run(3), job.run(10, resume=True), job.but(world=2).run(resume=True))
+
+
+@pytest.mark.parametrize(
+    ("trainer", "data", "stop", "options"),
+    [
+        ("transformers", "map", 3, {"dataloader_persistent_workers": True}),
+        ("transformers", "map", 4, {"dataloader_persistent_workers": True}),
+        ("lightning", "map", 5, {}),
+        ("accelerate", "map", 1, {}),
+        ("accelerate", "stream", 3, {}),
+    ],
+)
+def test_workers_draw_the_random_numbers_of_the_uninterrupted_run(
+    job, trainer, data, stop, options
+):
+    shape = {"data": data, "size": 48, "workers": 2, "dropout": 0.5, "options": options}
+    whole, job = job(trainer, **shape, attach=None if data == "map" else {}), job(trainer, **shape)
+    assert_same_run(whole.run(), job.run(stop), job.run(resume=True))
+
+
+@pytest.mark.parametrize(
+    ("trainer", "data", "stop"),
+    [
+        ("transformers", "counts", 8),
+        ("transformers", "in place", 11),
+        ("lightning", "in place", 8),
+        ("lightning", "random", 11),
+        ("accelerate", "in place", 19),
+        ("accelerate", "random", 8),
+    ],
+)
+def test_a_stream_that_moves_on_by_itself_resumes_in_later_epochs(job, trainer, data, stop):
+    shape = {"data": data, "size": 48, "world": 1, "epochs": 3}
+    whole, job = job(trainer, **shape, attach=None).run(), job(trainer, **shape)
+    assert_same_run(whole, job.run(stop), job.run(resume=True))
+
+
+@pytest.mark.parametrize("stop", [3, 11])
+def test_ranks_that_shuffle_a_stream_alike_still_do_with_an_added_rank(job, stop):
+    job = job("lightning", data="random", epochs=3, dropout=0.5)
+    assert_whole(job, job.run(stop), job.but(world=3, batch=4).run(resume=True))
+
+
+@pytest.mark.parametrize(("stop", "saves_at"), [(4, "batch"), (8, "batch"), (3, "epoch")])
+def test_lightning_validates_as_the_uninterrupted_run_does(job, stop, saves_at):
+    options = {"limit_val_batches": 1, "val_check_interval": 0.5, "num_sanity_val_steps": 0}
+    shape = {"world": 1, "size": 48, "dropout": 0.5, "options": options | {"saves_at": saves_at}}
+    whole, job = job("lightning", **shape, attach=None).run(), job("lightning", **shape)
+    head, tail = job.run(stop), job.run(resume=True)
+    assert_same_run(whole, head, tail)
+    assert tail.validations == [each for each in whole.validations if each[1] >= stop]
 
 
 def weighted(dataset):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -30,8 +31,8 @@ def row(index):
 
 
 def collate(rows):
-    """It draws random numbers, as one for masked tokens does, unless it runs in a worker."""
-    noise = torch.zeros(len(rows)) if get_worker_info() else torch.rand(len(rows))
+    """It draws random numbers, as one for masked tokens does."""
+    noise = torch.rand(len(rows))
     return {"ids": torch.tensor([each["ids"] for each in rows]), "noise": noise}
 
 
@@ -82,12 +83,24 @@ class CountsPasses(IterableDataset):
         return map(row, random.Random(self.epoch).sample(range(self.size), self.size))
 
 
-class GloballyShuffled(IterableDataset):
+class ShufflesInPlace(IterableDataset):
     def __init__(self, size):
-        self.size = size
+        self.rows = [row(index) for index in range(size)]
+        self.dice, self.numpy_dice = random.Random(0), np.random.default_rng(0)
 
     def __iter__(self):
-        return map(row, random.sample(range(self.size), self.size))
+        self.dice.shuffle(self.rows)
+        self.numpy_dice.shuffle(self.rows)
+        yield from self.rows
+
+
+class GloballyShuffled(IterableDataset):
+    def __init__(self, size, asks=False):
+        self.size, self.asks = size, asks
+
+    def __iter__(self):
+        rank, world = (dist.get_rank(), dist.get_world_size()) if self.asks else (0, 1)
+        return map(row, random.sample(range(self.size), self.size)[rank::world])
 
 
 class Model(torch.nn.Module):
@@ -107,6 +120,7 @@ class Outcome:
     batches: list = field(default_factory=list)
     """Of one rank: (epoch, ids). Of a job: those lists by rank."""
     rates: list = field(default_factory=list)
+    validations: list = field(default_factory=list)
     log: list = field(default_factory=list)
     warnings: list = field(default_factory=list)
     weights: torch.Tensor | None = None
@@ -138,6 +152,8 @@ class Job:
     dropout: float = 0
     attach: dict | None = field(default_factory=dict)
     scheduler: str = "lambda"
+    peeks: bool = False
+    """Whether the script looks at the loader's first batch, before training and at each step."""
     options: dict = field(default_factory=dict)
 
     def but(self, **changes):
@@ -175,14 +191,19 @@ class Job:
             return split_dataset_by_node(stream, rank.index, rank.world_size) if splits else stream
         if self.data == "handed":
             return Numbers(self.size, place=(rank.index, rank.world_size))
-        if kind := {"random": GloballyShuffled, "counts": CountsPasses}.get(self.data):
+        if kind := {"counts": CountsPasses, "in place": ShufflesInPlace}.get(self.data):
             return kind(self.size)
         kinds = {"stream": Numbers, "sized": SizedNumbers, "buffered": Buffered}
+        kinds["random"] = GloballyShuffled
         return kinds[self.data](self.size, asks=splits)
 
     def loader(self, dataset):
         options = {"num_workers": self.workers, "collate_fn": collate}
         return DataLoader(dataset, self.batch, shuffle=self.data == "map", **options)
+
+    def peek(self, loader):
+        if self.peeks:
+            next(iter(loader))
 
     def schedule(self, optimizer, steps):
         schedulers = torch.optim.lr_scheduler
@@ -219,6 +240,12 @@ def watcher(job, stop, outcome):
 
     class Watcher(transformers.TrainerCallback):
         epoch = None
+
+        def on_train_begin(self, args, state, control, train_dataloader, **_):
+            job.peek(train_dataloader)
+
+        def on_step_begin(self, args, state, control, train_dataloader, **_):
+            job.peek(train_dataloader)
 
         def on_epoch_begin(self, args, state, control, **_):
             self.epoch = None if self.epoch is None else self.epoch + 1
@@ -353,7 +380,10 @@ def _with_lightning(rank, job, stop, resume, outcome):
             return DataLoader(range(6), 2)
 
         def validation_step(self, batch):
-            pass
+            outcome.validations.append((self.current_epoch, self.global_step))
+
+        def on_train_start(self):
+            job.peek(self.trainer.train_dataloader)
 
         def on_train_epoch_start(self):
             if hasattr(self.dataset, "set_epoch"):
@@ -369,6 +399,7 @@ def _with_lightning(rank, job, stop, resume, outcome):
             outcome.rates.append(optimizer.param_groups[0]["lr"])
 
         def on_train_batch_end(self, *_):
+            job.peek(self.trainer.train_dataloader)
             if self.global_step == stop and not self.trainer.should_stop:
                 self.trainer.should_stop = True
                 if saves_at == "batch":
@@ -429,6 +460,7 @@ def _with_accelerate(rank, job, stop, resume, outcome):
         if skip:
             skipper = accelerator if skip == "method" else accelerate
             batches = skipper.skip_first_batches(loader, outcome.step)
+    job.peek(loader)
     for epoch in range(first, job.epochs):
         for batch in batches if epoch == first else loader:
             with accelerator.accumulate(model):
@@ -440,6 +472,7 @@ def _with_accelerate(rank, job, stop, resume, outcome):
                 optimizer.step()
                 scheduler.step()
                 optimizer.zero_grad()
+            job.peek(loader)
             if outcome.step == stop:
                 accelerator.save_state(job.folder)
                 if accelerator.is_main_process:

@@ -46,7 +46,7 @@ class AcceleratorHooks:
         loader = prepared.fed(
             self._accelerator, data_loader, loader, self._options.check_rows, None
         )
-        loader.before_delivery = self._commit_if_stepped
+        loader.before_delivery, loader.is_unused = self._commit_if_stepped, self._is_unused
         loader.feed.warn_if_fixed()
         self._loaders.append(loader)
         if text := self._restore(len(self._loaders) - 1):  # It was prepared after `load_state`.
@@ -61,13 +61,14 @@ class AcceleratorHooks:
     def _commit_if_stepped(self, feed: Feed) -> None:
         # Gradients that are still being accumulated are not saved, so their batches come again.
         # So does a batch that the script took just before it left its loop.
+        if self._accelerator.sync_gradients and not self._is_unused(feed):
+            feed.commit()
+
+    def _is_unused(self, feed: Feed) -> bool:
         trains = any(
             self._loaders[i].feed is feed for i in self._training if i < len(self._loaders)
         )
-        if self._accelerator.sync_gradients and (
-            not trains or self._used.get(feed) is feed.delivered
-        ):
-            feed.commit()
+        return trains and self._used.get(feed) is not feed.delivered
 
     def _backward(self, stock: Any, *args: Any, **options: Any) -> Any:
         for index, loader in enumerate(self._loaders):

@@ -8,13 +8,14 @@ three stages: noted as its batch is read, `delivered` when the trainer takes tha
 import logging
 import warnings
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 
+from torchkeel.state._attach import workers
 from torchkeel.state._attach.position import Position, SavedLoader
 from torchkeel.state._errors import StateError
 from torchkeel.state._lockstep import Ranks
@@ -37,6 +38,14 @@ class Source:
     """Why the ranks cannot change, if so. Each then has a position of its own."""
     padding = 0
     """Samples that the present pass has repeated to keep the ranks in step."""
+    workers: dict[str, Any] | None = None
+    """The loader workers' generators after the batch that was last read."""
+
+    def note_workers(self, now: dict[str, Any]) -> None:
+        self.workers = now
+
+    def take_over(self, earlier: "Source", resumed: bool) -> None:
+        """Between two epochs, the trainer has built its loader anew."""
 
     def open(self, start: Position, ranks: Sequence[Position | None]) -> Steps:
         """Each batch with the cursor after it. `ranks` has the positions of all old ranks."""
@@ -65,8 +74,25 @@ class Source:
 
 def loader_options(loader: Any) -> dict[str, Any]:
     """What a loader of ours takes over from the user's."""
-    names = ["num_workers", "collate_fn", "pin_memory", "timeout", "multiprocessing_context"]
-    return {name: getattr(loader, name) for name in (*names, "prefetch_factor")}
+    names = ["num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor"]
+    collate = workers.Collate(loader.collate_fn) if loader.num_workers else loader.collate_fn
+    return {name: getattr(loader, name) for name in names} | {"collate_fn": collate}
+
+
+def workers_at(start: Position, loader: Any, generator: torch.Generator) -> workers.Workers:
+    """As they were saved, if they go on from there, or else as `generator` seeds them."""
+    saved = start.workers
+    if saved and len(saved["rngs"]) == loader.num_workers:
+        if start.steps:
+            return saved
+        if loader.persistent_workers:
+            return saved | {"next": 0}
+    return workers.fresh(loader.num_workers, peek_seed(generator))
+
+
+def peek_seed(generator: torch.Generator) -> int:
+    own = torch.Generator(generator.device).set_state(generator.get_state())
+    return int(torch.empty((), dtype=torch.int64, device=own.device).random_(generator=own))
 
 
 def draw_base_seed(loader: Any, advance: bool) -> torch.Generator:
@@ -89,6 +115,7 @@ def missing_ranks(ranks: Sequence[Position | None]) -> StateError:
 class _Read(NamedTuple):
     rng: Rng
     cursor: Cursor
+    workers: dict[str, Any] | None
 
 
 class Feed:
@@ -142,6 +169,8 @@ class Feed:
         if cursors := (first.position.cursor or {}).get("all"):
             positions = [replace(first.position, cursor=cursor) for cursor in cursors]
         position = own.position
+        if not same_ranks or first.batch_size != source.batch_size:
+            position = replace(position, workers=None)
         if not source.fixed:
             position = replace(position, cursor=first.position.cursor)
         if position.cursor is not None:
@@ -169,10 +198,8 @@ class Feed:
         """Between two epochs, the trainer has built its loader anew."""
         self.delivered = self.trained = Position(earlier.trained.epoch, total=earlier.trained.total)
         self._was_resumed = earlier._was_resumed
-        if self._was_resumed and earlier.source.kind == self.source.kind != "stream":
-            # The kind of order stays. A new loader has generators of its own, as in stock.
-            later = earlier.source.later_epochs()
-            self.source.restore({key: later[key] for key in ("seed", "sampled") if key in later})
+        if earlier.source.kind == self.source.kind:
+            self.source.take_over(earlier.source, self._was_resumed)
         earlier.source.close()
 
     def describe(self, old_ranks: int, old_batch_size: int) -> str:
@@ -211,6 +238,11 @@ class Feed:
         self._ahead = deque()
         return self._noted(self.source.open(self.delivered, self.restored or ()), self._ahead)
 
+    def bookmark(self) -> Callable[[], None]:
+        """A function that undoes the pass which is opened next."""
+        before = dict(vars(self))
+        return lambda: vars(self).update(before)
+
     def _noted(self, steps: Steps, ahead: deque[_Read]) -> Iterator[Any]:
         if self.skip:
             self._read_past(steps)
@@ -225,13 +257,13 @@ class Feed:
             finally:
                 if outer:
                     outer.swap_in()
-            ahead.append(_Read(rng, cursor))
+            ahead.append(_Read(rng, cursor, self.source.workers))
             yield batch
 
     def _read_past(self, steps: Steps) -> None:
         outer = Rng.current()
         for _, cursor in islice(steps, self.skip):
-            self._advance(cursor)
+            self._advance(cursor, self.source.workers)
         outer.swap_in()
         self.trained, self.skip = self.delivered, 0
 
@@ -242,23 +274,25 @@ class Feed:
 
     def deliver(self, last: bool) -> None:
         """The trainer takes the next batch."""
-        self._advance(self._ahead.popleft().cursor)
+        read = self._ahead.popleft()
+        self._advance(read.cursor, read.workers)
         self.restored = None
         if last:
             self.end_epoch()
 
-    def _advance(self, cursor: Cursor) -> None:
+    def _advance(self, cursor: Cursor, workers: dict[str, Any] | None) -> None:
         at, step = self.delivered, self.source.per_step
         rng = self._ahead[0].rng if self._ahead else None
         self.delivered = Position(
-            at.epoch, at.steps + 1, at.samples + step, at.total + step, cursor, rng
+            at.epoch, at.steps + 1, at.samples + step, at.total + step, cursor, rng, workers
         )
 
     def end_epoch(self) -> None:
         """The trainer is done with this epoch, whether or not batches are left."""
         at, source = self.delivered, self.source
         cursor = at.cursor if at.cursor is not None and source.goes_on() else None
-        self.delivered, self.restored = Position(at.epoch + 1, total=at.total, cursor=cursor), None
+        self.delivered = Position(at.epoch + 1, total=at.total, cursor=cursor, workers=at.workers)
+        self.restored = None
         if source.padding not in (0, self._reported_padding) and not self.ranks.rank:
             # Stock pads a map-style epoch in the same way.
             news = self._was_resumed or source.kind == "stream"

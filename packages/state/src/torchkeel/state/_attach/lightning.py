@@ -23,9 +23,12 @@ from torchkeel.state._attach.position import Position, Saved
 from torchkeel.state._errors import StateError
 from torchkeel.state._lockstep import Ranks
 from torchkeel.state._streams.hugging_face import closing_at_once
+from torchkeel.state._streams.rng import Rng
+from torchkeel.state._upstream import replaced
 
 KEY = "torchkeel_position"
 _BATCHES = "epoch_loop.batch_progress"
+_SKIP_VALIDATION = "increment_progress_to_evaluation_end"
 
 
 def make_callback(package: str, options: Options) -> Any:
@@ -73,6 +76,10 @@ class _Hooks:
         self._epoch, self._batches = 0, 0
         """After the last optimizer step, in Lightning's own count."""
         self._stretched: tuple[Any, Any] | None = None
+        self._owes_validation = False
+        """From the end of a batch after which validation is due, until it begins."""
+        self._rngs_at_stop: tuple[Rng, torch.Tensor | None] | None = None
+        """From before the validation that only `should_stop` brings about."""
         self.awaits_position = False
 
     def __reduce__(self) -> Any:
@@ -83,16 +90,21 @@ class _Hooks:
         if stage != "fit":
             return
         self.trainer, self._loaders, self._checkpoint, self._stock = trainer, [], None, None
-        self.awaits_position = False
+        self.awaits_position, self._owes_validation, self._rngs_at_stop = False, False, None
         self._originals: dict[int, Any] = {}
         self._epoch, self._batches = trainer.current_epoch, 0
         self._unwrap()
         wrap(trainer._data_connector, "_prepare_dataloader", self._note_original)
         wrap(trainer.fit_loop, "_load_combined_loader_states", self._put_feeds_in)
+        wrap(trainer.fit_loop, "on_run_start", self._catch_up_on_validation)
+        wrap(trainer.fit_loop.epoch_loop, "on_advance_end", self._after_batch)
 
     def _unwrap(self) -> None:
         vars(self.trainer._data_connector).pop("_prepare_dataloader", None)
         vars(self.trainer.fit_loop).pop("_load_combined_loader_states", None)
+        vars(self.trainer.fit_loop).pop("on_run_start", None)
+        vars(self.trainer.fit_loop.epoch_loop).pop("on_advance_end", None)
+        vars(self.trainer.fit_loop.epoch_loop.val_loop).pop(_SKIP_VALIDATION, None)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
@@ -136,7 +148,9 @@ class _Hooks:
             elif index == 0:
                 fed.feed.warn_if_fixed()
             self._loaders.append(fed)
-        combined.flattened, self._originals = self._loaders, {}
+        # Not by the setter: `trainer.train_dataloader` stays the user's, so that a callback that
+        # looks at a batch does not move the position.
+        combined._flattened, self._originals = self._loaders, {}
         for config in self.trainer.lr_scheduler_configs:
             if type(config.scheduler) is schedule.Paced:
                 vars(config.scheduler)["feed"] = self._loaders[0].feed
@@ -158,18 +172,55 @@ class _Hooks:
         if not self._loaders or self.awaits_position:
             return
         checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
-        own = {"epoch": self._epoch, "batches": self._batches, "device_rng": None}
-        if (device := trainer.strategy.root_device).type != "cpu":
-            own["device_rng"] = torch.get_device_module(device).get_rng_state(device)
+        rng, device_rng = self._rngs_at_stop or self._rngs()
+        own = {"epoch": self._epoch, "batches": self._batches, "device_rng": device_rng}
+        own["owes_validation"] = self._owes_validation
         saved = Saved(
             trainer.world_size,
             tuple(loader.feed.saved() for loader in self._loaders),
             [schedule.record(c.scheduler, self._ticks()) for c in trainer.lr_scheduler_configs],
             own,
+            rng,
         )
         # As tensors of bytes, which Lightning loads whatever a dataset's state holds.
         parts = Ranks(trainer.global_rank, trainer.world_size).gather(saved.to_bytes())
         checkpoint[KEY] = [torch.frombuffer(bytearray(raw), dtype=torch.uint8) for raw in parts]
+
+    def _rngs(self) -> tuple[Rng, torch.Tensor | None]:
+        if (device := self.trainer.strategy.root_device).type == "cpu":
+            return Rng.current(), None
+        return Rng.current(), torch.get_device_module(device).get_rng_state(device)
+
+    def _validation_is_due(self) -> bool:
+        """As it would be in a run that goes on."""
+        loop = self.trainer.fit_loop
+        with replaced(self.trainer, "should_stop", False):
+            return bool(loop.epoch_loop._should_check_val_fx(loop._data_fetcher))
+
+    def _after_batch(self, stock: Any, *args: Any) -> None:
+        self._rngs_at_stop = None
+        if self.trainer.should_stop and not self._owes_validation:
+            self._rngs_at_stop = self._rngs()
+        self._owes_validation = False
+        stock(*args)
+
+    def _catch_up_on_validation(self, stock: Any) -> None:
+        """Lightning would skip it, and all later random numbers would differ."""
+        stock()
+        trainer, loop = self.trainer, self.trainer.fit_loop
+        if not (self._checkpoint and trainer.enable_validation):
+            return
+        # In skipping it, Lightning starts the validation loader, which draws a seed.
+        wrap(loop.epoch_loop.val_loop, _SKIP_VALIDATION, lambda _: None)
+        if not self._checkpoint[0].trainer["owes_validation"]:
+            return
+        loop.epoch_loop.val_loop.on_iteration_done()
+        epoch = trainer.current_epoch - (not self._batches)
+        counts = loop.epoch_progress.current
+        with replaced(counts, "processed", epoch), replaced(counts, "completed", epoch):
+            trainer.validating = True
+            loop.epoch_loop.val_loop.run()
+            trainer.training = True
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit" or "loops" not in checkpoint:
@@ -260,7 +311,11 @@ class _Hooks:
             for index, loader in enumerate(self._loaders)
         ]
         self._follow(first.schedules)
-        if trainer.global_rank < len(checkpoint):
+        at_first = Ranks(trainer.global_rank, trainer.world_size).from_first(Rng.current)
+        if trainer.global_rank >= len(checkpoint):
+            # Ranks that were seeded alike stay so. A stream may count on their shuffling alike.
+            Rng.current().moved(at_first, first.rng).swap_in()
+        else:
             own, device = checkpoint[trainer.global_rank], trainer.strategy.root_device
             own.rng.swap_in()
             if own.trainer["device_rng"] is not None and device.type != "cpu":
@@ -346,6 +401,9 @@ class _Hooks:
         self._deliver(last)
         if last or not epoch_loop._should_accumulate():
             self._commit(last)
+            # Ranks' clocks differ, and all must agree on this.
+            by_clock = trainer._val_check_time_interval is not None
+            self._owes_validation = not by_clock and self._validation_is_due()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         # An epoch that `should_stop` or `max_steps` cut short is not over.
@@ -353,6 +411,7 @@ class _Hooks:
         if trainer.fit_loop.epoch_loop._num_ready_batches_reached() or not stopped:
             self._deliver(last=True)
             self._commit(last=True)
+            self._rngs_at_stop = None
 
     def _commit(self, last: bool) -> None:
         loop = self.trainer.fit_loop

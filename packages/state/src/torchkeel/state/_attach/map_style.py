@@ -15,12 +15,14 @@ from numpy.typing import NDArray
 from torch.utils import data
 from torchdata.stateful_dataloader import sampler as stateful
 
+from torchkeel.state._attach import workers
 from torchkeel.state._attach.feed import (
     Source,
     Steps,
     draw_base_seed,
     loader_options,
     missing_ranks,
+    workers_at,
 )
 from torchkeel.state._attach.position import Position
 from torchkeel.state._errors import StateError
@@ -128,7 +130,8 @@ class MapSource(Source):
         self._batches, self._restored = _Batches(), False
         self._draws = 0
         self._loader: Any = None
-        self._order: dict[str, Any] = {}
+        self._shifted = False
+        """Whether the loader's workers stand in for others, which holds for one pass."""
 
     @property
     def _size(self) -> int | None:
@@ -185,29 +188,35 @@ class MapSource(Source):
         stock = self._stock
         workers_live_on = stock.persistent_workers and (self._loader is not None or self._restored)
         generator = draw_base_seed(stock, advance=start.cursor is None and not workers_live_on)
-        if self._loader is None:
+        saved = workers_at(start, stock, generator)
+        if self._loader is None or self._shifted or saved["next"] or not stock.persistent_workers:
+            self._shifted = bool(saved["next"])
             role = "batch_sampler" if stock.batch_sampler is not None else "sampler"
             self._loader = data.DataLoader(
                 stock.dataset,
                 **{role: self._batches},  # type: ignore[arg-type]
                 batch_size=1 if role == "batch_sampler" else None,
-                worker_init_fn=stock.worker_init_fn,
+                worker_init_fn=workers.Init(stock.worker_init_fn, saved),
                 persistent_workers=stock.persistent_workers,
                 **loader_options(stock),
             )
         self._loader.generator = generator
-        self._batches.present = self._index_batches(start)
+        orders: list[dict[str, Any]] = []
+        self._batches.present = self._index_batches(start, orders)
         batches = iter(self._loader)
-        return ((batch, self._order) for batch in batches)
+        if stock.num_workers:
+            batches = workers.unpacked(batches, saved, self.note_workers)
+        return ((batch, orders[0]) for batch in batches)
 
-    def _index_batches(self, start: Position) -> Iterator[Any]:
+    def _index_batches(self, start: Position, orders: list[dict[str, Any]]) -> Iterator[Any]:
         """As with a stock sampler, nothing is drawn until the first batch is asked for."""
         order = start.cursor or self.seeded_cursor(start.epoch)
         if order is None:
             # All ranks draw, to use their generators as stock does, but rank 0's order counts.
             drawn = self._draw(start.epoch)
             order = self._dealing.ranks.from_first(lambda: drawn)
-        self._order, indices, length = order, order["indices"], order["length"]
+        orders.append(order)
+        indices, length = order["indices"], order["length"]
         self._note_padding(Position(samples=start.samples, cursor=order))
         permuted = None if order["seed"] is None else torch_order(length, order["seed"], 0)
         for positions in self._dealing.batches(start.samples, length):
@@ -250,6 +259,11 @@ class MapSource(Source):
                 holder.generator = (holder.generator or torch.Generator()).set_state(state)
             elif name in later_epochs and behaves_as(holder, data.RandomSampler):
                 holder.generator = None  # The old job drew from the global one.
+
+    def take_over(self, earlier: Source, resumed: bool) -> None:
+        if resumed:  # The kind of order stays. A new loader has generators of its own, as in stock.
+            later = earlier.later_epochs()
+            self.restore({key: later[key] for key in ("seed", "sampled")})
 
     def _catch_up(self, draws: int) -> None:
         """A sampler that moves on by itself would otherwise give the first epochs' orders again."""

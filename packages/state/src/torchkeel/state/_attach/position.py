@@ -34,6 +34,8 @@ class Position:
     """Where the source is, or None before its first batch."""
     fetch_rng: Rng | None = None
     """The global generators under which the next batch was read, if it was read ahead."""
+    workers: dict[str, Any] | None = None
+    """The generators of this rank's loader workers."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +65,7 @@ class SavedLoader:
             total=at.count("total"),
             cursor=None if at.any("cursor") is None else at.typed("cursor", dict),
             fetch_rng=at.any("fetch_rng") and Rng.unpack(at.typed("fetch_rng", list)),
+            workers=at.any("workers") and at.typed("workers", dict),
         )
         return cls(
             position,

@@ -1,7 +1,7 @@
 """Put a feed inside a loader that Accelerate has prepared. Trainer's loaders are such, too."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, NoReturn
 
@@ -165,6 +165,7 @@ class _Dispatched(Source):
                 if following or start.cursor is not None:
                     filler = self._first_rows([head] * missing, missing)
                     group[-1] = utils.concatenate([group[-1], filler])
+            self.workers = self.inner.workers
             yield group, {**cursor, "head": head}
             read = following + list(islice(batches, self._count - len(following)))
 
@@ -210,6 +211,11 @@ class _Fed:
     original_dataset: Any
     is_open = False
     before_delivery: Any = None
+    is_unused: Callable[[Feed], bool] | None = None
+    """Whether this is a training loader, and its last batch has had no backward pass."""
+    _pass: object = None
+    _undo: Callable[[], None] | None = None
+    """While the latest pass has given one batch at most."""
 
     @property
     def dataset(self) -> Any:
@@ -229,8 +235,28 @@ class _Fed:
 
     load_state_dict = state_dict
 
+    def _undo_a_peek(self) -> bool:
+        """`next(iter(loader))` must not cost a restored position, or that of a running pass."""
+        if self._undo is None or self.is_unused is None or not self.is_unused(self.feed):
+            return False
+        self._undo()
+        return True
+
+    def _bookmark(self) -> Callable[[], None]:
+        before, undo_feed = (self._pass, self.is_open), self.feed.bookmark()
+        matters = self.is_open or self.feed.restored is not None
+
+        def undo() -> None:
+            self._undo, (self._pass, self.is_open) = None, before
+            if matters:
+                undo_feed()
+
+        return undo
+
     def __iter__(self) -> Iterator[Any]:
         feed, stock = self.feed, super()
+        self._undo_a_peek()
+        undo = self._bookmark()
         epoch = self.iteration if feed.restored is None else feed.delivered.epoch
         stock.set_epoch(epoch)  # type: ignore[attr-defined]
         if isinstance(dataset := self.original_dataset, IterableDataset):
@@ -250,18 +276,23 @@ class _Fed:
         del first
         dispatches = isinstance(feed.source, _Dispatched)
         self.base_dataloader.batches = chain.from_iterable(batches) if dispatches else batches
-        self.is_open = True
+        self.is_open, self._pass, self._undo = True, (this := object()), None
         try:
-            for batch in stock.__iter__():  # type: ignore[attr-defined]
+            for count, batch in enumerate(stock.__iter__()):  # type: ignore[attr-defined]
                 if self.before_delivery:
                     self.before_delivery(feed)
                 if not feed.ahead:  # A rank that rank 0 reads for.
                     next(steps)
                 feed.deliver(self.end_of_dataloader)
+                self._undo = None if count else undo
                 yield batch
+            self._undo = None
             feed.commit()
         finally:
-            self.is_open, self.base_dataloader.batches = False, None
+            if self._pass is this:
+                self.base_dataloader.batches = None
+                if not self._undo_a_peek():
+                    self.is_open, self._undo = False, None
 
 
 class _FedShard(_Fed, accelerate.data_loader.DataLoaderShard):  # type: ignore[misc]

@@ -8,12 +8,16 @@ from typing import Any, cast
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from torchkeel.state._attach import workers
+from torchkeel.state._attach.carried import Carried, Values
 from torchkeel.state._attach.feed import (
     Source,
     Steps,
     draw_base_seed,
     loader_options,
     missing_ranks,
+    peek_seed,
+    workers_at,
 )
 from torchkeel.state._attach.position import Position
 from torchkeel.state._lockstep import Lockstep, Ranks
@@ -80,13 +84,19 @@ class _Stream(ElasticStream[Any]):
     seeding: dict[int, Seeding]
     turn: Slots | None
     pretends_rank: bool
+    ends: list[Rng]
+    """The generators of the streams that this process has read to their end."""
 
     def _recipe(self, epoch: int, place: Origin) -> Recipe:
         recipe = super()._recipe(epoch, place)
         pretends = self.pretends_rank and recipe.pretends_rank
         take_back = cast(_Builder, self.make_dataset).take_back
         return replace(
-            recipe, trainers_seeding=self.seeding, pretends_rank=pretends, take_back=take_back
+            recipe,
+            trainers_seeding=self.seeding,
+            pretends_rank=pretends,
+            take_back=take_back,
+            on_end=self.ends.append,
         )
 
     def _fresh_shares(self, place: Origin) -> Iterator[Share]:
@@ -128,6 +138,11 @@ class StreamSource(Source):
         self._builder: _Builder | None = None
         self._exhausted = self._restored = False
         self._read = 0
+        self._carried = Carried(loader.dataset)
+        self._carried_over: Values = {}
+        """From a checkpoint, for the start of an epoch."""
+        self._handed_back = False
+        """Whether the process's generators have moved on by what the last pass drew."""
 
     def check(self, ranks: Sequence[Position | None]) -> None:
         first = ranks[0]
@@ -137,13 +152,27 @@ class StreamSource(Source):
             raise missing_ranks(needed)
 
     def restore(self, later_epochs: dict[str, Any]) -> None:
-        self._restored = True
+        self._restored, self._handed_back = True, later_epochs["handed_back"]
+        self._carried_over = later_epochs["carried"]
+        if later_epochs["ranks"] != self._layout.lockstep.world_size and self.fixed:
+            self._carried_over = {}  # Rank 0's would give all ranks its rows.
         if later_epochs.get("generator") is not None and self._stock.generator:
             self._stock.generator.set_state(later_epochs["generator"])
 
     def later_epochs(self) -> dict[str, Any]:
         generator = self._stock.generator
-        return {"generator": generator and generator.get_state()}
+        return {
+            "generator": generator and generator.get_state(),
+            "handed_back": self._handed_back,
+            "carried": self._carried_over or self._carried.save(),
+            "ranks": self._layout.lockstep.world_size,
+        }
+
+    def take_over(self, earlier: Source, resumed: bool) -> None:
+        assert isinstance(earlier, StreamSource)
+        self._handed_back = earlier._handed_back
+        if earlier._stock.dataset is self._stock.dataset:
+            self._carried, self._carried_over = earlier._carried, earlier._carried_over
 
     def goes_on(self) -> bool:
         unread = self._builder and self._builder.unread
@@ -159,16 +188,25 @@ class StreamSource(Source):
             self._builder.take_back(stock.dataset)
         lives_on = stock.persistent_workers and (self._builder or self._restored)
         generator = draw_base_seed(stock, advance=start.cursor is None and not lives_on)
-        cursors = []
+        cursors, own = [], {}
         if start.cursor is None:
+            self._carried.restore(self._carried_over)
             shared = self._shared(start.epoch, generator, bool(lives_on))
         else:
             everyones = [at.cursor for at in ranks if at and at.cursor]
             cursors = [start.cursor] if self.fixed else everyones
             cursors = cursors[: cursors[0]["readers"]]
             shared = cursors[0]["shared"]
+            own = cursors[readers.rank] if len(cursors) == readers.world_size else {}
+            self._carried.restore((own or cursors[0])["carried"])
             _restore_epochs(stock.dataset, shared["epochs"])
-        loader = self._loader(shared, generator)
+        self._carried_over = {}
+        self._carried.begin_pass()
+        # torchdata itself goes on with the worker whose turn it is.
+        saved = workers_at(start if start.steps else Position(), stock, generator) | {"next": 0}
+        loader = self._loader(shared, generator, saved)
+        if end := own.get("end"):
+            loader.dataset.ends.append(Rng.unpack(end))
         if cursors:
             job = read_job([cursor["state"] for cursor in cursors])
             # A rank that has run out waits for the others, and does not begin the next epoch.
@@ -177,23 +215,37 @@ class StreamSource(Source):
             moved = plan.plan(job, shape, may_idle=True)
             loader.load_state_dict(moved.state_for(readers.rank).to_dict())
         self._exhausted, self._read, self.padding = False, 0, 0
-        steps = self._steps(loader, shared if readers.rank == 0 else None)
+        self._handed_back = False
+        steps = self._steps(loader, shared, saved, self._carried.save())
         if self._length is None:
             return steps
         return self._cut(steps, max(self._length - start.samples // self.per_step, 1))
 
     def _shared(self, epoch: int, generator: torch.Generator, reseed: bool) -> dict[str, Any]:
         """What all streams of this epoch are built from. They are seeded as stock's would be."""
-        own = torch.Generator(generator.device).set_state(generator.get_state())
-        seed = int(torch.empty((), dtype=torch.int64, device=own.device).random_(generator=own))
-        # Without workers, stock draws from the process's generators. Ours never advance those.
-        rng = Rng.current().pack() if not (epoch or self._stock.num_workers) else None
+        seed, rng, in_step = peek_seed(generator), None, not epoch or self._handed_back
+        if not self._stock.num_workers:  # Stock then draws from the process's generators.
+            rng = (Rng.current() if in_step else Rng.current().derived(epoch)).pack()
         if reseed:  # Persistent workers draw no new seed, but their generators move on.
             seed = derived_seed("epoch", seed, epoch)
         seeds = self._layout.readers.gather([seed, rng])
-        return {"seeds": seeds, "epochs": _epochs_of(self._stock.dataset)}
+        return {"seeds": seeds, "epochs": _epochs_of(self._stock.dataset), "in_step": in_step}
 
-    def _loader(self, shared: dict[str, Any], generator: torch.Generator) -> Any:
+    def _hand_back(self, shared: dict[str, Any], ends: list[Rng]) -> None:
+        """Move the process's generators on as a stock pass does, unless training draws from them.
+
+        All ranks do so or none, since a stream may count on their shuffling alike.
+        """
+        readers, seeds = self._layout.readers, shared["seeds"]
+        start = seeds[readers.rank][1] if len(seeds) == readers.world_size else None
+        if all(readers.gather(bool(start and ends and shared.get("in_step")))):
+            assert start is not None
+            Rng.current().moved(Rng.unpack(start), ends[-1]).swap_in()
+            self._handed_back = True
+
+    def _loader(
+        self, shared: dict[str, Any], generator: torch.Generator, saved: workers.Workers
+    ) -> Any:
         stock, layout = self._stock, self._layout
         rank, world_size = layout.readers.rank, layout.readers.world_size
         self._builder = _Builder(stock.dataset, layout.split, lends=not stock.num_workers)
@@ -205,7 +257,7 @@ class StreamSource(Source):
             worker_init_fn=stock.worker_init_fn,
         )
         stream.seeding = {r: Seeding(*seeds) for r, seeds in enumerate(shared["seeds"])}
-        stream.pretends_rank, stream.turn = layout.pretends_rank, None
+        stream.pretends_rank, stream.turn, stream.ends = layout.pretends_rank, None, []
         if layout.in_turns and world_size > 1:
             size = self.batch_size
             stream.turn = Slots(world_size * size, rank * size, (rank + 1) * size)
@@ -214,18 +266,31 @@ class StreamSource(Source):
             self._batch_size,
             drop_last=stock.drop_last,
             generator=generator,
+            worker_init_fn=workers.Init(None, saved),
             **loader_options(stock),
         )
 
-    def _steps(self, loader: Any, shared: dict[str, Any] | None) -> Steps:
-        layout = self._layout
-        steps = Lockstep(iter(loader), layout.lockstep)
+    def _steps(
+        self, loader: Any, shared: dict[str, Any], saved: workers.Workers, carried: Values
+    ) -> Steps:
+        layout, batches, ends = self._layout, iter(loader), loader.dataset.ends
+        if loader.num_workers:
+            batches = workers.unpacked(batches, saved, self.note_workers)
+        steps = Lockstep(batches, layout.lockstep)
         for batch in steps:
             self._read += 1
             self.padding = steps.padding * self.batch_size
-            readers = layout.readers.world_size
-            yield batch, {"state": loader.state_dict(), "readers": readers, "shared": shared}
+            cursor = {
+                "state": loader.state_dict(),
+                "readers": layout.readers.world_size,
+                "shared": None if layout.readers.rank else shared,
+                "end": ends[-1].pack() if ends else None,
+                "carried": carried,
+            }
+            yield batch, cursor
         self._exhausted = True
+        self._carried.end_pass()
+        self._hand_back(shared, ends)
 
     def _cut(self, steps: Steps, length: int) -> Steps:
         """End where the dataset's length says, unless only workers' short batches are left."""

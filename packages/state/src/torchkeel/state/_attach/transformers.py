@@ -45,6 +45,7 @@ class _Run:
     """One call of `train`."""
 
     feed: Feed
+    stock_loader: Any
     length: int | None
     ticks: schedule.Ticks
     start: Position
@@ -106,7 +107,7 @@ class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
             replaced(accelerator, "prepare_data_loader", prepare),
             replaced(trainer, "_get_dataloader", build),
         ):
-            loader = stock()
+            loader = run.stock_loader = stock()
         kind, check_rows = type(trainer), self._options.check_rows
         own = f"{kind.__name__} builds its own loader"
         # An override that only passes on the stock loader changes nothing.
@@ -230,6 +231,11 @@ class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
             trainer.lr_scheduler = schedule.followed(
                 trainer.lr_scheduler, run.schedule, run.ticks, run.feed, rebuilt
             )
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # A callback that looks at a batch must not move the position.
+        assert self._run is not None
+        self._trainer.callback_handler.train_dataloader = self._run.stock_loader
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         run = self._run

@@ -65,6 +65,8 @@ class Reader:
                 return True
         if self._running is not None and self.stop == self.share.length:
             self._running.skip(1)  # After a resume it has not seen its end, where it may reset.
+            if recipe.on_end:
+                recipe.on_end(self._running.rng)
         self._running = None
         return False
 

@@ -2,6 +2,7 @@
 
 import random
 import struct
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 from torchkeel.state import _upstream
 from torchkeel.state._errors import StateError
+from torchkeel.state._values import derived_seed
 
 
 class Rng(NamedTuple):
@@ -29,6 +31,16 @@ class Rng(NamedTuple):
             np.random.RandomState(numpy_seed).get_state(legacy=False),
             torch.Generator().manual_seed(base_seed + worker).get_state(),
         )
+
+    def derived(self, salt: int) -> "Rng":
+        """Each generator seeded from its own state, so that ranks which agree on one still do."""
+        seeds = (derived_seed(salt, zlib.crc32(repr(part).encode())) for part in self.pack())
+        return Rng(*(Rng.seeded(seed)[index] for index, seed in enumerate(seeds)))
+
+    def moved(self, old: "Rng", new: "Rng") -> "Rng":
+        """With `new`'s state in each generator that is in `old`'s."""
+        alike = (own == other for own, other in zip(self.pack(), old.pack(), strict=True))
+        return Rng(*(new[index] if same else self[index] for index, same in enumerate(alike)))
 
     def swap_in(self) -> "Rng":
         """Make this the process's state, and return the one that it had."""

@@ -49,6 +49,8 @@ class Recipe:
     """Under `attach`, by rank. `make_dataset` then sees to the epoch and to telling ranks apart."""
     take_back: Callable[[Any], object] | None = None
     """Gets a dataset that was not read to its end."""
+    on_end: Callable[[Rng], object] | None = None
+    """Gets the generators of a stream that was."""
     _built: list[object] = field(default_factory=list)
 
     def pretended(self, origin: Origin) -> Callable[[], contextlib.AbstractContextManager[None]]:

@@ -1,0 +1,63 @@
+"""Let loader workers draw the random numbers of an uninterrupted run, as for augmentation.
+
+Each batch brings its worker's global generators along. After a resume at an unchanged shape, the
+new workers start from those that came with the last batches that were trained on.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from torchkeel.state import _upstream
+from torchkeel.state._streams.rng import Rng
+
+Workers = dict[str, Any]
+"""Their `seed`, the packed `rngs` of those that have given a batch, and whose turn is `next`."""
+
+
+def fresh(count: int, seed: int) -> Workers:
+    return {"seed": seed, "rngs": [None] * count, "next": 0}
+
+
+@dataclass(frozen=True, slots=True)
+class Collate:
+    stock: Callable[[Any], Any]
+
+    def __call__(self, rows: Any) -> tuple[Any, int, list[Any]]:
+        batch, info = self.stock(rows), get_worker_info()
+        assert info is not None
+        return batch, info.id, Rng.current().pack()
+
+
+@dataclass(frozen=True, slots=True)
+class Init:
+    """A `worker_init_fn`. A new loader begins at worker 0, which stands in for the `next` one."""
+
+    stock: Callable[[int], object] | None
+    saved: Workers
+
+    def __call__(self, index: int) -> None:
+        info, seed, rngs = get_worker_info(), self.saved["seed"], self.saved["rngs"]
+        assert info is not None
+        if self.saved["next"] or info.seed != seed + index:
+            index = (index + self.saved["next"]) % len(rngs)
+            old = _upstream.worker_info(index, len(rngs), seed + index, info.dataset)
+            _upstream.swap_worker_info(old)
+            Rng.seeded(seed, index).swap_in()
+        if self.stock is not None:
+            self.stock(index)
+        if rngs[index] is not None:
+            Rng.unpack(rngs[index]).swap_in()
+
+
+def unpacked(
+    items: Iterable[Any], workers: Workers, note: Callable[[Workers], None]
+) -> Iterator[Any]:
+    """The batches out of what `Collate` gave. `note` gets the workers as they were after each."""
+    rngs = list(workers["rngs"])
+    for batch, index, rng in items:
+        rngs[index] = rng
+        note({"seed": workers["seed"], "rngs": list(rngs), "next": (index + 1) % len(rngs)})
+        yield batch
