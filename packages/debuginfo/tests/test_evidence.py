@@ -261,8 +261,20 @@ def entry(name, collective, p2p=0, retired=False):
             ["reduce"],
         ),
         ([entry("all_reduce", 1, retired=True), entry("broadcast", 2)], (1, 1), []),
+        (
+            [entry("reduce", 2, retired=True), entry("send 0->1", 2, 1), entry("recv 0<-1", 2, 2)],
+            (2, 2),
+            ["send 0->1", "recv 0<-1"],
+        ),
     ],
-    ids=["finished batch", "batch", "equal numbers", "overtaken capture", "capture"],
+    ids=[
+        "finished batch",
+        "batch",
+        "equal numbers",
+        "overtaken capture",
+        "capture",
+        "equal by chance",
+    ],
 )
 def test_nccl_entries_that_are_never_retired_are_not_taken_for_waits(entries, queue, unfinished):
     found = collectives._unfinished_on_nccl(entries, {0: queue})

@@ -303,3 +303,11 @@ def test_a_gloo_job_is_no_certain_deadlock_while_a_live_rank_is_in_no_call(judge
         facts["doing"] = data.draw(st.sampled_from([None, "exit", "sleep"]))
         ranks.append(process(rank, wait=call if rank else None, **facts))
     assert not judge(*ranks)["deadlock"]
+
+
+@pytest.mark.parametrize("work", [{"changed": 1000}, {"activity": "writing files", "active": 1000}])
+def test_ranks_whose_launches_hold_the_gil_while_another_works_are_not_named(judge, work):
+    facts = {"groups": [group(9, backend="nccl")], "unfinished_collective": False}
+    silent = [process(rank, heartbeat=940, scopes={"step": 9}, **facts) for rank in (1, 2)]
+    view = judge(process(0, scopes={"step": 5}, **facts, **work), *silent)
+    assert (view["suspects"], view["exit_code"]) == ([], 0)

@@ -31,6 +31,7 @@ class Collectives:
         self._destroyed: set[tuple[str, int]] = set()
         self._position: object = None
         self._listed = False
+        self._sends_on_nccl = False
         self._patience = _FIRST_PATIENCE
         self.groups: list[dict[str, Any]] = []
         self.unfinished: bool | None = None
@@ -54,6 +55,7 @@ class Collectives:
         self._status = {recorder: self._status_of(recorder) for recorder in self._recorders()}
         position = [(group["name"], group["count"]) for group in self.groups], self._status
         moved, self._position = position != self._position, position
+        self._sends_on_nccl = self._sends_on_nccl or self._has_a_send_in_flight(live)
         if moved:
             self.unfinished, self.pending, self._listed = self._by_status(), [], False
         elif not self._listed and still_for >= self._patience:
@@ -61,6 +63,17 @@ class Collectives:
             self._patience = min(_MOST_PATIENCE, self._patience + _layout.BEAT_INTERVAL)
             self.list_pending()
         return moved
+
+    def _has_a_send_in_flight(self, live: Sequence[Any]) -> bool:
+        """Its number is no group's count of collectives, before the status was read or after."""
+        status = self._status.get("nccl", {}).values()
+        if not (in_flight := [queued for queued, done in status if queued != done]):
+            return False
+        spans = [
+            range((before["count"] or 0) - 1, (_c10d.operation_count(group) or 0) + 1)
+            for before, group in zip(self.groups, live, strict=True)
+        ]
+        return not all(any(queued in span for span in spans) for queued in in_flight)
 
     def _sample_group(self, group: Any) -> dict[str, Any]:
         if group not in self._known:
@@ -122,7 +135,11 @@ class Collectives:
     def _may_be_capturing(self, recorder: str) -> bool:
         """A CUDA graph counts collectives and queues none. Asking CUDA would spoil its capture."""
         status = self._status[recorder].values()
-        if recorder == "gloo" or any(queued != done for queued, done in status):
+        if (
+            recorder == "gloo"
+            or self._sends_on_nccl
+            or any(queued != done for queued, done in status)
+        ):
             return False
         counts = {group["count"] for group in self.groups if group["backend"] != "gloo"}
         return not counts <= {0, *(queued for queued, _ in status)}
@@ -196,12 +213,14 @@ def _unfinished_on_nccl(
         for entry in entries
         if entry.get("is_p2p") and "coalesced" not in entry["profiling_name"]
     }
+    # There the status may look finished by chance: a send and a collective can have one number.
+    sending = {entry["pg_id"] for entry in entries if entry.get("is_p2p")}
     for entry in entries:
         if is_done(entry):
             continue
         queued, done = status[entry["pg_id"]]
         number = entry["p2p_seq_id" if entry.get("is_p2p") else "collective_seq_id"]
-        if queued == done != number:
+        if queued == done != number and entry["pg_id"] not in sending:
             continue
         if "coalesced" in entry["profiling_name"] and batch(entry) in batches_of_sends:
             continue

@@ -28,6 +28,12 @@ def silent_ranks(members: Sequence[Process], stalled_after: float) -> list[tuple
     return silent
 
 
+def may_be_launching(process: Process) -> bool:
+    return (
+        process.queues and process.state == "silent" and bool(process.alive) and not process.stopped
+    )
+
+
 def blame(
     silent: list[tuple[Process, float]], members: Sequence[Process], waits: Waits
 ) -> Finding | None:

@@ -111,7 +111,7 @@ class Job:
 
     @functools.cached_property
     def _holding_up(self) -> Reasons:
-        return self._waits.awaited()
+        return self._waits.awaited([r for r, p in self._waits.ranks.items() if p.state != "silent"])
 
     def judge(self) -> Judgement:
         if len(self._in("finished")) == len(self._members):
@@ -225,7 +225,15 @@ class Job:
 
     def _silence(self) -> Finding | None:
         silent = silence.silent_ranks(self._members, self._stalled_after)
-        return silence.blame(silent, self._members, self._waits) if silent else None
+        if not silent:
+            return None
+        # They may be waiting for it, in kernel launches. If not, it will soon be waiting for them.
+        heard = (p for p in self._in("running") if not self._is_blocked(p))
+        if all(map(silence.may_be_launching, (p for p, _ in silent))) and any(
+            map(self._is_active, heard)
+        ):
+            return None
+        return silence.blame(silent, self._members, self._waits)
 
     def _awaited(self, stuck_only: bool = False) -> Reasons:
         """After a death the waits may be old, so leave out the ranks that have gone on since."""
