@@ -258,6 +258,38 @@ def test_lightning_validates_as_the_uninterrupted_run_does(job, stop, saves_at):
     assert tail.validations == [each for each in whole.validations if each[1] >= stop]
 
 
+def test_a_lightning_save_between_two_optimizer_steps_reaches_the_same_weights(job):
+    shape = {"world": 1, "size": 48, "dropout": 0.5, "accumulation": 2}
+    whole, job = job("lightning", **shape, attach=None), job("lightning", **shape)
+    job.but(options={"by_batches": True}).run(3)
+    assert job.run(resume=True).weights.equal(whole.run().weights)
+
+
+@pytest.mark.parametrize("looks_at", [1, 3, None])
+def test_a_pass_inside_a_training_pass_does_not_move_its_position(tmp_path, looks_at):
+    def body(_):
+        state.attach(accelerator := accelerate.Accelerator(cpu=True))
+        model, loader = accelerator.prepare(torch.nn.Linear(1, 1), DataLoader(range(9)))
+        trained = []
+        for batch in loader:
+            list(itertools.islice(loader, looks_at if batch == 0 else 0))
+            accelerator.backward(model(batch.float()))
+            trained.append(int(batch))
+            list(itertools.islice(loader, looks_at))
+            if batch == 4:
+                accelerator.save_state(tmp_path)
+        accelerator.load_state(tmp_path)
+        next(held := iter(loader))
+        rest = [int(batch) for batch in loader]
+        held.close()
+        return trained, rest
+
+    import accelerate
+
+    [found] = run_ranks(body, 1, env=LAUNCHED, start_method="fork")
+    assert found == (list(range(9)), [5, 6, 7, 8])
+
+
 def weighted(dataset):
     sampler = WeightedRandomSampler(torch.ones(len(dataset)), len(dataset), replacement=False)
     return DataLoader(dataset, 4, sampler=sampler, collate_fn=collate)

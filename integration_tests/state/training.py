@@ -361,7 +361,7 @@ def _with_lightning(rank, job, stop, resume, outcome):
 
     options, path = dict(job.options), job.folder / "last.ckpt"
     saves_at, sharded = options.pop("saves_at", "batch"), options.pop("fsdp", False)
-    loaders = options.pop("loaders", job.loader)
+    loaders, counts_batches = options.pop("loaders", job.loader), options.pop("by_batches", False)
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -400,7 +400,8 @@ def _with_lightning(rank, job, stop, resume, outcome):
 
         def on_train_batch_end(self, *_):
             job.peek(self.trainer.train_dataloader)
-            if self.global_step == stop and not self.trainer.should_stop:
+            reached = len(outcome.batches) if counts_batches else self.global_step
+            if reached == stop and not self.trainer.should_stop:
                 self.trainer.should_stop = True
                 if saves_at == "batch":
                     self.trainer.save_checkpoint(path)

@@ -46,7 +46,8 @@ class AcceleratorHooks:
         loader = prepared.fed(
             self._accelerator, data_loader, loader, self._options.check_rows, None
         )
-        loader.before_delivery, loader.is_unused = self._commit_if_stepped, self._is_unused
+        loader.before_delivery = self._commit_if_stepped
+        loader.trains = len(self._loaders) in self._training
         loader.feed.warn_if_fixed()
         self._loaders.append(loader)
         if text := self._restore(len(self._loaders) - 1):  # It was prepared after `load_state`.
@@ -61,19 +62,17 @@ class AcceleratorHooks:
     def _commit_if_stepped(self, feed: Feed) -> None:
         # Gradients that are still being accumulated are not saved, so their batches come again.
         # So does a batch that the script took just before it left its loop.
-        if self._accelerator.sync_gradients and not self._is_unused(feed):
+        trains = any(loader.trains for loader in self._loaders if loader.feed is feed)
+        used = not trains or self._used.get(feed) is feed.delivered
+        if self._accelerator.sync_gradients and used:
             feed.commit()
-
-    def _is_unused(self, feed: Feed) -> bool:
-        trains = any(
-            self._loaders[i].feed is feed for i in self._training if i < len(self._loaders)
-        )
-        return trains and self._used.get(feed) is not feed.delivered
 
     def _backward(self, stock: Any, *args: Any, **options: Any) -> Any:
         for index, loader in enumerate(self._loaders):
             if loader.is_open and index not in self._training:
                 self._training.append(index)
+                loader.trains = True
+            loader.backward_passes += 1
             self._used[loader.feed] = loader.feed.delivered
         return stock(*args, **options)
 
@@ -135,6 +134,8 @@ class AcceleratorHooks:
         # An added rank restores no count, and would synchronize at other batches than the rest.
         self._accelerator.step = 0
         self._training = list(first.trainer["training"])
+        for index, loader in enumerate(self._loaders):
+            loader.trains = index in self._training
         texts = [self._restore(index) for index in range(len(self._loaders))]
         if (main := self._training[0] if self._training else 0) < len(texts) and texts[main]:
             log_resume(process, texts[main])

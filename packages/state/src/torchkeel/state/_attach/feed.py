@@ -239,7 +239,7 @@ class Feed:
         return self._noted(self.source.open(self.delivered, self.restored or ()), self._ahead)
 
     def bookmark(self) -> Callable[[], None]:
-        """A function that undoes the pass which is opened next."""
+        """A function that brings the feed back to where it is now."""
         before = dict(vars(self))
         return lambda: vars(self).update(before)
 

@@ -80,6 +80,8 @@ class _Hooks:
         """From the end of a batch after which validation is due, until it begins."""
         self._rngs_at_stop: tuple[Rng, torch.Tensor | None] | None = None
         """From before the validation that only `should_stop` brings about."""
+        self._rngs_at_step: tuple[Rng, torch.Tensor | None] | None = None
+        """For a save between two optimizer steps, whose batches will be read again."""
         self.awaits_position = False
 
     def __reduce__(self) -> Any:
@@ -91,6 +93,7 @@ class _Hooks:
             return
         self.trainer, self._loaders, self._checkpoint, self._stock = trainer, [], None, None
         self.awaits_position, self._owes_validation, self._rngs_at_stop = False, False, None
+        self._rngs_at_step = None
         self._originals: dict[int, Any] = {}
         self._epoch, self._batches = trainer.current_epoch, 0
         self._unwrap()
@@ -172,7 +175,8 @@ class _Hooks:
         if not self._loaders or self.awaits_position:
             return
         checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
-        rng, device_rng = self._rngs_at_stop or self._rngs()
+        earlier = self._rngs_at_step if self._is_accumulating else self._rngs_at_stop
+        rng, device_rng = earlier or self._rngs()
         own = {"epoch": self._epoch, "batches": self._batches, "device_rng": device_rng}
         own["owes_validation"] = self._owes_validation
         saved = Saved(
@@ -191,6 +195,10 @@ class _Hooks:
             return Rng.current(), None
         return Rng.current(), torch.get_device_module(device).get_rng_state(device)
 
+    @property
+    def _is_accumulating(self) -> bool:
+        return any(loader.feed.trained is not loader.feed.delivered for loader in self._loaders)
+
     def _validation_is_due(self) -> bool:
         """As it would be in a run that goes on."""
         loop = self.trainer.fit_loop
@@ -203,6 +211,8 @@ class _Hooks:
             self._rngs_at_stop = self._rngs()
         self._owes_validation = False
         stock(*args)
+        if self.trainer.accumulate_grad_batches > 1 and not self._is_accumulating:
+            self._rngs_at_step = self._rngs()
 
     def _catch_up_on_validation(self, stock: Any) -> None:
         """Lightning would skip it, and all later random numbers would differ."""

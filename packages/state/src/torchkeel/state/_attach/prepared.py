@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NoReturn
 
@@ -203,6 +204,16 @@ class _Base:
         return iter(self.stock) if self.batches is None else self.batches
 
 
+@dataclass(slots=True)
+class _Pass:
+    undo: Callable[[], None] | None
+    nested: bool
+    """It began while another was open."""
+    backward_passes: int
+    """Of the loader, as it began."""
+    batches: int = 0
+
+
 class _Fed:
     feed: Feed
     base_dataloader: Any
@@ -211,11 +222,9 @@ class _Fed:
     original_dataset: Any
     is_open = False
     before_delivery: Any = None
-    is_unused: Callable[[Feed], bool] | None = None
-    """Whether this is a training loader, and its last batch has had no backward pass."""
-    _pass: object = None
-    _undo: Callable[[], None] | None = None
-    """While the latest pass has given one batch at most."""
+    trains = False
+    backward_passes = 0
+    _latest: _Pass | None = None
 
     @property
     def dataset(self) -> Any:
@@ -235,28 +244,33 @@ class _Fed:
 
     load_state_dict = state_dict
 
-    def _undo_a_peek(self) -> bool:
-        """`next(iter(loader))` must not cost a restored position, or that of a running pass."""
-        if self._undo is None or self.is_unused is None or not self.is_unused(self.feed):
-            return False
-        self._undo()
-        return True
-
     def _bookmark(self) -> Callable[[], None]:
-        before, undo_feed = (self._pass, self.is_open), self.feed.bookmark()
-        matters = self.is_open or self.feed.restored is not None
+        """A function that brings the loader and its feed back to here."""
+        before, undo_feed = (
+            (self._latest, self.is_open, self.end_of_dataloader),
+            self.feed.bookmark(),
+        )
 
         def undo() -> None:
-            self._undo, (self._pass, self.is_open) = None, before
-            if matters:
-                undo_feed()
+            self._latest, self.is_open, self.end_of_dataloader = before
+            undo_feed()
 
         return undo
 
+    def _undo_a_look(self) -> None:
+        """`next(iter(loader))` must not cost a restored position, or that of a running pass."""
+        latest = self._latest
+        if latest and latest.undo and latest.backward_passes == self.backward_passes:
+            peeked = latest.batches == 1
+            if (peeked and self.trains) or (latest.nested and (peeked or self.trains)):
+                latest.undo()
+
     def __iter__(self) -> Iterator[Any]:
         feed, stock = self.feed, super()
-        self._undo_a_peek()
-        undo = self._bookmark()
+        self._undo_a_look()
+        matters = self.is_open or feed.restored is not None
+        this = _Pass(self._bookmark() if matters else None, self.is_open, self.backward_passes)
+        self._latest = this
         epoch = self.iteration if feed.restored is None else feed.delivered.epoch
         stock.set_epoch(epoch)  # type: ignore[attr-defined]
         if isinstance(dataset := self.original_dataset, IterableDataset):
@@ -270,29 +284,32 @@ class _Fed:
         if not (first := list(islice(steps, 1))):
             feed.end_epoch()
             feed.commit()
-            self.iteration += 1
+            self.iteration, this.undo = self.iteration + 1, None
             return
         batches = chain(first, steps)
         del first
         dispatches = isinstance(feed.source, _Dispatched)
         self.base_dataloader.batches = chain.from_iterable(batches) if dispatches else batches
-        self.is_open, self._pass, self._undo = True, (this := object()), None
+        self.is_open = True
         try:
-            for count, batch in enumerate(stock.__iter__()):  # type: ignore[attr-defined]
+            for batch in stock.__iter__():  # type: ignore[attr-defined]
                 if self.before_delivery:
                     self.before_delivery(feed)
                 if not feed.ahead:  # A rank that rank 0 reads for.
                     next(steps)
                 feed.deliver(self.end_of_dataloader)
-                self._undo = None if count else undo
+                this.batches += 1
+                come_back = self._bookmark()
                 yield batch
-            self._undo = None
+                if self._latest is not this:  # The script began another pass in between.
+                    come_back()
             feed.commit()
+            this.undo = this.undo if this.nested else None
         finally:
-            if self._pass is this:
-                self.base_dataloader.batches = None
-                if not self._undo_a_peek():
-                    self.is_open, self._undo = False, None
+            if self._latest is this:
+                self.is_open, self.base_dataloader.batches = False, None
+                self._undo_a_look()
+                this.undo = None
 
 
 class _FedShard(_Fed, accelerate.data_loader.DataLoaderShard):  # type: ignore[misc]
