@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed._composable.replicate import replicate
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import parallel
 from torch.nn.parallel import DistributedDataParallel
 
@@ -80,6 +80,7 @@ def wrapped(how):
     return copy.deepcopy(model) if how == "copied" else model
 
 
+CPU = torch.device("cpu")
 HOOKS = {"clipping hook": clip, "fp16 hook": default_hooks.fp16_compress_hook}
 REDUCERS = [*HOOKS, "static graph", "join", "replicate", "copied"]
 
@@ -133,7 +134,11 @@ def test_every_reducer_trains_in_a_context_as_it_does_outside():
                 param_to_hook_all_reduce=delayed.weight,
             ),
         }
-        for name, model in refused.items():
+        first_version = [
+            ("FSDP", FullyShardedDataParallel(nn.Linear(2, 2), device_id=CPU, use_orig_params=own))
+            for own in (False, True)
+        ]
+        for name, model in [*refused.items(), *first_version]:
             with autograd.context() as context_id, pytest.raises(rpc.RpcError, match=name):
                 autograd.backward(context_id, [model(torch.ones(2)).sum()])
         rpc.shutdown()

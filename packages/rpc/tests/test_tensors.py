@@ -68,6 +68,15 @@ def test_tensors_that_share_a_storage_arrive_tied(trip, size):
         assert rpc.rpc_sync(1, storages, sent) == storages(*trip(sent)[0]) == storages(*sent)
 
 
+@pytest.mark.parametrize("count", [1, 120])
+def test_small_tensors_beside_a_large_one_have_memory_of_their_own(trip, count):
+    sent = [torch.rand(1 << 18), *(torch.rand(2, 300).T for _ in range(count))]
+    for back in trip(sent):
+        assert all(map(torch.equal, back, sent))
+        assert all(small.untyped_storage().resizable() for small in back[1:])
+    assert all(all(map(torch.equal, back, sent[1:])) for back in trip(sent[1:]))
+
+
 def test_sending_leaves_the_tensor_resizable(trip):
     tensor = torch.rand(100_000)
     trip(tensor)

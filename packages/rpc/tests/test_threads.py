@@ -28,6 +28,31 @@ def slowly(value):
     return value
 
 
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_callback_has_the_grad_mode_in_which_it_was_added(callee, grad):
+    for _ in range(8):  # This leaves the caller's threads in the other mode.
+        rpc.rpc_async(0, torch.set_grad_enabled, (not grad,)).wait()
+    with torch.set_grad_enabled(grad):
+        future = rpc.rpc_async(1, slowly, (None,)).then(lambda _: torch.is_grad_enabled())
+    gate.set()
+    assert future.wait() is grad
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_a_call_under_no_grad_costs_no_later_answer_its_gradient(callee):
+    x = torch.ones(1, requires_grad=True)
+    with rpc.autograd.context() as context_id:
+        for _ in range(8):
+            with torch.no_grad():
+                rpc.rpc_async(0, int).wait()
+            y = rpc.rpc_async(1, torch.neg, (x.as_subclass(Tagged),)).wait()
+            rpc.autograd.backward(context_id, [y.sum() + 0 * x.sum()])
+        assert rpc.autograd.get_gradients(context_id)[x] == -8
+
+
 def test_calls_that_await_a_slow_constructor_add_no_threads(callee, monkeypatch):
     monkeypatch.setattr(threads, "STALL", 600)
     made = rpc.remote(1, slowly, (7,))

@@ -21,11 +21,12 @@ from torchkeel.rpc._interrupts import from_signal_handler
 T = TypeVar("T")
 S = TypeVar("S")
 
-_Callback = tuple[contextvars.Context, Callable[[Any], Any], "Future[Any] | None"]
+_Callback = tuple[contextvars.Context, Callable[[Any], Any], "Future[Any] | None", bool]
+"""Its context, the function, the future for its result, and its grad mode."""
 
 
 class Future(torch.futures.Future[T]):
-    """Callbacks run in order, each in a copy of the context in which it was added."""
+    """Callbacks run in order, each with the context and grad mode in which it was added."""
 
     failure: Failure | None = None
     _value: Any = None
@@ -123,7 +124,7 @@ class Future(torch.futures.Future[T]):
     def _add(self, callback: Callable[[Any], Any], child: Future[Any] | None) -> None:
         if not callable(callback):
             raise TypeError(f"incompatible function arguments: {callback!r} is not callable")
-        entry = (contextvars.copy_context(), callback, child)
+        entry = (contextvars.copy_context(), callback, child, torch.is_grad_enabled())
         with self._lock:
             if not self._done:
                 if self._callbacks is None:
@@ -137,10 +138,14 @@ def run_callbacks(first: Future[Any], callbacks: list[_Callback]) -> None:
     # A loop, since a chain of `then` may be longer than the stack allows.
     work = [(first, entry) for entry in reversed(callbacks)]
     while work:
-        future, (context, callback, child) = work.pop()
+        future, (context, callback, child, grad) = work.pop()
         value = failure = None
         try:
-            value = context.run(callback, future)
+            if grad is torch.is_grad_enabled():
+                value = context.run(callback, future)
+            else:
+                with torch.set_grad_enabled(grad):
+                    value = context.run(callback, future)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if from_signal_handler(error):
                 raise

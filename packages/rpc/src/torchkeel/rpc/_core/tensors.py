@@ -17,7 +17,8 @@ from torchkeel.rpc._errors import RpcError
 from torchkeel.rpc._interrupts import from_signal_handler
 
 OUT_OF_BAND = 1 << 15
-"""From this many bytes in all, storages are parts of their own, which tensors use in place."""
+"""From this many bytes in all, storages are parts of their own, and large ones are used in place."""
+_MANY = 100
 _ALWAYS_IN_BAND = 1 << 10
 _THIN_FROM = 1 << 13
 
@@ -126,6 +127,7 @@ def read_table(table: Table, buffers: Sequence[Any]) -> list[Tensor]:
     views, storages, devices = table
     tensors: list[Tensor] = []
     first_users: list[Tensor] = []
+    in_place_from = OUT_OF_BAND if len(buffers) < _MANY else _least_in_place(buffers)
     for index, name, shape, strides, offset in views:
         dtype = _BY_NAME[name]
         if index < len(first_users):
@@ -140,13 +142,24 @@ def read_table(table: Table, buffers: Sequence[Any]) -> list[Tensor]:
         elif offset is None and not is_part:
             tensor = _filled(torch.empty_strided(shape, strides, dtype=dtype, device=_CPU), data)
         else:
-            if not is_part or (tensor := torch.frombuffer(data, dtype=dtype)).data_ptr() % 16:
+            in_place = is_part and len(data) >= in_place_from
+            if not in_place or (tensor := torch.frombuffer(data, dtype=dtype)).data_ptr() % 16:
                 tensor = _copied(data, dtype)
             if offset is not None or strides != (1,):
                 tensor.as_strided_(shape, strides, offset)
         first_users.append(tensor)
         tensors.append(tensor)
     return tensors
+
+
+def _least_in_place(buffers: Sequence[Any]) -> int:
+    """A small storage is copied, or whoever kept it would keep its whole message in memory.
+
+    The exception is a message that is mostly many small ones, where that costs half as much again.
+    """
+    sizes = list(map(len, buffers))
+    small = [size for size in sizes if size < OUT_OF_BAND]
+    return 0 if len(small) >= _MANY and 2 * sum(small) >= sum(sizes) else OUT_OF_BAND
 
 
 def _copied(data: Any, dtype: torch.dtype) -> Tensor:

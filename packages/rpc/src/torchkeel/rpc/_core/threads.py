@@ -21,6 +21,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from torchkeel.rpc._core.clock import FOREVER, Clock, log
 from torchkeel.rpc._interrupts import on_main_thread
 
@@ -151,7 +153,7 @@ class _Stall:
 
 
 class Pool:
-    """Runs each task in a fresh copy of one context.
+    """Runs each task in a fresh copy of one context, with gradients enabled.
 
     Only one thread is being woken at a time, and it wakes the next if tasks are left, so a burst
     of short tasks needs few threads.
@@ -228,6 +230,8 @@ class Pool:
         is_full = self._watching and self._active >= self._limit + len(self.waiting)
         if self.tasks and not (self._waking or is_full):
             self.wake()
+        if not torch.is_grad_enabled():  # Pools share their threads, and the mode is the thread's.
+            torch.set_grad_enabled(True)
         try:
             self._context.copy().run(task, *args)
         except BaseException:
