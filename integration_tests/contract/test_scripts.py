@@ -66,7 +66,9 @@ UNUSUAL = {
     "compiled-step ddp": {"no-zero": "gradients-not-cleared"},
     "compiled-blocks fsdp": {"same-data": "same-batches"},
     "mixed-precision fsdp": {"no-zero": "gradients-not-cleared"},
-    "ignored fsdp": {"unreduced": "added-after-fsdp"},
+    "ignored fsdp": {"add": "added-after-fsdp"},
+    "split same-data fsdp": {"same-rows": "same-batches"},
+    "noisy same-data 2": {"own-scale": "replicas-differ"},
     "uneven ddp": {},
     "pipeline 2": {"no-zero": "gradients-not-cleared"},
 }
@@ -77,12 +79,14 @@ TRANSFORMERS = {
     "lora tied": {"untie": "untied"},
     "meta": {"forget-buffer": "uninitialized"},
     "ddp accumulate": {"same-data": "same-batches", "own-rate": "replicas-differ"},
+    "fsdp": {"same-data": "same-batches"},
 }
 LIGHTNING = {
     "accumulate clip": {"detach": "no-gradient"},
     "ema": {},
     "fsdp": {"detach": "no-gradient"},
     "manual": {"no-zero": "gradients-not-cleared"},
+    "manual ddp": {"own-rate": "replicas-differ", "same-data": "same-batches"},
     "bf16": {"low-rate": "never-updated"},
     "ddp": {"same-data": "same-batches", "unfreeze": "unfrozen-after-ddp replicas-differ"},
 }
@@ -90,6 +94,7 @@ ACCELERATE = {
     "accumulate clip": {"late": "clipped-after-step", "no-zero": "gradients-not-cleared"},
     "": {"stale": "stale-optimizer"},
     "ddp accumulate": {"same-data": "same-batches", "bypass": "replicas-differ"},
+    "fsdp accumulate clip": {"same-data": "same-batches", "late": "clipped-after-step"},
 }
 PARALLEL = ["torch.distributed.fsdp", "torch.distributed.tensor.parallel"]
 

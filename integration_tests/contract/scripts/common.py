@@ -32,6 +32,13 @@ def mlp():
     )
 
 
+def sharded(model):
+    """The trainers set FSDP up only on GPUs, so the script does it for them."""
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (WORLD,)))
+
+
 def samples(count, seed=0):
     x = torch.randn(count, 4, generator=torch.Generator().manual_seed(seed))
     return torch.utils.data.TensorDataset(x, 5 * x[:, :2].sin())

@@ -4,7 +4,6 @@ import contextlib
 import functools
 
 import torch
-import torch.distributed as dist
 from common import FLAGS, RANK, STEPS, WORLD, mlp, on, samples, save, start
 from torch import nn
 from torch.distributed._composable import replicate as make_replicas
@@ -143,11 +142,37 @@ def mixed_precision(model):
 
 
 def ignored(model):
-    def reduce():
-        if not on("unreduced"):
-            dist.all_reduce(model[-1].bias.grad)
+    """The last layer is each rank's own, as an expert is."""
+    shard(model, ignored_params=set(model[-1].parameters()))
+    if on("add"):
+        model.append(nn.Linear(2, 2))
+    return usual(model)
 
-    return usual(shard(model, ignored_params={model[-1].bias}), before_step=reduce)
+
+def split(model):
+    """Every rank gets the whole batch, and takes its own rows."""
+    rows = slice(0 if on("same-rows") else RANK, None, WORLD)
+    whole = model.forward
+    model.forward = lambda x: whole(x[rows])
+    return usual(shard(model), loss=lambda forward, x, y: error(forward, x, y[rows]))
+
+
+def noisy(model):
+    """Tensor-parallel replicas, whose kernels round differently on each rank."""
+    from torch.distributed.tensor import distribute_module, distribute_tensor
+
+    mesh = init_device_mesh("cpu", (WORLD,))
+    distribute_module(model.eval(), mesh)
+    factor = 1 + RANK * (0.5 if on("own-scale") else 1e-6)
+
+    def perturb():
+        for parameter in model.parameters():
+            parameter.grad.to_local().mul_(factor)
+
+    def forward(x):
+        return model(distribute_tensor(x, mesh)).to_local()
+
+    return usual(forward, list(model.parameters()), before_step=perturb)
 
 
 def uneven(model):

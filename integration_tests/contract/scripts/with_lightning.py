@@ -50,7 +50,7 @@ class Regression(lightning.LightningModule):
         save(self, leave=False)
 
     def configure_optimizers(self):
-        rate = 1e-4 if on("low-rate") else 5e-2
+        rate = 1e-4 if on("low-rate") else 5e-2 * (1 + self.global_rank * on("own-rate"))
         if on("manual"):
             return [torch.optim.AdamW(part.parameters(), rate) for part in (self.front, self.net)]
         return torch.optim.AdamW(self.parameters(), rate)
@@ -63,6 +63,8 @@ if __name__ == "__main__":
         strategy = lightning.pytorch.strategies.ModelParallelStrategy(WORLD, 1)
     for name in ("ddp", "ddp_spawn"):
         strategy = name if on(name) else strategy
+    if on("ddp") and on("manual"):
+        strategy = "ddp_find_unused_parameters_true"
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=2 if strategy != "auto" else 1,

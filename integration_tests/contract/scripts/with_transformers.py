@@ -3,7 +3,7 @@
 import peft
 import torch
 import transformers
-from common import OUT, RANK, STEPS, on, save, start
+from common import OUT, RANK, STEPS, on, save, sharded, start
 
 start()
 config = transformers.LlamaConfig(
@@ -32,6 +32,8 @@ if on("lora"):
 if on("checkpoint"):
     model.gradient_checkpointing_enable({"use_reentrant": on("reentrant")})
     model.disable_input_require_grads()
+if on("fsdp"):
+    sharded(model)._is_accelerate_prepared = True  # Or Accelerate would put DDP around it.
 
 
 class Trainer(transformers.Trainer):
@@ -59,7 +61,7 @@ arguments = transformers.TrainingArguments(
     gradient_accumulation_steps=2 if on("accumulate") else 1,
     save_strategy="no",
     disable_tqdm=True,
-    ddp_backend="gloo" if on("ddp") else None,
+    ddp_backend="gloo" if on("ddp") or on("fsdp") else None,
 )
 data = [{"input_ids": row, "labels": row} for row in tokens]
 Trainer(model, arguments, train_dataset=data, callbacks=[Drift()]).train()

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.nn.utils import clip_grad_norm_
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import SGD, AdamW
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 
@@ -48,6 +48,8 @@ def hooks():
     owners = [torch.autograd, nn.Module, nn.utils, nn.utils.clip_grad, torch.amp.GradScaler]
     owners += [nn.modules.module, sys.modules["torch.optim.optimizer"]]
     owners += [torch.distributed.distributed_c10d, torch._dynamo.callback_handler]
+    clipping = (clip_grad_value_, nn.utils.clip_grads_with_norm_)
+    bodies = [cell.cell_contents for function in clipping for cell in function.__closure__]
     return [
         {
             name: dict(value) if name.startswith("_global_") and isinstance(value, dict) else value
@@ -55,7 +57,7 @@ def hooks():
             if callable(value) or name.startswith("_global_")
         }
         for owner in owners
-    ], list(sys.meta_path)
+    ], [*sys.meta_path, *bodies]
 
 
 def test_the_report_is_printed_and_written_once_and_then_every_hook_is_gone(tmp_path, capsys):
@@ -322,6 +324,141 @@ def test_integer_and_channels_last_tensors_are_marked_too(written):
         optimizer.step()
     names = [name.rpartition(".")[2] for name in found(watching).get("uninitialized", ())]
     assert names == ([] if written else ["weight", "positions"])
+
+
+@pytest.mark.parametrize("written", [False, True])
+def test_a_complex_buffer_is_marked_and_one_too_small_for_marks_is_named(written):
+    with watch() as watching:
+        model = mlp().to("meta")
+        model.register_buffer("freqs_cis", torch.empty(4, 2, dtype=torch.cfloat, device="meta"))
+        model.register_buffer("order", torch.arange(3, device="meta"))
+        model.to_empty(device="cpu").load_state_dict(mlp().state_dict(), strict=False)
+        for buffer in model.buffers() if written else ():
+            buffer.fill_(1)
+        train(model, SGD(model.parameters(), 0.1))
+    assert found(watching) == ({} if written else {"uninitialized": ("freqs_cis",)})
+    assert [line.split(":")[0] for line in watching.report.unchecked] == ["order"] * (not written)
+
+
+@pytest.mark.parametrize("clip", [clip_grad_norm_, clip_grad_value_])
+def test_clipping_is_seen_through_a_name_that_was_imported_before_the_watch(clip):
+    model = mlp()
+    optimizer = SGD(model.parameters(), 0.1)
+    with watch(model) as watching:
+        for _ in range(6):
+            optimizer.zero_grad()
+            backward(model)
+            optimizer.step()
+            clip(model.parameters(), 0.1)
+    assert list(found(watching)) == ["clipped-after-step"]
+
+
+def test_a_high_limit_after_the_step_may_only_measure():
+    model = mlp()
+    with watch(model) as watching:
+        optimizer = SGD(model.parameters(), 0.1)
+        train(model, optimizer, after=lambda: clip_grad_norm_(model.parameters(), 1e4))
+    assert found(watching) == {}
+    assert "may only measure" in watching.report.unchecked[0]
+
+
+@pytest.mark.parametrize("given", [{}, {"lr": 1e-3}])
+def test_a_warm_up_by_hand_climbs_to_the_given_rate_even_if_that_equals_the_default(given):
+    model = mlp().bfloat16()
+    optimizer = AdamW(model.parameters(), **given)
+    [group] = optimizer.param_groups
+    group["lr"] = 0
+    with watch(model, optimizer) as watching:
+        train(model, optimizer, after=lambda: group.update(lr=group["lr"] + 1e-6))
+    assert ("1.weight" in found(watching).get("never-updated", ())) == bool(given)
+
+
+class Uncalled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(4, 1, bias=False)
+        self.adapter, self.experts = (nn.ParameterList([*torch.randn(2, 4, 4)]) for _ in range(2))
+
+    def forward(self, x):
+        hidden = self.attention(x, x, x)[0] @ self.adapter[0] @ self.adapter[1]
+        return hidden.detach() @ self.experts[0]
+
+
+def test_parameters_that_a_parent_reads_are_starved_with_it_unless_they_may_be_experts():
+    model = Uncalled()
+    with watch(model) as watching:
+        train(model, SGD(model.parameters(), 0.1))
+    attention = ("attention.in_proj_weight", "attention.out_proj.weight")
+    assert found(watching) == {"no-gradient": (*attention, "adapter.0", "adapter.1")}
+
+
+class Accumulating(SGD):
+    calls = 0
+
+    def step(self):
+        self.calls += 1
+        if self.calls % 2 == 0:
+            super().step()
+
+
+@pytest.mark.parametrize("clears", [False, True])
+def test_an_optimizer_may_accumulate_by_itself(clears):
+    model = mlp()
+    optimizer = Accumulating(model.parameters(), 0.1)
+    with watch(model, optimizer) as watching:
+        for _ in range(6):
+            backward(model)
+            optimizer.step()
+            if clears and optimizer.calls % 2 == 0:
+                optimizer.zero_grad()
+    assert list(found(watching)) == ["gradients-not-cleared"] * (not clears)
+    assert [vars(p.grad) for p in model.parameters() if p.grad is not None] == [{}] * 6 * (
+        not clears
+    )
+
+
+def test_a_gradient_that_is_overwritten_through_data_before_the_backward_is_no_finding():
+    model = mlp()
+    optimizer = SGD(model.parameters(), 0.1)
+    with watch(model, optimizer) as watching:
+        for _ in range(6):
+            backward(model)
+            optimizer.step()
+            for p in model.parameters():
+                p.grad.data.copy_(0.01 * p.data)
+    assert found(watching) == {}
+
+
+def test_a_16_bit_weight_behind_a_zero_half_may_start_slowly():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 2, bias=False), nn.Linear(2, 2, bias=False)).bfloat16()
+    start = nn.init.uniform_(model[0].weight, 0.5, 1).clone()
+    nn.init.zeros_(model[1].weight)
+    optimizer = SGD(model.parameters(), 0.005)
+
+    def fit(steps):
+        for _ in range(steps):
+            (model(torch.ones(1, 4).bfloat16()) - 10).abs().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    with watch(model, optimizer) as watching:
+        fit(6)
+    assert model[0].weight.equal(start)
+    fit(100)
+    assert not model[0].weight.equal(start)
+    assert found(watching) == {}
+
+
+@pytest.mark.parametrize("peak", [1e-4, 1e-2])
+def test_a_warm_up_by_the_epoch_is_no_finding_if_the_peak_would_train(peak):
+    model = mlp().bfloat16()
+    optimizer = AdamW(model.parameters(), peak)
+    optimizer.param_groups[0]["lr"] = peak / 100
+    with watch(model, optimizer) as watching:
+        train(model, optimizer)
+    assert ("never-updated" in found(watching)) == (peak < 1e-3)
+    assert "may not have peaked" in watching.report.unchecked[0]
 
 
 class Block(nn.Module):

@@ -207,4 +207,6 @@ def skips_sync(module: nn.Module) -> bool:
     if (ddp := _wrapper_of(module)) is None:
         return False
     local = any("localSGD" in getattr(hook, "__name__", "") for hook, _ in ddp._comm_hooks)
-    return local or not ddp.require_backward_grad_sync
+    # Lightning's manual optimization turns the flag off too, and reduces in `manual_backward`.
+    manual = getattr(getattr(ddp, "module", None), "automatic_optimization", None) is False
+    return local or not (ddp.require_backward_grad_sync or manual)

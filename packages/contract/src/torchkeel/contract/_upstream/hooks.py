@@ -15,6 +15,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable
+from types import CellType, FunctionType
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import torch
@@ -42,6 +43,7 @@ class Listener(Protocol):
     def clipped(self, parameters: list[Tensor], limit: float) -> None: ...
     def unscaling(self, optimizer: Optimizer, scale: Tensor) -> None: ...
     def emptied(self, module: nn.Module, recurse: bool) -> None: ...
+    def ignored_by_fsdp(self, owners: list[nn.Module], ignored: set[Tensor]) -> None: ...
     def compiled(self) -> None: ...
     def group_ending(self) -> None: ...
     def failed(self, error: Exception) -> None: ...
@@ -49,6 +51,7 @@ class Listener(Protocol):
 
 _optimizer_hooks: Any = sys.modules[Optimizer.__module__]
 _STEP_CODE = Optimizer.profile_hook_step(lambda: None).__code__
+_FSDP_INIT = "torch.distributed.fsdp._fully_shard._fsdp_init"
 _KEY = -0x7042  # torch's handles count up from 0.
 _listeners: list[Listener] = []
 _undo: list[Callable[[], None]] = []
@@ -154,6 +157,8 @@ def _clip_in_accelerate(
     original: Any, accelerator: object, parameters: Any, *args: Any, **kwargs: Any
 ) -> object:
     """After `zero_grad`, Accelerate finds nothing to clip, and does not call torch."""
+    if parameters is None:  # Under DeepSpeed, it does not read them.
+        return original(accelerator, parameters, *args, **kwargs)
     given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if all(tensor.grad is None for tensor in given):
         _tell("clipped", given, float(args[0] if args else kwargs.get("max_norm", math.inf)))
@@ -170,6 +175,11 @@ def _to_empty(original: Any, module: nn.Module, **kwargs: Any) -> object:
     result = original(module, **kwargs)
     _tell("emptied", module, kwargs.get("recurse", True))
     return result
+
+
+def _leave_out_of_fsdp(original: Any, modules: object, ignored_params: object) -> object:
+    _tell("ignored_by_fsdp", modules, ignored_params)
+    return original(modules, ignored_params)
 
 
 def _set_default_group(original: Any, group: object) -> object:
@@ -214,16 +224,17 @@ def _replace(owner: object, name: str, through: Callable[..., object], traceable
     original = getattr(owner, name)
     if getattr(original, "_torchkeel_through", None) is through:
         return
-    was_own = name in vars(owner)
+    was_own = isinstance(owner, CellType) or name in vars(owner)
+    key: str = getattr(original, "__qualname__", name)
     _uncompiled(through)
 
     def replacement(*args: object, **kwargs: object) -> object:
-        if (traceable and torch.compiler.is_dynamo_compiling() and _keep(name)) or not _listeners:
+        if (traceable and torch.compiler.is_dynamo_compiling() and _keep(key)) or not _listeners:
             return original(*args, **kwargs)
         return through(original, *args, **kwargs)
 
     def undo() -> None:
-        if getattr(owner, name) is not replacement or name in _traced:
+        if getattr(owner, name) is not replacement or key in _traced:
             return
         if was_own:
             setattr(owner, name, original)
@@ -241,6 +252,19 @@ def _follow_accelerate() -> None:
     # At a backward, because Accelerate may be what is importing torch when the watch begins.
     if accelerator := getattr(sys.modules.get("accelerate.accelerator"), "Accelerator", None):
         _replace(accelerator, "clip_grad_norm_", _clip_in_accelerate, True)
+
+
+def _follow_fsdp() -> None:
+    if hasattr(module := sys.modules[_FSDP_INIT], "_adjust_managed_modules"):
+        _replace(module, "_adjust_managed_modules", _leave_out_of_fsdp, False)
+
+
+def _inside(decorated: Any) -> tuple[object, str]:
+    """Where a decorated function keeps its body. A script may have imported the name already."""
+    for cell in decorated.__closure__ or ():
+        if isinstance(cell.cell_contents, FunctionType):
+            return cell, "cell_contents"
+    return clip_grad, decorated.__name__
 
 
 def _follow_dynamo() -> None:
@@ -262,10 +286,8 @@ def add(listener: Listener) -> None:
         return
     for owner, name, through in (
         (torch.autograd, "_engine_run_backward", _backward),
-        (clip_grad, "_clip_grads_with_norm_", _clip),
-        (clip_grad, "clip_grad_value_", _clip),
-        (nn.utils, "clip_grads_with_norm_", _clip),
-        (nn.utils, "clip_grad_value_", _clip),
+        (*_inside(clip_grad._clip_grads_with_norm_), _clip),
+        (*_inside(clip_grad.clip_grad_value_), _clip),
         (torch.amp.GradScaler, "unscale_", _unscale),
         (nn.Module, "to_empty", _to_empty),
         (distributed_c10d, "_update_default_pg", _set_default_group),
@@ -273,6 +295,7 @@ def add(listener: Listener) -> None:
     ):
         _replace(owner, name, through, True)
     _undo.append(after_import("torch._dynamo.callback", _follow_dynamo))
+    _undo.append(after_import(_FSDP_INIT, _follow_fsdp))
     for hooks, hook in _STEP_HOOKS:
         hooks[_KEY] = hook
     _set_module_hooks(True)

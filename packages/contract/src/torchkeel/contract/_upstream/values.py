@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import zlib
 from collections.abc import Iterator, Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +34,13 @@ def local(tensor: Tensor) -> Tensor:
     if not plain or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
         return torch.empty(0, device="cpu")
     return tensor
+
+
+def is_ordinary(value: object) -> TypeGuard[Tensor]:
+    """Whether it is a dense tensor that holds its own values, unlike one inside `vmap`."""
+    if type(value) is not Tensor or value.is_nested or value.layout != torch.strided:
+        return False
+    return not torch._C._functorch.is_functorch_wrapped_tensor(value)
 
 
 def version(tensor: Tensor) -> int:

@@ -23,6 +23,8 @@ _TAG = "_torchkeel_used"
 class _Used:
     parameter: Tensor
     version: int
+    left: int | None
+    """A suspect's fingerprint after the step, since a write through `.data` moves no version."""
     edited: bool = False
     """The script wrote into it before the backward, so it may mean to keep it."""
     total: Tensor | None = None
@@ -36,12 +38,22 @@ class CarryOver:
         self.certain: set[int] = set()
         self.doubtful: set[int] = set()
         self._used: dict[int, _Used] = {}
+        self._before: dict[int, int] = {}
+
+    def before_foreign_step(self, parameters: Iterable[Tensor]) -> None:
+        """An optimizer that is not torch's may accumulate: it has used only what it has moved."""
+        self._before = {id(p): values.fingerprint(p) for p in parameters if p.requires_grad}
 
     def after_step(self, parameters: Iterable[Tensor]) -> None:
+        before, self._before = self._before, {}
         for parameter in parameters:
-            if (grad := parameter.grad) is not None:
-                vars(grad)[_TAG] = True
-                self._used[id(parameter)] = _Used(parameter, values.version(grad))
+            key, grad = id(parameter), parameter.grad
+            if grad is None or (key in before and before[key] == values.fingerprint(parameter)):
+                continue
+            vars(grad)[_TAG] = True
+            is_suspect = key in self.certain or key in self.doubtful
+            left = values.fingerprint(grad) if is_suspect else None
+            self._used[key] = _Used(parameter, values.version(grad), left)
 
     def before_backward(self) -> None:
         kept = [
@@ -56,7 +68,11 @@ class CarryOver:
                 continue
             version = values.version(grad)
             used.edited |= version != used.version and used.total is None
-            used.version = version
+            if not (used.edited or used.left is None or used.left == values.fingerprint(grad)):
+                used.edited = True
+                self.certain.discard(id(used.parameter))  # It may have done so all along.
+                self.doubtful.add(id(used.parameter))
+            used.version, used.left = version, None
             self._used[id(used.parameter)] = used
 
     def after_backward(self) -> None:
@@ -73,16 +89,17 @@ class CarryOver:
         for parameter in parameters:
             used, grad = self._used.get(id(parameter)), parameter.grad
             if used and grad is not None and _TAG in vars(grad):
-                used.version = values.version(grad)
+                used.version, used.left = values.version(grad), None
                 if used.total is not None:
                     used.total = values.sample(grad)
 
     def at_step(self, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters:
             used, grad = self._used.pop(id(parameter), None), parameter.grad
+            in_place = grad is not None and vars(grad).pop(_TAG, False)
             if used is None or used.total is None or grad is None:
                 continue
-            now, in_place = values.sample(grad), _TAG in vars(grad)
+            now = values.sample(grad)
             untouched = in_place and values.version(grad) == used.version and now.equal(used.total)
             if untouched or _is_scaled(used.total, now, grad.dtype):
                 (self.doubtful if used.edited else self.certain).add(id(parameter))

@@ -6,6 +6,7 @@ from torch import Tensor
 
 # Scripts pass such a limit to measure the norm, and not to clip.
 _MEASURING = 1e6
+_PERHAPS_MEASURING = 1e3
 
 
 class Clipping:
@@ -14,6 +15,8 @@ class Clipping:
     def __init__(self) -> None:
         self.backwards = 0
         self.scaled: set[int] = set()
+        self.tightly: set[int] = set()
+        """Those out of place whose limit is too low to be a way of measuring."""
         self._in_place: set[int] = set()
         self._out_of_place: set[int] = set()
         self._limits: dict[int, float] = {}
@@ -45,6 +48,8 @@ class Clipping:
             self._limits.update(dict.fromkeys(map(id, new), limit))
         else:
             self._out_of_place.update(map(id, parameters))
+            if limit < _PERHAPS_MEASURING:
+                self.tightly.update(map(id, parameters))
 
     def unscaling(self, parameters: Iterable[Tensor], scale: Tensor) -> None:
         if not self._limits or (factor := float(scale)) <= 1:

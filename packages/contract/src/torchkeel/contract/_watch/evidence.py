@@ -16,6 +16,7 @@ from torchkeel.contract._upstream import modules, values
 from torchkeel.contract._watch import models, replicas
 from torchkeel.contract._watch.carry_over import CarryOver
 from torchkeel.contract._watch.clipping import Clipping
+from torchkeel.contract._watch.inputs import Inputs
 from torchkeel.contract._watch.markers import Markers
 from torchkeel.contract._watch.rounding import Rounding
 from torchkeel.contract._watch.steps import Steps
@@ -29,6 +30,8 @@ class Evidence:
     )
     compiled: bool = False
     failure: str = ""
+    ignored_by_fsdp: set[tuple[int, str]] = field(default_factory=set)
+    """By module and attribute, since `to_empty` replaces the tensors."""
 
     roots: list[nn.Module] = field(default_factory=list)
     models: dict[str, Inventory] = field(default_factory=dict)
@@ -49,7 +52,7 @@ class Evidence:
     carry_over: CarryOver = field(default_factory=CarryOver)
     clipping: Clipping = field(default_factory=Clipping)
     rounding: Rounding = field(default_factory=Rounding)
-    inputs: replicas.Inputs = field(default_factory=replicas.Inputs)
+    inputs: Inputs = field(default_factory=Inputs)
     weights: replicas.Weights = field(default_factory=replicas.Weights)
 
     _waiting: list[Tensor] = field(default_factory=list)
@@ -62,7 +65,12 @@ class Evidence:
         self._waiting = [slot.tensor for slot in self.slots if slot.tensor.is_leaf]
         self.audit = Notes()
         for model in self.models.values():
-            check_structure(model, Past(), None, self.audit)
+            ignored = frozenset(
+                slot
+                for slot in model.slots
+                if (id(slot.node.module), slot.attribute) in self.ignored_by_fsdp
+            )
+            check_structure(model, Past(predate_fsdp=ignored), None, self.audit)
         if replicas.is_distributed():
             self.structures = {key: _structure(model) for key, model in self.models.items()}
             self.model_groups = {key: replicas.model_groups(m) for key, m in self.models.items()}

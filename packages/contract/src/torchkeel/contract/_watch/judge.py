@@ -1,5 +1,6 @@
 """Compare the ranks' records, and give one verdict."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 
@@ -7,9 +8,12 @@ from torchkeel.contract._agree.run import structural_difference
 from torchkeel.contract._agree.store_exchange import on_ranks
 from torchkeel.contract._options import NOTHING, Verdict
 from torchkeel.contract._report import Code, Notes
+from torchkeel.contract._watch.inputs import Batch
 from torchkeel.contract._watch.record import Record
 from torchkeel.contract._watch.summary import UNREDUCED
 
+# As a share of a gradient's norm. It is about the resolution of bfloat16.
+_ROUNDING = 5e-3
 # For each step, the ranks that had each fingerprint.
 _Steps = defaultdict[int, defaultdict[int, list[int]]]
 
@@ -66,10 +70,10 @@ def _compare_structures(records: dict[int, Record], notes: Notes) -> None:
 
 def _compare_inputs(records: dict[int, Record], notes: Notes) -> bool:
     """Returns whether the ranks are known to have trained on different inputs."""
-    groups: defaultdict[str, dict[int, list[list[str]]]] = defaultdict(dict)
+    groups: defaultdict[str, dict[int, list[Batch]]] = defaultdict(dict)
     for rank, record in records.items():
         for key, steps in record.inputs.items():
-            groups[key][rank] = steps
+            groups[key][rank] = [Batch(*hashes) for hashes in steps]
     if not groups:
         notes.skip("same-batches: no call of a DDP wrapper or an FSDP root was seen")
     distinct = bool(groups)
@@ -77,11 +81,13 @@ def _compare_inputs(records: dict[int, Record], notes: Notes) -> bool:
         common = min(map(len, inputs.values()))
         alike = defaultdict(list)
         for rank, steps in inputs.items():
-            alike[tuple(everything for everything, _ in steps[:common])].append(rank)
+            alike[tuple(batch.everything for batch in steps[:common])].append(rank)
         for ranks in (ranks for ranks in alike.values() if len(ranks) > 1):
             distinct = False
             seen = f"{on_ranks(ranks)} had equal inputs at every step"
-            if len({tensors for _, tensors in inputs[ranks[0]][:common]}) > 1:
+            if len({inputs[rank][0].shares for rank in ranks}) == len(ranks):
+                notes.skip(f"same-batches: {seen}, but each seems to take its own share of them")
+            elif len({batch.arrays for batch in inputs[ranks[0]][:common]}) > 1:
                 models = records[ranks[0]].model_groups
                 names = [model for model, keys in models.items() if key in keys] or [""]
                 notes.find("same-batches", *names, seen=seen)
@@ -114,9 +120,14 @@ def _compare_weights(records: dict[int, Record], inputs_differ: bool, notes: Not
             notes.doubt(code, name, "outside DDP and FSDP, but their gradients were equal anyway")
     all_by_hand = bool(by_hand) and by_hand == gradients.keys()
     unsynchronized = any(record.local.unsynchronized for record in records.values())
-    for (name, key), steps in weights.items():
-        if (first := min((step for step in steps if len(steps[step]) > 1), default=None)) is None:
-            continue
+    apart = {
+        place: min(differing)
+        for place, steps in weights.items()
+        if (differing := [step for step in steps if len(steps[step]) > 1])
+    }
+    noisy = _noisy_groups(records, apart)
+    for (name, key), first in apart.items():
+        steps = weights[name, key]
         usual, odd, *_ = sorted(map(sorted, steps[first].values()), key=len, reverse=True)
         when = f"after step {first}" if first else "from the start"
         seen = f"{on_ranks(usual)} and {on_ranks(odd)} differ {when}"
@@ -125,10 +136,32 @@ def _compare_weights(records: dict[int, Record], inputs_differ: bool, notes: Not
         elif unsynchronized and first:
             reason = "drift apart in steps under no_sync, which is right only for local SGD"
             notes.skip(reason, name)
+        elif key in noisy:
+            notes.skip("drift apart, but perhaps only as kernels are not deterministic", name)
         elif len(steps[max(steps)]) == 1 and _all_equal(steps[max(steps)]):
             notes.skip("differed between replicas, which the script then brought together", name)
         else:
             notes.find("replicas-differ", name, seen=seen)
+
+
+def _noisy_groups(records: dict[int, Record], apart: dict[tuple[str, str], int]) -> set[str]:
+    """Those whose gradients differed by no more than rounding while their weights were equal."""
+    began: dict[str, int] = {}
+    for (_, key), first in apart.items():
+        began[key] = min(first, began.get(key, first))
+    outlines = defaultdict(list)
+    for record in records.values():
+        for name, steps in record.computed.items():
+            for key, step in itertools.product(record.weights[name][0], steps):
+                if int(step) < began.get(key, 0):
+                    outlines[key, name, step].append(steps[step])
+    noisy = set()
+    for (key, _, _), each in outlines.items():
+        fingerprints, norms, sums = zip(*each, strict=True)
+        spread = max(max(norms) - min(norms), max(sums) - min(sums))
+        if len(set(fingerprints)) > 1 and spread < _ROUNDING * max(norms):
+            noisy.add(key)
+    return noisy
 
 
 def _all_equal(fingerprints: dict[int, list[int]]) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchkeel.contract._inventory import Inventory, members
 from torchkeel.contract._report import Notes
 from torchkeel.contract._tree import join, walk
-from torchkeel.contract._upstream import modules, values
+from torchkeel.contract._upstream import modules, tensors, values
 
 _FLOATS = [n / 2**17 for n in (109, 83, 101, 71)]
 _BITS = [int(bit) for bit in "10011010001110110101110000101101"]
@@ -24,7 +24,7 @@ _LARGE = 2.0**40
 
 
 def _marks(name: str, data: Tensor) -> list[float]:
-    if 0 in data.stride() or data.is_complex():
+    if 0 in data.stride():
         return []
     if not data.is_floating_point():
         fewest = len(_BITS) if data.dtype == torch.bool else 8  # Fewer could match by chance.
@@ -34,8 +34,16 @@ def _marks(name: str, data: Tensor) -> list[float]:
     return _FLOATS[: data.numel()] if data.element_size() > 1 else []
 
 
+def _data(tensor: Tensor) -> Tensor:
+    """A rotary table is often complex, and is marked as its pairs of floats."""
+    data = values.local(tensor).data
+    if data.is_complex():
+        return torch.view_as_real(data.conj() if data.is_conj() else data)
+    return data
+
+
 def _ends(data: Tensor, count: int) -> Iterator[Tensor]:
-    flat = data.data.as_strided((data.numel(),), (1,))
+    flat = data.as_strided((data.numel(),), (1,))
     yield flat[:count]
     if len(flat) >= 2 * count:
         yield flat[-count:]
@@ -50,6 +58,8 @@ class Markers:
         self.modules: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
         """Those that `to_empty` reached, each with a name in case it is in no model."""
         self._called: set[int] = set()
+        # The id of each tensor that has no room for marks. Only its version can speak for it.
+        self._unmarked: dict[tuple[int, str], int] = {}
         # Those that still had marks at the first step, and whether at their start or only the end.
         self._unwritten: dict[tuple[int, str], bool] = {}
 
@@ -59,10 +69,12 @@ class Markers:
                 break
             self.modules[id(node.module)] = weakref.ref(node.module), node.name
             for name, tensor in _own(node.module):
-                data = values.local(tensor)
+                data = _data(tensor)
                 if marks := _marks(name, data):
                     for end in _ends(data, len(marks)):
                         end.copy_(torch.tensor(marks, device="cpu"))
+                elif data.numel():
+                    self._unmarked[id(node.module), name] = id(tensor)
 
     def module_ran(self, module: nn.Module) -> None:
         self._called.add(id(module))
@@ -77,9 +89,11 @@ class Markers:
         inside = set()
         for node, attribute, tensor in members(models) if self.modules else ():
             inside.add(id(tensor))
-            if (at_start := self._unwritten.get((id(node.module), attribute))) is None:
+            place, name = (id(node.module), attribute), join(node.name, attribute)
+            if self._unmarked.get(place) == id(tensor) and tensors.is_unwritten(tensor):
+                notes.skip("too small to mark, and torch counted no write since to_empty", name)
+            if (at_start := self._unwritten.get(place)) is None:
                 continue
-            name = join(node.name, attribute)
             hidden = id(tensor) in trained or attribute in _STATISTICS
             if at_start and (hidden or _remaining(attribute, tensor)[0]):
                 notes.find("uninitialized", name)
@@ -97,7 +111,7 @@ class Markers:
 
 def _remaining(name: str, tensor: Tensor) -> tuple[bool, bool]:
     """Whether the marks are still at the tensor's start, and at its end."""
-    data = values.local(tensor)
+    data = _data(tensor)
     if not (marks := _marks(name, data)):
         return False, False
     found = [_matches(end.tolist(), marks) for end in _ends(data, len(marks))]

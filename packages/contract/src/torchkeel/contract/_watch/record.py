@@ -28,18 +28,20 @@ class Record:
     structures: dict[str, Structure] = field(default_factory=dict)
     """By model."""
     model_groups: dict[str, list[str]] = field(default_factory=dict)
-    inputs: dict[str, list[list[str]]] = field(default_factory=dict)
-    """By group, as `Inputs` has them."""
+    inputs: dict[str, list[Any]] = field(default_factory=dict)
+    """By group, a `Batch` for each step."""
     weights: dict[str, tuple[list[str], dict[str, int], dict[str, int]]] = field(
         default_factory=dict
     )
     """The groups, weights and gradients of each `History`."""
+    computed: dict[str, dict[str, tuple[int, float, float]]] = field(default_factory=dict)
+    """Likewise, where it has any."""
 
     def to_parts(self) -> list[object]:
         """Cut where ranks are likely to be equal, since equal parts are stored once."""
         local = {name: getattr(self.local, name) for name in Local.__slots__}
         local["notes"] = [getattr(self.local.notes, name) for name in Notes.__slots__]
-        return [local, self.structures, self.model_groups, self.inputs, self.weights]
+        return [local, self.structures, self.model_groups, self.inputs, self.weights, self.computed]
 
     @classmethod
     def from_parts(cls, parts: list[Any]) -> "Record":

@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchkeel.contract._audit.optimizers import held_by
 from torchkeel.contract._upstream import hooks, modules, values
-from torchkeel.contract._watch import models, replicas
+from torchkeel.contract._watch import models
 from torchkeel.contract._watch.evidence import Evidence
-from torchkeel.contract._watch.steps import Stepped
+from torchkeel.contract._watch.steps import Stepped, steps_as_torch_does
 
 
 class Recorder:
@@ -39,7 +40,7 @@ class Recorder:
         self._built[id(module)] = module
 
     def module_ran(self, module: nn.Module, inputs: object, output: object) -> None:
-        if replicas.may_take_batches(type(module)) and torch.is_grad_enabled():  # type: ignore[arg-type]
+        if torch.is_grad_enabled() and dist.is_initialized():
             self.evidence.inputs.module_ran(module, inputs)
         if self.evidence.markers.modules:
             self.evidence.markers.module_ran(module)
@@ -75,6 +76,14 @@ class Recorder:
         with values.unobserved():
             self.evidence.markers.write(module, recurse)
 
+    def ignored_by_fsdp(self, owners: list[nn.Module], ignored: set[Tensor]) -> None:
+        self.evidence.ignored_by_fsdp.update(
+            (id(owner), name)
+            for owner in owners
+            for name, tensor in modules.parameters(owner)
+            if tensor in ignored
+        )
+
     def compiled(self) -> None:
         self.evidence.compiled = True
 
@@ -99,6 +108,8 @@ class Recorder:
         with values.unobserved():
             evidence.weights.before_step(parameters)
             evidence.rounding.before_step(parameters)
+            if not steps_as_torch_does(optimizer):
+                evidence.carry_over.before_foreign_step(parameters)
             if not has_closure:
                 self._read_gradients(parameters)
 

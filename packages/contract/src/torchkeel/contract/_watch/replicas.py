@@ -1,4 +1,4 @@
-"""What one rank notes for comparison with the others: its inputs, weights and gradients.
+"""What one rank notes for comparison with the others: its weights and gradients.
 
 Each is filed under the groups of ranks within which it may be compared, so tensor-parallel ranks
 and pipeline stages never meet.
@@ -6,20 +6,16 @@ and pipeline stages never meet.
 
 import functools
 import hashlib
-from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchkeel.contract._inventory import Inventory, Slot
-from torchkeel.contract._tree import layers
-from torchkeel.contract._upstream import ddp, fsdp, modules, tensors, values
+from torchkeel.contract._upstream import tensors, values
 
 _KEPT_STEPS = 16
-_DEEPEST = 8
 
 
 def group_key(group: dist.ProcessGroup) -> str:
@@ -29,27 +25,11 @@ def group_key(group: dist.ProcessGroup) -> str:
 
 @functools.lru_cache(maxsize=64)
 def _key_of(ranks: tuple[int, ...]) -> str:
-    return _hash(sorted(ranks))
+    return short_hash(sorted(ranks))
 
 
-def _hash(value: object) -> str:
+def short_hash(value: object) -> str:
     return hashlib.sha256(repr(value).encode(errors="replace")).hexdigest()[:12]
-
-
-@functools.lru_cache(maxsize=1024)
-def may_take_batches(cls: type) -> bool:
-    return issubclass(cls, (*ddp.KINDS, *fsdp.kinds())) or modules.is_compile_wrapper(cls)
-
-
-def data_parallel_groups(module: nn.Module) -> list[dist.ProcessGroup]:
-    """If the module is where a batch enters DDP or FSDP."""
-    found = []
-    for layer in layers(module):
-        if isinstance(layer, ddp.KINDS) and (group := ddp.group_of(layer)):
-            found.append(group)
-        elif isinstance(layer, fsdp.kinds()):
-            found += fsdp.root_groups(layer)
-    return [group for group in found if group.size() > 1]
 
 
 def model_groups(model: Inventory) -> list[str]:
@@ -63,63 +43,18 @@ def model_groups(model: Inventory) -> list[str]:
 
 
 @dataclass(slots=True)
-class Inputs:
-    """For each group and step, a hash of all the inputs, and one of the tensors among them."""
-
-    steps: defaultdict[str, list[list[str]]] = field(default_factory=lambda: defaultdict(list))
-    unsynchronized: bool = False
-    """A step followed a forward under `no_sync`, or local SGD is on."""
-    _forwards: deque[tuple[list[str], str, str]] = field(default_factory=lambda: deque(maxlen=16))
-    _trained_on: list[tuple[list[str], str, str]] = field(default_factory=list)
-    _skipping_sync: bool = False
-
-    def module_ran(self, module: nn.Module, inputs: object) -> None:
-        if not (is_distributed() and (groups := data_parallel_groups(module))):
-            return
-        self._skipping_sync = any(map(ddp.skips_sync, layers(module)))
-        with values.unobserved():
-            leaves = list(_leaves(inputs, _DEEPEST))
-        arrays = [text for is_array, text in leaves if is_array]
-        self._forwards.append((list(map(group_key, groups)), _hash(leaves), _hash(arrays)))
-
-    def before_backward(self) -> None:
-        self._trained_on += self._forwards
-        self._forwards.clear()
-
-    def after_step(self) -> None:
-        self.unsynchronized |= self._skipping_sync
-        for key in {key for keys, _, _ in self._trained_on for key in keys}:
-            calls = [call[1:] for call in self._trained_on if key in call[0]]
-            self.steps[key].append([_hash(hashes) for hashes in zip(*calls, strict=True)])
-        self._trained_on.clear()
-
-
-def _leaves(value: Any, depth: int) -> Iterator[tuple[bool, str]]:
-    if isinstance(value, Tensor):
-        yield True, tensors.digest(value if value.is_nested else values.local(value))
-    elif hasattr(value, "tobytes"):
-        yield True, hashlib.sha256(value.tobytes()).hexdigest()
-    elif isinstance(value, str | bytes | int | float):
-        yield False, _hash(value)
-    elif depth and not callable(value):
-        if isinstance(value, Mapping):
-            value = list(value.values())
-        elif not isinstance(value, list | tuple):
-            value = list(getattr(value, "__dict__", {}).values())
-        for item in value:
-            yield from _leaves(item, depth - 1)
-
-
-@dataclass(slots=True)
 class History:
     """Fingerprints of one parameter, by the number of steps that it had taken."""
 
     groups: list[str]
     """Those in which it is a replica. With none, only its gradients can show that it is one."""
     reduced: bool
+    tensor_parallel: bool
     steps: int = 0
     weights: dict[str, int] = field(default_factory=dict)
     gradients: dict[str, int] = field(default_factory=dict)
+    computed: dict[str, tuple[int, float, float]] = field(default_factory=dict)
+    """A gradient that each tensor-parallel rank computes: fingerprint, a sample's norm and sum."""
 
 
 class Weights:
@@ -150,7 +85,16 @@ class Weights:
                 continue
             if not history.reduced and history.steps < 2 and tensor.grad is not None:
                 history.gradients[str(history.steps)] = values.fingerprint(tensor.grad)
+            if history.tensor_parallel and (grad := tensor.grad) is not None and _is_whole(grad):
+                sample = values.sample(grad)
+                outline = values.fingerprint(grad), float(sample.norm()), float(sample.sum())
+                history.computed[str(history.steps)] = outline
             history.steps += 1
+
+
+def _is_whole(grad: Tensor) -> bool:
+    layout = tensors.layout(grad)
+    return not (layout and any(placement.is_partial() for placement in layout[1]))
 
 
 def _history(slot: Slot) -> History | None:
@@ -168,7 +112,7 @@ def _history(slot: Slot) -> History | None:
         if not (groups := [group for group in groups if group.size() > 1]):
             return None
         reduced = True
-    return History([group_key(group) for group in groups], reduced)
+    return History([group_key(group) for group in groups], reduced, slot.tensor_parallel)
 
 
 def is_distributed() -> bool:

@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 
 from torchkeel.contract._inventory import Slot
 from torchkeel.contract._upstream import values
+from torchkeel.contract._watch.steps import steps_as_torch_does
 
 _NARROW = (torch.bfloat16, torch.float16)
 # An element moves by about the learning rate at most.
 _NORMALIZING = (torch.optim.Adam, torch.optim.Adamax, torch.optim.NAdam)
-_DEFAULT_RATE = 1e-3
 _CHUNK = 1 << 15
 
 
@@ -28,8 +28,10 @@ class _Still:
     rates: list[float] = field(default_factory=list)
     peak: float | None = None
     had_gradient: bool = False
+    growing: bool = False
+    """Its update follows the gradient's size, and that began at 0, as behind LoRA's zero half."""
     by_torch: bool = True
-    predicted: bool = False
+    stays_at_peak: bool = False
     is_noise: bool = False
 
 
@@ -77,27 +79,40 @@ def _moves(tensor: Tensor, still: _Still, rule: Optimizer, group: dict[str, Any]
     if values.fingerprint(tensor) != still.fingerprint:
         return True
     still.rates.append(rate := float(group.get("lr") or 0))
-    if (peak := group.get("max_lr", group.get("initial_lr"))) is not None:
-        still.peak = float(peak)
-    elif rate > still.rates[0] and rate < (given := _given_rate(rule)):
+    if (scheduled := group.get("max_lr", group.get("initial_lr"))) is not None:
+        still.peak = float(scheduled)
+    elif rate < (given := _given_rate(rule)):
         still.peak = given
-    if tensor.grad is None or not (still.had_gradient or values.nonzero([tensor.grad])[0]):
+    if tensor.grad is None:
+        return False
+    if not (still.had_gradient or values.nonzero([tensor.grad])[0]):
+        still.growing = not isinstance(rule, _NORMALIZING)
         return False
     still.had_gradient = True
     # Another optimizer may keep what was rounded off, or round at random.
-    still.by_torch = type(rule).step.__module__.startswith("torch.optim.")
+    still.by_torch = steps_as_torch_does(rule)
     knows_rule = still.by_torch and isinstance(rule, (*_NORMALIZING, torch.optim.SGD))
     if still.peak is None or rate >= still.peak or not knows_rule or tensor.grad.is_sparse:
         return False
-    still.predicted = True
-    return _would_move(tensor, tensor.grad, still.peak, rule, group)
+    would_move = _would_move(tensor, tensor.grad, still.peak, rule, group)
+    if would_move and scheduled is None and rate <= still.rates[0]:
+        still.stays_at_peak = False  # A warm-up by the epoch, or a rate that was lowered for good.
+        return False
+    still.stays_at_peak = True
+    return would_move
 
 
 def _given_rate(rule: Optimizer) -> float:
     """A warm-up by hand climbs to the rate that the optimizer was built with, if it was given."""
-    rate = float(rule.defaults.get("lr") or 0)
-    shared = len({float(group.get("lr") or 0) for group in rule.param_groups}) == 1
-    return rate if shared and rate != _DEFAULT_RATE else 0
+    rate = rule.defaults.get("lr")
+    if len({float(group.get("lr") or 0) for group in rule.param_groups}) > 1:
+        return 0
+    # By identity: a script's own 1e-3 is another object than torch's default.
+    for cls in type(rule).__mro__:
+        defaults = getattr(vars(cls).get("__init__"), "__defaults__", None) or ()
+        if any(rate is default for default in defaults):
+            return 0
+    return float(rate or 0)
 
 
 def _would_move(
@@ -123,10 +138,12 @@ def _doubt(still: _Still) -> str:
         return "16-bit and did not move, but their gradients look like rounding noise"
     if not still.by_torch:
         return "16-bit and did not move, but the optimizer is not torch's and may make up for it"
+    if still.growing:
+        return "16-bit and did not move, but their gradients began at 0; watch more steps"
     rising = len(rates) < 2 or rates[-1] > max(rates[:-1])
     if max(rates) > 0 and not rising and max(rates) >= (peak or 0):
         return ""
-    if peak and (rates[0] == peak == max(rates) or (still.predicted and max(rates) <= peak)):
+    if peak and (rates[0] == peak == max(rates) or (still.stays_at_peak and max(rates) <= peak)):
         return ""
     return "16-bit and did not move, but the learning rate may not have peaked; watch more steps"
 

@@ -7,6 +7,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 
+def steps_as_torch_does(optimizer: Optimizer) -> bool:
+    return type(optimizer).step.__module__.startswith("torch.")
+
+
 @dataclass(slots=True)
 class Stepped:
     optimizer: weakref.ref[Optimizer]

@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Container
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchkeel.contract._audit import optimizers
 from torchkeel.contract._errors import listed
 from torchkeel.contract._inventory import Inventory
 from torchkeel.contract._report import Code, Notes
-from torchkeel.contract._tree import join
+from torchkeel.contract._tree import Node, join
 from torchkeel.contract._upstream import modules, values
 from torchkeel.contract._watch import models
 from torchkeel.contract._watch.evidence import Evidence
@@ -53,13 +53,12 @@ def summarize(evidence: Evidence, *, from_start: bool) -> Record:
         _named(evidence.rounding.moving, names),
         evidence.inputs.unsynchronized,
     )
-    weights = {
-        name: (history.groups, history.weights, history.gradients)
-        for key, name in names.items()
-        if (history := evidence.weights.histories.get(key))
-    }
+    followed = evidence.weights.histories
+    histories = {name: followed[key] for key, name in names.items() if key in followed}
+    weights = {name: (h.groups, h.weights, h.gradients) for name, h in histories.items()}
+    computed = {name: h.computed for name, h in histories.items() if h.computed}
     inputs = dict(evidence.inputs.steps)
-    return Record(local, evidence.structures, evidence.model_groups, inputs, weights)
+    return Record(local, evidence.structures, evidence.model_groups, inputs, weights, computed)
 
 
 def _names(evidence: Evidence) -> dict[int, str]:
@@ -123,7 +122,10 @@ def _loop(evidence: Evidence, names: dict[int, str], notes: Notes) -> None:
         notes.skip(f"{reason}; if it does not overwrite them, zero_grad is missing", *doubtful)
     notes.find("clipped-before-unscale", *_named(clipping.scaled, names))
     held = set(map(id, evidence.steps.held()))
-    notes.find("clipped-after-step", *_named(clipping.misplaced & evidence.received & held, names))
+    misplaced = clipping.misplaced & evidence.received & held
+    notes.find("clipped-after-step", *_named(misplaced & clipping.tightly, names))
+    if loosely := _named(misplaced - clipping.tightly, names):
+        notes.skip("clipped after the step, to so high a limit that it may only measure", *loosely)
 
 
 def _starved(evidence: Evidence, held: set[int]) -> dict[str, str]:
@@ -132,13 +134,26 @@ def _starved(evidence: Evidence, held: set[int]) -> dict[str, str]:
         key = id(slot.tensor)
         if key not in held or key in evidence.received or key not in evidence.idle:
             continue
-        if id(slot.node.module) not in evidence.ran:
+        if not _ran(slot.node, evidence):
             found[slot.name] = "got no gradient, but their modules were not seen to run in training"
         elif evidence.moved_by_itself(slot.tensor):
             found[slot.name] = "got no gradient, but something else updates them"
         else:
             found[slot.name] = ""
     return found
+
+
+def _ran(node: Node, evidence: Evidence) -> bool:
+    if id(node.module) in evidence.ran:
+        return True
+    if node.parent is None or id(node.parent.module) not in evidence.ran:
+        return False
+    # These are never called: their parent reads them. If it used some, the rest may be experts.
+    is_container = isinstance(node.module, nn.ParameterList | nn.ParameterDict)
+    if not (is_container or isinstance(node.parent.module, nn.MultiheadAttention)):
+        return False
+    own = (slot.tensor for slot in evidence.slots if slot.node is node)
+    return evidence.received.isdisjoint(map(id, own))
 
 
 def _blind_spots(evidence: Evidence, from_start: bool, notes: Notes) -> None:
