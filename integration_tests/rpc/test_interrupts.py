@@ -1,17 +1,20 @@
 """Seeded exceptions from a real signal handler, at any moment of any kind of call."""
 
+import gc
 import os
 import random
 import signal
 import sys
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 
 from integration_tests.harness import wait_until
-from integration_tests.rpc.helper import echo, init, run
+from integration_tests.rpc.helper import echo, init, open_dedicated_connection, run
 from torchkeel import rpc
+from torchkeel.rpc._backends.socket.stream import Stream
 from torchkeel.rpc._core import current
 
 TRANSPORTS = {
@@ -109,3 +112,31 @@ def test_an_interrupted_call_runs_whole_or_not_at_all_and_both_workers_go_on(tra
         rpc.shutdown()
 
     run(body, 2, timeout=1400)
+
+
+def kept_values():
+    gc.collect()
+    return len(current.agent().refcounts._kept)
+
+
+def test_an_interrupt_while_a_call_is_copied_keeps_no_rref_alive():
+    frame, large = Stream.frame, torch.ones(100_000)
+
+    def interrupted(stream, message):
+        if len(message) > 1:
+            signal.raise_signal(signal.SIGINT)
+        return frame(stream, message)
+
+    def body(rank):
+        init(rank)
+        if rank.index == 0:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            open_dedicated_connection(1)
+            with mock.patch.object(Stream, "frame", interrupted):
+                for call in (rpc.rpc_sync, rpc.rpc_sync, rpc.rpc_async, rpc.remote):
+                    with pytest.raises(KeyboardInterrupt):
+                        call(1, echo, ([large, rpc.RRef("near"), rpc.remote(1, str)],))
+            wait_until(lambda: kept_values() == rpc.rpc_sync(1, kept_values) == 0, "the values")
+        rpc.shutdown()
+
+    run(body, 2)

@@ -338,3 +338,14 @@ def test_a_device_map_applies_to_arguments_and_in_reverse_to_results():
         assert rpc.rpc_sync("c", torch.ones, (1,)).is_meta
         with pytest.raises(rpc.RpcError, match="meant for cuda:99"):
             rpc.rpc_sync("d", echo, (torch.ones(1),))
+
+
+class Unreadable:
+    def __reduce__(self):
+        return next, (iter(()),)
+
+
+def test_a_stop_iteration_while_an_answer_is_read_ends_no_loop(cluster):
+    for call in (rpc.rpc_sync, lambda *args: rpc.rpc_async(*args).wait()):
+        with pytest.raises(RuntimeError, match="unpickling the answer of worker 'worker1'"):
+            call(1, Unreadable)

@@ -85,7 +85,12 @@ class Caller:
         finally:
             self.open.discard(number)
         callee.silence = 0
-        value, failure = self._unpack(callee, reply, linker)
+        try:
+            value, failure = self._unpack(callee, reply, linker)
+        except Exception as error:
+            if from_signal_handler(error):
+                raise
+            failure = _unreadable(error, callee)
         if failure is not None:
             raise failure.error(exact=exact)
         return value
@@ -143,7 +148,7 @@ class Caller:
             elif self._pending.pop(number, None):
                 self._fail(number, call, endpoint.gone(callee))
         except BaseException:
-            endpoint.clock.post((self._forget, number))
+            endpoint.clock.post((self._forget, callee, number, message[0]))
             raise
         return call.future
 
@@ -217,7 +222,8 @@ class Caller:
         if HEADER.unpack_from(first)[4]:
             self._endpoint.send_soon(callee, wire.stub(first, reason))
 
-    def _forget(self, number: int) -> None:
+    def _forget(self, callee: Contact, number: int, first: Any) -> None:
+        self._withdraw(callee, number, first)
         self._pending.pop(number, None)
         self.open.discard(number)
 
@@ -277,7 +283,7 @@ class Caller:
         try:
             value, failure = self._unpack(call.callee, message, call.linker)
         except BaseException as error:
-            value, failure = None, Failure.caught(error, f"unpickling the answer of {call.callee}")
+            value, failure = None, _unreadable(error, call.callee)
         if failure is not None:
             failure.warn_if_unseen(f"an asynchronous call to {call.callee}")
         self._settle(number, call, value, failure)
@@ -319,6 +325,10 @@ class Caller:
             for _, (number, _, callbacks) in pool.take_tasks():
                 fail_callbacks(callbacks, Failure(error))
                 self.finishing.discard(number)
+
+
+def _unreadable(error: BaseException, callee: Contact) -> Failure:
+    return Failure.caught(error, f"unpickling the answer of {callee}")
 
 
 def _named(func: Any, args: Any) -> object:

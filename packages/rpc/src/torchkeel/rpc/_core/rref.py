@@ -275,9 +275,13 @@ def create(
 ) -> RRef[Any]:
     handle = agent.refcounts.new(owner)
     rref = from_handle(agent, handle)
-    rref._creation = agent.caller.start(
-        owner, func, args, kwargs, timeout, (handle.id, handle.hold)
-    )
+    keep_as = (handle.id, handle.hold)
+    try:
+        rref._creation = agent.caller.start(owner, func, args, kwargs, timeout, keep_as)
+    except BaseException as error:
+        if handle.owned is None and from_signal_handler(error):  # The value may yet be made.
+            agent.refcounts.count_drop(handle)
+        raise
     if handle.owned is None:
         agent.refcounts.count_drop(handle)
     rref._creation_is_timed = timeout != -1

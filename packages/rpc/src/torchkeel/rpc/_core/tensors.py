@@ -17,7 +17,7 @@ from torchkeel.rpc._errors import RpcError
 from torchkeel.rpc._interrupts import from_signal_handler
 
 OUT_OF_BAND = 1 << 15
-"""From this many bytes in all, storages are parts of their own, and large ones are used in place."""
+"""From this many bytes in all, storages are parts of their own. Large ones are used in place."""
 _MANY = 100
 _ALWAYS_IN_BAND = 1 << 10
 _THIN_FROM = 1 << 13

@@ -88,7 +88,12 @@ class DedicatedClients:
         stream.in_doubt = True
         stream.used = now = time.monotonic()
         deadline, left = now + timeout, timeout
-        if stream.write(*stream.frame(message)):
+        try:
+            pieces, filled = stream.frame(message)
+        except BaseException:
+            self._unfinished[id(message[0])] = message[0]
+            raise
+        if stream.write(pieces, filled):
             self._drain(stream, message[0], deadline)
             left = max(deadline - time.monotonic(), 0)
         stream.in_doubt = False

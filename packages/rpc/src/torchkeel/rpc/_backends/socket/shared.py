@@ -20,7 +20,7 @@ from torchkeel.rpc._backends.socket.loop import Loop
 from torchkeel.rpc._backends.socket.segments import FilledSegment
 from torchkeel.rpc._backends.socket.stream import Stream
 from torchkeel.rpc._backends.socket.streams import BROKEN, Streams, reason
-from torchkeel.rpc._interrupts import on_main_thread
+from torchkeel.rpc._interrupts import from_signal_handler, on_main_thread
 
 _BURST, _BURST_GAP = 8, 0.0002
 _BATCH = 1 << 15
@@ -40,6 +40,8 @@ class SharedConnection:
         self._streams = streams
         self._connector = connector
         self._queue: collections.OrderedDict[int, _Queued] = collections.OrderedDict()
+        self._interrupted: dict[int, object] = {}
+        """The first parts of messages whose copying an interrupt cut short."""
         self._stream: Stream | None = None
         self._is_dialling = self._awaits_room = False
         self._streak, self._last_sent = 0, 0.0
@@ -49,8 +51,13 @@ class SharedConnection:
 
     def send(self, message: Message) -> None:
         stream = self._stream
-        pieces, filled = stream.frame(message) if stream else (frames.encode(message), None)
-        data = pieces[0] if len(pieces) == 1 else self._streams.buffers.join(pieces)
+        try:
+            pieces, filled = stream.frame(message) if stream else (frames.encode(message), None)
+            data = pieces[0] if len(pieces) == 1 else self._streams.buffers.join(pieces)
+        except BaseException as error:
+            if from_signal_handler(error):
+                self._interrupted[id(message[0])] = message[0]
+            raise
         self._queue[id(message[0])] = (data, filled, message[0])
         # In a burst, writing each message alone would cost a system call and a wake-up.
         now = time.monotonic()
@@ -61,6 +68,8 @@ class SharedConnection:
             self._loop.soon(self._flush)
 
     def withdraw(self, first_part: object) -> bool:
+        if self._interrupted.pop(id(first_part), None) is not None:
+            return True
         if (queued := self._queue.pop(id(first_part), None)) is None:
             return False
         if queued[1] is not None:
