@@ -10,10 +10,11 @@ from packages.roles.tests.helper import hide_slurm
 
 
 @pytest.fixture(autouse=True)
-def _private_machine(tmp_path, tmp_path_factory, monkeypatch):
+def _private_machine(request, tmp_path, tmp_path_factory, monkeypatch):
     """Jobs find this environment's torchrun and stay on loopback; TorchX's signal handlers go."""
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    hide_slurm(tmp_path_factory.mktemp("bin"), monkeypatch)
+    if not request.node.get_closest_marker("slurm"):  # the test cluster's jobs need the real srun
+        hide_slurm(tmp_path_factory.mktemp("bin"), monkeypatch)
     monkeypatch.setenv("TORCHKEEL_ROLES_STORE", str(tmp_path / "store"))
     monkeypatch.delenv("TORCHKEEL_ROLES_RECORDS", raising=False)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
