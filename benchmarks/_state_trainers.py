@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import logging
+import multiprocessing
 import os
 import random
 import statistics
@@ -12,6 +13,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -44,10 +46,9 @@ def collate(rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
     return {"input_ids": torch.tensor([row["input_ids"][:100] for row in rows])}
 
 
-def write_corpus(folder: Path) -> Callable[[str], list[int]]:
+def write_corpus(folder: Path) -> None:
     """Rows of 100 words, and a byte-level BPE tokenizer that is trained on them."""
     import tokenizers
-    import transformers
 
     dice = random.Random(0)
     words = ["".join(dice.choices("etaoinshrdlu", k=dice.randint(2, 9))) for _ in range(20_000)]
@@ -57,9 +58,13 @@ def write_corpus(folder: Path) -> Callable[[str], list[int]]:
         (folder / f"{number}.json").write_text("\n".join(dice.choices(lines, k=ROWS // FILES)))
     trained = tokenizers.ByteLevelBPETokenizer()
     trained.train_from_iterator(texts, vocab_size=8000, show_progress=False)
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer.from_str(trained.to_str())
-    )
+    trained.save(str(folder / "tokenizer"))
+
+
+def read_tokenizer(folder: Path) -> Callable[[str], list[int]]:
+    import transformers
+
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer"))
     return lambda text: tokenizer(text)["input_ids"]
 
 
@@ -85,30 +90,39 @@ def hugging_face(folder: Path, dataset: Any, attach: bool, **options: Any) -> An
     return trainer
 
 
-def resuming(folder: Path, tokenize: Callable[[str], list[int]]) -> Iterator[Figure]:
+def to_first_step(checkpoint: Path, dataset: Any, rows: int, attach: bool) -> tuple[float, Any]:
+    """The seconds, and the first batch."""
+    step, path = rows // BATCH, checkpoint / "trainer_state.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"global_step": step}))
+    trainer = hugging_face(checkpoint.parents[1], dataset, attach, max_steps=step + 1)
+    began = time.perf_counter()
+    trainer.train(resume_from_checkpoint=str(checkpoint))
+    return trainer.model.first_step - began, trainer.model.last.tolist()
+
+
+def stock_resume(folder: Path) -> tuple[float, Any]:
+    """Stock's position is its count of steps alone, so a checkpoint of one step will do."""
+    with quietly():
+        tokenize, own = read_tokenizer(folder), folder / "stock"
+        hugging_face(
+            own, stream(folder, tokenize), False, save_strategy="steps", max_steps=1
+        ).train()
+        return to_first_step(own / "run/checkpoint-1", stream(folder, tokenize), FAR, False)
+
+
+def resumes(folder: Path, remembered: Callable[[str], list[int]]) -> tuple[dict[str, Any], Any]:
     # Large batches and remembered tokens get to the checkpoints quickly, with the same rows.
     saving = {"save_strategy": "steps", "save_steps": 20, "per_device_train_batch_size": 1000}
-    remembered = stream(folder, functools.cache(tokenize))
-    hugging_face(folder, remembered, True, **saving, max_steps=FAR // 1000).train()
-    first_batches = {}
+    hugging_face(folder, stream(folder, remembered), True, **saving, max_steps=FAR // 1000).train()
+    tokenize, first_batches = read_tokenizer(folder), {}
 
-    def to_first_step(rows: int, attach: bool) -> float:
-        checkpoint, step = folder / f"run/checkpoint-{rows // 1000}", rows // BATCH
-        saved = json.loads((path := checkpoint / "trainer_state.json").read_text())
-        path.write_text(json.dumps(saved | {"global_step": step}))
-        trainer = hugging_face(folder, stream(folder, tokenize), attach, max_steps=step + 1)
-        began = time.perf_counter()
-        trainer.train(resume_from_checkpoint=str(checkpoint))
-        if not first_batches.setdefault(rows, trainer.model.last).equal(trainer.model.last):
-            raise AssertionError("attach and stock resumed at different rows")
-        return trainer.model.first_step - began
+    def seconds(rows: int) -> float:
+        checkpoint = folder / f"run/checkpoint-{rows // 1000}"
+        taken, first_batches[rows] = to_first_step(checkpoint, stream(folder, tokenize), rows, True)
+        return taken
 
-    ours = {f"{n:,} rows": functools.partial(to_first_step, n, True) for n in (FAR, NEAR)}
-    samples = in_turns(ours, 5)
-    far = next(iter(samples.values()))
-    against = {"ours": [statistics.median(far)], "Trainer": [to_first_step(FAR, False)]}
-    yield Figure("Trainer, resume to first step at row 200,000", "s", against, "Trainer", 30)
-    yield Figure("The same, against row 20,000", "s", samples, list(samples)[1], 0.5)
+    turns = {f"{rows:,} rows": functools.partial(seconds, rows) for rows in (FAR, NEAR)}
+    return in_turns(turns, 5), first_batches[FAR]
 
 
 def with_trainer(folder: Path, dataset: Any, attach: bool) -> Model:
@@ -149,14 +163,14 @@ def with_accelerate(folder: Path, dataset: Any, attach: bool) -> Model:
     return model
 
 
-def overhead(folder: Path, tokenize: Callable[[str], list[int]]) -> Iterator[Figure]:
+def overhead(folder: Path, remembered: Callable[[str], list[int]]) -> Iterator[Figure]:
     def per_step(train: Any, dataset: Any, attach: bool) -> float:
         times = train(folder, dataset, attach).times[64:]
         return statistics.mean(b - a for a, b in pairwise(times)) * 1000
 
     data = {
         "map-style": [{"input_ids": [index] * 100} for index in range(STEPS * BATCH)],
-        "a shuffled stream": stream(folder, functools.cache(tokenize)),
+        "a shuffled stream": stream(folder, remembered),
     }
     trainers = {"Trainer": with_trainer, "Lightning": with_lightning, "Accelerate": with_accelerate}
     for name, train in trainers.items():
@@ -170,17 +184,37 @@ def overhead(folder: Path, tokenize: Callable[[str], list[int]]) -> Iterator[Fig
             yield Figure(f"Added to a step of {name}, {kind}", "ms", added, target=1)
 
 
-def figures() -> Iterator[Figure]:
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """And on one thread, since idle ones spin and count as CPU time."""
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     try:
-        with (
-            tempfile.TemporaryDirectory() as name,
-            warnings.catch_warnings(action="ignore"),
-            contextlib.redirect_stdout(io.StringIO()),
-        ):
-            tokenize = write_corpus(folder := Path(name))
-            found = [*resuming(folder, tokenize), *overhead(folder, tokenize)]
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            yield
     finally:
         logging.disable(logging.NOTSET)
-    yield from found
+        torch.set_num_threads(threads)
+
+
+def figures() -> Iterator[Figure]:
+    with (
+        tempfile.TemporaryDirectory() as name,
+        quietly(),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+    ):
+        write_corpus(folder := Path(name))
+        stock = pool.submit(stock_resume, folder)  # It takes longer than all the rest.
+        remembered = functools.cache(read_tokenizer(folder))
+        samples, first_batch = resumes(folder, remembered)
+        added = list(overhead(folder, remembered))
+        seconds, stocks_batch = stock.result()
+    if first_batch != stocks_batch:
+        raise AssertionError("attach and stock resumed at different rows")
+    far, near = samples
+    against = {"ours": [statistics.median(samples[far])], "Trainer": [seconds]}
+    yield Figure("Trainer, resume to first step at row 200,000", "s", against, "Trainer", 30)
+    yield Figure("The same, against row 20,000", "s", samples, near, 0.5)
+    yield from added

@@ -12,9 +12,10 @@ guide](state-streams.md#streams) says what it gives up.
 `attach` is timed on one process, with a model of two weights. The stream is 20 JSON files of
 100-word rows, shuffled with a buffer of 1,000 and then tokenized row by row with a byte-level BPE.
 A resume is timed from `train(resume_from_checkpoint=...)` to the first forward pass, in a process
-that has imported the trainer; stock is run once. What `attach` adds to a step is the difference of
-the mean CPU times over 256 steps of 8 rows. `load` reads the files of 400 ranks, each with 1,200
-tensors, beside 400 times the `torch.load` of one.
+that has imported the trainer. Stock is run once, in a second process at the same time. What
+`attach` adds to a step is the difference of the mean CPU times over 256 steps of 8 rows, whose
+tokens are cached for both sides. `load` reads the files of 400 ranks, each with 1,200 tensors,
+beside 400 times the `torch.load` of one.
 """
 
 import gc
@@ -130,6 +131,7 @@ def resharding() -> Iterator[Figure]:
         "4,096 ranks of 10^15 samples": partial(work, 4096, 10**15),
     }
     yield Figure("Reshard 4,096 ranks of 10^9 samples", "s", timed(cases, 3), target=1)
+    del cases["16,384 ranks"]  # Tracing it is slow, and the others show how memory grows.
     peaks = {name: [peak_megabytes(case)] for name, case in cases.items()}
     yield Figure("The same, memory", "MB", peaks)
 
