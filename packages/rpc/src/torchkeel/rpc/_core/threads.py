@@ -139,13 +139,10 @@ class _Stall:
     def is_due(self, finished: int) -> bool:
         now = time.monotonic()
         if finished != self._finished:
-            slower = max(self._patience, 2 * self.seconds())
-            self._patience = STALL if self.has_just_grown() else slower
+            growth_helped = now - self._grown_at < STALL / 10
+            self._patience = STALL if growth_helped else max(self._patience, 2 * self.seconds())
             self._finished, self._progress_at = finished, now
         return now - max(self._progress_at, self._grown_at) > self._patience
-
-    def has_just_grown(self) -> bool:
-        return time.monotonic() - self._grown_at < STALL / 10
 
     def grew(self) -> None:
         self._grown_at = time.monotonic()
@@ -183,8 +180,6 @@ class Pool:
         self._starved = starved
         self._lock = threading.Lock()
         self._active = self._finished = 0
-        self._last_growth = (size, 0)
-        """The new limit, and what `_finished` will be once the tasks that then ran have ended."""
         self._waking = self._watching = False
         self._shortage: Exception | None = None
 
@@ -244,13 +239,12 @@ class Pool:
         with self._lock:
             if not self.tasks:
                 self._watching = False
-                if stall.has_just_grown():
-                    self._clock.after(STALL / 4, self._keep_limit, *self._last_growth)
                 return
             if is_stalled and self._shortage is None:
                 self._limit += self._limit // 4 + 4
-                self._last_growth = (self._limit, self._finished + self._active)
                 stall.grew()
+                if (wanted := self._active + len(self.tasks)) <= self._limit:
+                    self._clock.after(STALL / 4, self._keep_limit, wanted, self._finished + wanted)
         self._clock.after(_RETRY, self._watch, stall)
         self.wake()
         if (shortage := self._shortage) is not None and self._starved is not None:
