@@ -17,7 +17,7 @@ from torchkeel.debuginfo._status.report import Report
 
 MOST_FALSE_STARTS = 3
 _FAULTS_TO_LEAVE = 2
-_SETTLING, _MOST_SETTLING = 0.4, 1.5
+_SETTLING, _MORE_SETTLING, _MOST_SETTLING = 0.4, 1.5, 5.0
 _LONGEST_LOOK = 3.0
 _LONGEST_START = 1800.0
 """A job that has run longer with no step has no optimizer that we can see."""
@@ -101,7 +101,9 @@ class Judge:
         waited = now - self._failed_at
         is_plain = any(s.cause in ("exception", "crashed") for s in report.suspects)
         is_heard = oldest_view < waited - _SETTLING or bool(view.vanished)
-        is_settled = waited >= _MOST_SETTLING or None not in view.exit_codes.values()
+        # A rank that still stands in a collective takes some seconds to list it.
+        enough = _MOST_SETTLING if view.any_record and not report.suspects else _MORE_SETTLING
+        is_settled = waited >= enough or None not in view.exit_codes.values()
         if not (is_plain and waited >= _SETTLING) and not (is_heard and is_settled):
             return None
         failed = {rank: code for rank, code in view.exit_codes.items() if code}

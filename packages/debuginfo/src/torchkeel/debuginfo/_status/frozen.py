@@ -28,8 +28,8 @@ class StackRequest(NamedTuple):
     number: int
 
 
-def send(requests: Sequence[StackRequest]) -> bool:
-    """Whether any was sent.
+def send(requests: Sequence[StackRequest]) -> None:
+    """Only where that is safe.
 
     The handler reads stacks with no lock, which may crash a process that runs Python meanwhile. So
     it must be shown to run none: its heartbeat thread wakes every 5 ms to ask for the GIL, and yet
@@ -37,11 +37,8 @@ def send(requests: Sequence[StackRequest]) -> bool:
     """
     before = [_procfs.sleeps(pid, thread) for pid, thread, _ in requests]
     time.sleep(_LOOK if requests else 0)
-    sent = False
     for (pid, thread, number), sleeps in zip(requests, before, strict=True):
         # That thread ends before the handler goes, so no process is ever hit without one.
         if _procfs.sleeps(pid, thread) - sleeps >= 5:
             with contextlib.suppress(OSError, OverflowError):
                 os.kill(thread, number)
-                sent = True
-    return sent

@@ -159,9 +159,9 @@ def look_at_the_silent(found: Found, stalled_after: float) -> None:
         ):
             process.activity, process.active = "writing files", written
     paths = [found.files[p.id] for p in silent if min(p.silence, p.idle) >= stalled_after]
-    paths = [path for path in paths if path in found.stack_requests]
-    if frozen.send([found.stack_requests[path] for path in paths]):
-        time.sleep(0.1)
+    frozen.send([found.stack_requests[path] for path in paths if path in found.stack_requests])
+    if paths:  # For the stacks, and since a save may have ended just before we looked for it.
+        time.sleep(0.2)
         again = Found()
         for path in paths:
             _read_file(again, path)
