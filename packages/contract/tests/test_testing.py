@@ -1,3 +1,7 @@
+import gc
+import multiprocessing
+import threading
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -34,6 +38,18 @@ def test_a_sound_transform_passes_and_nothing_is_left_behind():
     assert (len(outcomes), set(outcomes.values())) == (17, {"ok"})
     assert not dist.is_initialized()
     assert torch.equal(torch.get_rng_state(), seed)
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_child_that_a_thread_forks_afterwards_has_no_group_to_free():
+    for _ in range(2):
+        check_transform(lambda model: double(model[0]), build, INPUT)
+    child = multiprocessing.get_context("fork").Process(target=gc.collect, daemon=True)
+    (thread := threading.Thread(target=child.start)).start()
+    thread.join()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_a_changed_output_fails_if_it_should_be_kept():

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import io
 import os
 import socket
@@ -24,6 +25,7 @@ from torchkeel.contract._tree import layers, one_module, walk
 from torchkeel.contract._typed import checkpoint, fully_shard, replicate
 from torchkeel.contract._upstream.modules import checkpoint_wrapper
 from torchkeel.contract._upstream.store import HashStore
+from torchkeel.contract._upstream.tensors import clear_sharding_cache
 
 __all__ = ["check_transform"]
 
@@ -124,6 +126,9 @@ def _process_group() -> Iterator[None]:
         yield
     finally:
         dist.destroy_process_group()
+        # A gloo group that a forked child is left to free makes that child hang.
+        clear_sharding_cache()
+        gc.collect()
 
 
 def _saved_and_loaded(model: nn.Module) -> Any:

@@ -25,6 +25,11 @@ def is_dtensor(value: object) -> "TypeGuard[DTensor]":
     return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
+def clear_sharding_cache() -> None:
+    """This thread's cache of DTensor's decisions, which holds their meshes and process groups."""
+    getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", lambda: None)()
+
+
 def is_lazy(tensor: Tensor) -> bool:
     return isinstance(tensor, LAZY)
 
