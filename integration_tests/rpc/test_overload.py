@@ -119,6 +119,7 @@ def test_answers_for_a_paused_caller_are_bounded():
             wait_until(lambda: len(callee.incoming) == 70, "all calls to arrive")
             stop(other)
             post(rank, "stopped")
+            wait_until(lambda: callee._accounts, "the first call to start")
             account = next(iter(callee._accounts.values()))
             wait_until(lambda: len(account._held) == len(callee.incoming), "calls to be held")
             assert len(ran) < 60

@@ -10,7 +10,7 @@ import statistics
 from collections import Counter, deque
 from typing import Any, NamedTuple
 
-_MOST_SAMPLES, _MOST_PER_STEP, _MOST_LINES = 300, 25, 4
+_MOST_SAMPLES, _MOST_PER_STEP, _MOST_LINES = 200, 25, 4
 
 
 class _Sample(NamedTuple):
@@ -31,7 +31,7 @@ class Pace:
 
     def interval(self) -> float:
         """Random, so that samples do not fall into step with the job."""
-        return self._random.uniform(0.05, 0.15)
+        return self._random.uniform(0.1, 0.3)
 
     def add(self, step: int, began: float, line: str | None) -> None:
         if self._this_step and self._this_step[0].step != step:

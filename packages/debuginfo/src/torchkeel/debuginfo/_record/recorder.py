@@ -111,7 +111,7 @@ class Recorder:
                 return False
             with self.lock, contextlib.suppress(Exception):
                 sampler.sample_pace()
-            if time.monotonic() > due - 0.05:
+            if time.monotonic() > due - 0.1:
                 return True
         return not self._stop.wait(max(0, due - time.monotonic()))
 
