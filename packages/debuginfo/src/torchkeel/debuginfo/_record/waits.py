@@ -93,8 +93,9 @@ def wait_of(stack: Sequence[Place]) -> dict[str, Any] | None:
             return _wait("peer", function, place.frame)
         if _COLLECTIVE.match(function):
             return _wait("collective", function, place.frame)
-        if function == _c10d.NEW_GROUP_HELPER:
-            return _connecting(place.frame)
+        for caller in stack:  # Newer releases of torch connect in a function for each backend.
+            if caller.function == _c10d.NEW_GROUP_HELPER:
+                return _connecting(caller.frame)
         if _SET_UP.match(function):
             return _wait("unknown", "set-up of a process group")
     if module == "torch.distributed.rendezvous":
