@@ -11,6 +11,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -105,7 +106,7 @@ def env(session: nox.Session) -> None:
 
 @shared
 def demo(session: nox.Session) -> None:
-    """Kill a training job, and resume it on another number of ranks."""
+    """Launch a job with a node that keeps hanging, and watch it survive by itself."""
     run(session, "python", "docs/examples/demo.py", *session.posargs)
 
 
@@ -113,6 +114,15 @@ def demo(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the unit and integration tests. Arguments after `--` go to pytest."""
     run(session, "pytest", *PARALLEL, *session.posargs)
+
+
+@shared
+def coverage(session: nox.Session) -> None:
+    """Run the tests, follow their child processes, and list the lines that none reached."""
+    run(session, "coverage", "erase")
+    run(session, "coverage", "run", "-m", "pytest", *PARALLEL, *session.posargs)
+    run(session, "coverage", "combine", "--quiet")
+    run(session, "coverage", "report", "--show-missing")
 
 
 @shared
@@ -199,10 +209,28 @@ def slurm(session: nox.Session) -> None:
     run(session, "pytest", "-m", "slurm", *session.posargs)
 
 
-@nox.session(python=False, requires=["env"], name="install")
+@nox.session(reuse_venv=True)
+def dist(session: nox.Session) -> None:
+    """Build every sdist and wheel into dist/, and check them."""
+    session.install(*requirements("build"))
+    folder = ROOT / "dist"
+    shutil.rmtree(folder, ignore_errors=True)
+    for name in PACKAGES:
+        # `build` makes the wheel from the sdist, and so tests both.
+        session.run("python", "-m", "build", f"--outdir={folder}", f"packages/{name}", silent=True)
+    session.run("twine", "check", "--strict", *sorted(folder.iterdir()))
+    for wheel in folder.glob("*.whl"):
+        if not wheel.name.endswith("-py3-none-any.whl"):
+            session.error(f"{wheel.name} is tied to a Python or a platform")
+        with zipfile.ZipFile(wheel) as archive:
+            licences = [archive.read(n) for n in archive.namelist() if n.endswith("/LICENSE")]
+        if licences != [(ROOT / "LICENSE").read_bytes()]:
+            session.error(f"{wheel.name} does not carry the repository's LICENSE")
+
+
+@nox.session(python=False, requires=["env", "dist"], name="install")
 def install_(session: nox.Session) -> None:
-    """Build each package, and run it installed outside the checkout, alone and with the others."""
-    add(session, "build")
+    """Run each wheel installed outside the checkout, alone and with the others."""
     run(session, "pytest", "-m", "install", *session.posargs)
 
 

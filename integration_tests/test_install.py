@@ -21,12 +21,10 @@ NAMES = sorted(folder.name for folder in (ROOT / "packages").iterdir())
 
 
 @pytest.fixture(scope="session")
-def wheels(tmp_path_factory):
-    """`build` makes each wheel from the sdist, and so tests both."""
-    folder = tmp_path_factory.mktemp("dist")
-    for name in NAMES:
-        run_command([sys.executable, "-m", "build", "--outdir", folder, ROOT / "packages" / name])
-    return {name: next(folder.glob(f"torchkeel_{name}-*.whl")) for name in NAMES}
+def wheels():
+    found = {name: list(ROOT.glob(f"dist/torchkeel_{name}-*.whl")) for name in NAMES}
+    assert all(found.values()), "build the wheels first, with `python3 noxfile.py -s dist`"
+    return {name: wheel for name, [wheel] in found.items()}
 
 
 class Environment:
@@ -78,10 +76,6 @@ def test_a_wheel_works_alone_on_its_oldest_dependencies_and_so_does_a_git_url(
     url = f"git+{ROOT.as_uri()}#subdirectory=packages/{name}"
     environment.install("--force-reinstall", "--no-deps", url)
     assert environment.works(name)
-
-
-def test_every_wheel_installs_on_any_platform(wheels):
-    assert all(wheel.name.endswith("-py3-none-any.whl") for wheel in wheels.values())
 
 
 def test_all_work_together_and_without_one_of_them(wheels, tmp_path):

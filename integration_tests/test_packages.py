@@ -55,13 +55,14 @@ def test_no_package_requires_a_sibling(folder):
 @each_package
 def test_the_metadata_and_the_readme_have_one_shape(folder):
     ours, first = project(folder), project(PACKAGES[0])
-    for key in ("version", "readme", "requires-python", "classifiers"):
+    for key in ("version", "readme", "requires-python", "classifiers", "license", "authors"):
         assert ours[key] == first[key]
+    assert (folder / "LICENSE").read_text() == (folder.parents[1] / "LICENSE").read_text()
     readme = (folder / "README.md").read_text()
     assert readme.startswith(f"# {ours['name']}\n")
     assert f"pip install ./packages/{folder.name} " in readme
     assert f"docs/{folder.name}.md" in readme
-    assert all(part in " ".join(readme.split()) for part in ("not on PyPI", "GPU"))
+    assert "PyPI" in readme
 
 
 @each_package
