@@ -1,5 +1,8 @@
 import json
 import os
+import subprocess
+import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -149,3 +152,8 @@ def test_bad_input_exits_2_with_a_line(args, message):
 def test_an_option_after_the_component_is_pointed_out():
     assert "go before it" in command("diff", "utils.echo", "--set", "*.image=a", code=2).stderr
     assert "--msg" in command("diff", "utils.echo", "--help").stdout
+
+
+def test_the_installed_command_gives_its_version():
+    argv = [sys.executable, "-m", "torchkeel.roles", "--version"]
+    assert subprocess.check_output(argv, text=True).split()[1] == version("torchkeel-roles")

@@ -172,3 +172,83 @@ def test_on_kubernetes_the_commands_ask_torchx_and_a_rerun_has_the_same_pod(code
     first, second = (json.dumps(spec.to_dict()) for spec in cluster.pods)
     ids = [spec.containers[0].command[2].split("--rdzv_id ")[1].split()[0] for spec in cluster.pods]
     assert first.replace(*(each.strip("'") for each in ids)) == second
+
+
+@pytest.mark.parametrize("edited", ["ds.json", "from_env.ini", "conf/model.yaml"])
+def test_a_rerun_without_a_package_notices_edited_settings_but_not_output(
+    code, edited, monkeypatch
+):
+    monkeypatch.chdir(write_tree(code, dict.fromkeys(("ds.json", "from_env.ini"), "1")))
+    write_tree(code, {"conf/model.yaml": "1", "go.sh": "echo 1 > scores.json"})
+    subprocess.run("git init -q; git add conf", shell=True, check=True)
+    words = ["sh", "go.sh", "--deepspeed=ds.json", "--output_file", "scores.json"]
+    first = launch("--set=sh.env.SETTINGS=from_env.ini", "utils.sh", *words)
+    command("rerun", first)
+    (code / edited).write_text("2")
+    assert f"{edited} has changed since" in command("rerun", first, code=2).stderr
+
+
+def answer(**programs):
+    """Stand-ins for Slurm's commands, in the folder that is first on PATH."""
+    write_tree(Path.home(), {name: f"#!/bin/sh\n{text}\n" for name, text in programs.items()})
+
+
+def test_a_slurm_job_is_asked_for_and_cancelled_only_on_its_own_cluster(monkeypatch):
+    answer(sbatch="echo 7", squeue="echo 7+0 RUNNING", scancel="touch cancelled")
+    answer(scontrol="echo ClusterName = $SLURM_CONF")
+    monkeypatch.setenv("SLURM_CONF", "east")
+    handle = run(single("true"), scheduler="slurm")
+    monkeypatch.setenv("SLURM_CONF", "west")
+    assert jobs()[0]["state"] == "UNKNOWN"
+    assert "cluster east, but this terminal uses west" in command("cancel", handle, code=2).stderr
+    assert not Path("cancelled").exists()
+    monkeypatch.setenv("SLURM_CONF", "east")
+    assert "RUNNING" in command("ls").stdout
+    assert "has no logs" in command("logs", handle).stderr
+    assert "CANCELLED" in command("cancel", handle).stdout
+    assert Path("cancelled").exists()
+
+
+def test_a_kubernetes_job_is_cancelled_only_on_its_own_cluster(monkeypatch):
+    cluster, context = Cluster("torchx"), {"cluster": "east"}
+    cluster.pods = []
+    runner = Runner("torchx", {"kubernetes": lambda *_, **__: cluster})
+    monkeypatch.setattr("torchx.runner.api.get_runner", lambda: runner)
+    contexts = "kubernetes.config.list_kube_config_contexts"
+    monkeypatch.setattr(contexts, lambda: ([], {"context": context}))
+    handle = run(single("true"), scheduler="kubernetes", cfg=KUBERNETES)
+    context["cluster"] = "west"
+    for name in ("cancel", "logs"):
+        assert "run the command on east" in command(name, handle, code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "state"),
+    [
+        ("job exited with code 1\njob exited with code 0\n", "SUCCEEDED"),
+        ("job exited with code 137\n", "FAILED"),
+        ("*** JOB 7 ON n1 CANCELLED AT 2025-01-01T00:00:00 DUE TO TIME LIMIT ***\n", "FAILED"),
+        ("*** JOB 7 ON n1 CANCELLED AT 2025-01-01T00:00:00 ***\n", "CANCELLED"),
+    ],
+)
+def test_a_job_that_slurm_has_forgotten_has_the_state_that_its_log_tells(text, state):
+    answer(sbatch="echo 7")
+    handle = run(single("true"), scheduler="slurm")
+    write_tree(Path.cwd(), {"slurm-7.out": text, "slurm-7-main-0.out": "loss 0.1\n"})
+    assert wait(handle).state.name == state
+    assert json.loads(command("logs", handle, "--json").stdout)["logs"] == {"main/0": ["loss 0.1"]}
+
+
+def test_a_slurm_jobs_folder_is_on_the_disk_before_sbatch_runs(code, monkeypatch):
+    answer(sbatch="touch submitted; echo 7")
+    synced = set()
+
+    def fsync(descriptor):
+        if not Path("submitted").exists():
+            synced.add(os.fstat(descriptor).st_ino)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    run(single("true"), package(write_tree(code, {"a/b.py": "1"})), scheduler="slurm")
+    (folder,) = (Path.home() / "store-jobs").iterdir()
+    paths = (folder.parent, folder, folder / "go.sh", folder / "a", folder / "a/b.py")
+    assert {path.stat().st_ino for path in paths} <= synced

@@ -211,3 +211,18 @@ def test_a_full_disk_under_the_job_folder_is_not_blamed_on_the_store(code, tmp_p
     with pytest.raises(OverrideError, match=f"^{tmp_path}/jobs/.*no space left"):
         run(single(sys.executable, "go.py"), package(code))
     assert not any((tmp_path / "jobs").iterdir())
+
+
+@pytest.mark.parametrize("same_disk", [True, False])
+def test_a_user_gets_hard_links_or_else_copies(tmp_path, monkeypatch, same_disk):
+    def across_disks(*_):
+        raise OSError(errno.EXDEV, "another disk")
+
+    taken = snapshot(write_tree(tmp_path / "code", {"a/b.py": "1"}))
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    if not same_disk:
+        monkeypatch.setattr(os, "link", across_disks)
+        monkeypatch.setattr(os, "copy_file_range", across_disks, raising=False)
+    checkout.check_out(taken, tmp_path / "job")
+    copy = tmp_path / "job/a/b.py"
+    assert (copy.read_text(), copy.samefile(taken.path / "a/b.py")) == ("1", same_disk)

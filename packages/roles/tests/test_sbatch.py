@@ -23,6 +23,7 @@ echo "$@" > srun-arguments
 while [[ $1 == --* ]]; do shift; done
 exec "$@"
 """
+ALLOWED = "*.metadata.allow_visible_secrets=true"
 PROBE = "import json, os, sys; json.dump([sys.argv[2:], dict(os.environ)], open(sys.argv[1], 'w'))"
 
 
@@ -39,13 +40,13 @@ def directives(app, *layers, **cfg):
 
 
 @pytest.mark.parametrize("plain_runner", [False, True])
-def test_a_secret_reaches_the_job_and_no_file_or_command_line(stand_ins, tmp_path, plain_runner):
+def test_a_secret_reaches_the_job_and_no_file_or_line_of_slurms(stand_ins, tmp_path, plain_runner):
     env = {f"TOKEN_{n}": f"s3cr3t{text}" for n, text in enumerate(AWKWARD)}
     env["URL"] = "https://me:s3cr3t@host/${app_id}?a=1,2"
     layer = {
         "main": {"env": env, "args+": ["--token", "s3cr3t $x"], "slurm.export": "A_KEY=s3cr3t"}
     }
-    app = apply(single(sys.executable, "-c", PROBE, str(tmp_path / "seen")), layer)
+    app = apply(single(sys.executable, "-c", PROBE, str(tmp_path / "seen")), layer, ALLOWED)
     before = dict(os.environ)
     get_runner().run(app, "slurm") if plain_runner else run(
         app, scheduler="slurm", cfg={"job_dir": "j"}
@@ -102,7 +103,7 @@ def test_a_secret_stays_one_where_it_is_repeated_without_its_name(stand_ins, tmp
     for shown in (["diff"], ["run", "-s", "slurm", "--dryrun"]):
         assert "s3cr3t" not in command(*shown, *words).output
     app = single(sys.executable, "-c", PROBE, str(tmp_path / "seen"))
-    run(app, *(f"main.{each}" for each in sets), scheduler="slurm", cfg={"job_dir": "j"})
+    run(app, *(f"main.{each}" for each in sets), ALLOWED, scheduler="slurm", cfg={"job_dir": "j"})
     args, seen = json.loads((tmp_path / "seen").read_text())
     assert (args, seen["HUB"]) == (["--hub=s3cr3t-0"], "s3cr3t-0")
     files = [path for top in (Path.cwd(), Path.home()) for path in top.rglob("*") if path.is_file()]

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import pickle
 import re
+from pathlib import Path
 
 import pytest
 from torchx import specs
@@ -252,3 +253,88 @@ def test_a_container_gets_the_snapshot_as_its_workspace_or_a_refusal(tmp_path):
     else:
         with pytest.raises(OverrideError, match="first role's image only"):
             workspaces(job())
+
+
+@pytest.mark.parametrize("layer", ["*.slurm.qos=x", "*.pod.hostNetwork=true", None])
+@pytest.mark.parametrize("scheduler", ["slurm", "local_cwd", "kubernetes"])
+def test_a_plain_runner_refuses_a_replaced_role_that_would_lose_values(layer, scheduler, tmp_path):
+    cfg = KUBERNETES if scheduler == "kubernetes" else {}
+    app = apply(single("run"), layer or package(write_tree(tmp_path, {"t.py": ""})))
+    app.roles[0] = dataclasses.replace(app.roles[0], num_replicas=2)
+    assert dataclasses.asdict(copy.deepcopy(app))["roles"][0]["metadata"] == {}
+    with pytest.raises(OverrideError, match=r"main: .*would lose.*apply again"):
+        request(app, scheduler, **cfg)
+
+
+def test_a_copied_role_and_a_replaced_one_with_nothing_to_lose_are_submitted():
+    app = apply(single("run"), "*.slurm.qos=x")
+    app.roles[0] = copy.copy(app.roles[0])
+    assert "--qos=x" in request(app, "slurm").materialize()
+    app = apply(ddp(script="t.py"), "t.launcher=torchkeel-run")
+    app.roles[0] = dataclasses.replace(app.roles[0], max_retries=1)
+    assert "torchkeel-run" in request(app, "slurm").materialize()
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "layer", "message"),
+    [
+        ("slurm", "t.args+=--hub_token=s3cr3t-00", r"t\.args: .*after .*--hub_token.*with ps"),
+        ("kubernetes", "t.args=[--password, s3cr3t-00]", r"t\.args: .*with ps"),
+        ("kubernetes", "t.env.HF_TOKEN=s3cr3t-00", r"t\.env\.HF_TOKEN: .*envFrom"),
+        ("kubernetes", "t.pod.containers.0.env+={name: DB_PW, value: s3cr3t-00}", "env.DB_PW"),
+    ],
+)
+def test_a_secret_that_a_cluster_would_show_is_refused_unless_allowed(scheduler, layer, message):
+    cfg = KUBERNETES if scheduler == "kubernetes" else {}
+    app = apply(ddp(script="t.py"), layer)
+    with pytest.raises(OverrideError, match=message) as refusal:
+        request(app, scheduler, **cfg)
+    assert "s3cr3t" not in str(refusal.value)
+    assert request(apply(app, str(refusal.value).rpartition(" set ")[2]), scheduler, **cfg)
+
+
+def test_a_pod_may_refer_to_a_secret():
+    layers = ["t.pod.containers.0.envFrom+={secretRef: {name: hugging-face-1}}"]
+    layers += ["t.args=[--max_tokens, '100000000', --sort_key, length_in_tokens]"]
+    (container,) = pods(apply(ddp(script="t.py"), *layers))[0]["spec"]["containers"]
+    assert container["envFrom"] == [{"secretRef": {"name": "hugging-face-1"}}]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "*.slurm.comment=${app_id}",
+        "*.slurm.setup+=mkdir ${replica_id}",
+        "*.pod.volumes+={name: a, hostPath: {path: '/${app_id}'}}",
+    ],
+)
+def test_a_macro_that_would_not_expand_is_refused(layer):
+    with pytest.raises(OverrideError, match=r"is not expanded in .*env\.NAME"):
+        apply(job(), layer)
+
+
+@pytest.mark.parametrize(
+    ("script", "fits"),
+    [
+        ("torchrun --nnodes=2 \\\n  t.py", False),
+        ("cat <<EOF\nhi\nEOF\ntorchrun --standalone t.py", False),
+        ("python -m torch.distributed.run --nproc_per_node 8 t.py", False),
+        ("bash inner.sh", False),
+        ("# bash inner.sh\necho torchrun", True),
+        ("torchrun --nnodes 2:4 t.py", True),
+        ("torchrun --nnodes $N t.py", True),
+        ("torchrun $OPTIONS t.py", True),
+        ("PET_NNODES=$N torchrun t.py", True),
+        ("if [ $N = 1 ]; then torchrun t.py; else torchrun --nnodes=$N t.py; fi", True),
+    ],
+)
+@pytest.mark.parametrize("packaged", [False, True])
+def test_a_script_file_with_torchrun_for_another_size_is_refused(script, fits, packaged, tmp_path):
+    files = {"go.sh": script, "inner.sh": "torchrun --nnodes 1 t.py", "t.py": ""}
+    folder = write_tree(tmp_path if packaged else Path.cwd(), files)
+    app = apply(single("bash", "go.sh"), "*.num_replicas=3", package(folder) if packaged else {})
+    if fits:
+        assert len(request(app, "slurm").replicas) == 3
+    else:
+        with pytest.raises(OverrideError, match=r"num_replicas: \w+\.sh starts torchrun for ano"):
+            request(app, "slurm")

@@ -377,3 +377,27 @@ def test_what_a_power_loss_emptied_is_found_after_the_boot(code, store, monkeypa
     assert read_tree(snapshot(code).path) != CODE
     monkeypatch.setattr(index, "boot_id", lambda: "the next boot")
     assert read_tree(snapshot(code).path) == CODE
+
+
+def test_a_file_that_is_deleted_or_keeps_changing_during_the_copy_is_never_half_shipped(
+    tmp_path, monkeypatch
+):
+    code, read = write_tree(tmp_path / "code", {"a.py": "1", "tmp/swap": "2"}), os.read
+    copy = build.copy_and_hash
+
+    def copy_after_a_deletion(*args):
+        (code / "tmp/swap").unlink(missing_ok=True)
+        return copy(*args)
+
+    def read_during_a_write(descriptor, size):
+        with (code / "log").open("a") as file:
+            file.write("x")
+        return read(descriptor, size)
+
+    monkeypatch.setattr(build, "copy_and_hash", copy_after_a_deletion)
+    assert [path.name for path in snapshot(code).path.iterdir()] == ["a.py"]
+    (code / "log").write_text("x")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "read", read_during_a_write)
+        with pytest.raises(OverrideError, match="log: keeps changing"):
+            snapshot(code, store=tmp_path / "other")

@@ -6,7 +6,8 @@ from torchkeel.roles._overrides.deferred import defer
 from torchkeel.roles._overrides.diff import Change, diff
 from torchkeel.roles._overrides.layers import Layer, package
 from torchkeel.roles._run import run, wait
-from torchkeel.roles._snapshots.build import Snapshot, snapshot
+from torchkeel.roles._snapshots.build import snapshot
+from torchkeel.roles._snapshots.contents import Snapshot
 from torchkeel.roles._snapshots.gc import Collected, gc
 
 __all__ = [

@@ -18,7 +18,9 @@ from torchkeel.roles._launch.scripts import scripts
 from torchkeel.roles._overrides.apply import apply
 from torchkeel.roles._overrides.layers import Layer
 from torchkeel.roles._schedulers.patch import Override, RequestPatch
-from torchkeel.roles._snapshots.build import Snapshot, reopen
+from torchkeel.roles._snapshots.build import reopen
+from torchkeel.roles._snapshots.contents import Snapshot
+from torchkeel.roles._snapshots.repository import Repository, top_of
 from torchkeel.roles._snapshots.store import JOB_MARKER, STORE_MARKER
 from torchkeel.roles._values import macros
 from torchkeel.roles._values.secrets import HIDDEN, map_text
@@ -29,7 +31,11 @@ Ask = Callable[[str, str], str | None]
 # Within a shell script, the angle brackets of HIDDEN would be redirections.
 _GAP = "TORCHKEEL-ROLES-SECRET"
 _CODE = (".py", ".sh", ".so")
-_CONFIG = re.compile(r"[\w./-]+\.(?:ya?ml|toml)\b")
+_CONFIG = re.compile(r"[\w./-]+\.(?:ya?ml|toml|json|json5|jsonnet|gin|ini|cfg|conf)\b")
+# A file that the job writes has changed for a good reason.
+_OUTPUT = re.compile(
+    r"(?:>|(?<![a-z])(?:o|out|output|save|log|results?|report|dest)(?:[_-]\w+)?[= ])\s*\S+", re.I
+)
 _NOT_OURS = {JOB_MARKER, STORE_MARKER, "pyvenv.cfg", "torchx-sbatch.sh"}
 _MAX_FILES = 100_000
 
@@ -87,7 +93,8 @@ def _check_unchanged(job: Job, app: specs.AppDef) -> None:
     commands = [RequestPatch.of(role).command for role in app.roles]
     text = " ".join(command.script for command in commands)
     started = [script for command in commands for script in scripts(command)]
-    named = [*(script.name for script in started if not script.is_module), *_CONFIG.findall(text)]
+    named = [script.name for script in started if not script.is_module]
+    named += _config_files(folder, text, app)
     runs_code = started or re.search(r"python|\.(py|sh)\b", text)
     try:
         code = _code_in(folder) if runs_code else ()
@@ -104,6 +111,16 @@ def _check_unchanged(job: Job, app: specs.AppDef) -> None:
         ) from None
     note = f"job {job.id} was not packaged, so it runs the live files of {folder}"
     log.warning("%s", printable(note))
+
+
+def _config_files(folder: Path, command: str, app: specs.AppDef) -> list[str]:
+    """Those that the job names, and those that git tracks: Hydra finds its own by itself."""
+    variables = (f"{name}={value}" for role in app.roles for name, value in role.env.items())
+    text = " ".join([command, *variables])
+    top = top_of(folder)
+    tracked = Repository(top, folder).tracked if top else None
+    outputs = {name for output in _OUTPUT.findall(text) for name in _CONFIG.findall(output)}
+    return sorted({*_CONFIG.findall(text), *filter(_CONFIG.fullmatch, tracked or ())} - outputs)
 
 
 def _code_in(root: Path) -> Iterator[Path]:

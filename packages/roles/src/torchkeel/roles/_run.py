@@ -50,6 +50,17 @@ def run(
             then ends with this process.
         timeout: As for `apply`.
         progress: As for `apply`.
+
+    Example:
+        >>> import os
+        >>> from torchx import specs
+        >>> os.environ["TORCHKEEL_ROLES_RECORDS"] = os.path.abspath("records")  # Optional.
+        >>> app = specs.AppDef("job", [specs.Role("train", image="", entrypoint="true")])
+        >>> handle = roles.run(app, "train.num_replicas=2", scheduler="local_cwd")
+        >>> handle
+        'local_cwd://torchx/job-...'
+        >>> roles.wait(handle).state.name
+        'SUCCEEDED'
     """
     try:
         with explained("cfg: expected a mapping of the scheduler's options"):
@@ -68,6 +79,14 @@ def wait(handle: specs.AppHandle, *, timeout: float | None = None) -> specs.AppS
     """Wait for the end of a job that `run` submitted, and return its status.
 
     With a `timeout`, raises `OverrideError` after so many seconds, and leaves the job running.
+
+    Example:
+        >>> import os
+        >>> from torchx import specs
+        >>> os.environ["TORCHKEEL_ROLES_RECORDS"] = os.path.abspath("records")  # Optional.
+        >>> app = specs.AppDef("job", [specs.Role("train", image="", entrypoint="true")])
+        >>> roles.wait(roles.run(app, "train.entrypoint=false"), timeout=60).state.name
+        'FAILED'
     """
     with explained("expected a handle that `run` returned"):
         specs.parse_app_handle(handle)

@@ -15,12 +15,13 @@ from torchx import specs
 
 from torchkeel.roles._errors import OverrideError, explained, log, printable, suggest
 from torchkeel.roles._jobs import codec, local, logs, processes, records
+from torchkeel.roles._jobs.cluster import current_cluster
 from torchkeel.roles._jobs.records import Job
 from torchkeel.roles._schedulers import pod
 from torchkeel.roles._schedulers.patch import RequestPatch
 from torchkeel.roles._schedulers.workdir import python_path
-from torchkeel.roles._snapshots.build import Snapshot
 from torchkeel.roles._snapshots.checkout import check_out, job_folder
+from torchkeel.roles._snapshots.contents import Snapshot
 from torchkeel.roles._snapshots.repository import commit_of
 from torchkeel.roles._values.secrets import hide
 
@@ -146,7 +147,7 @@ class Submission:
         job = dataclasses.replace(job, logs=logs.places(app, request, None))
         job.save()
         if snapshot and self.folder:
-            check_out(snapshot, self.folder)
+            check_out(snapshot, self.folder, flush=self.scheduler == "slurm")
             log.info("the job runs in %s", printable(str(self.folder)))
         try:
             with explained(f"{self.scheduler} did not take the job"):
@@ -219,6 +220,7 @@ class Submission:
             logs={},
             batch_log=None,
             folder=folder,
+            cluster=current_cluster(self.scheduler),
         )
 
     def _request(self, app: specs.AppDef, cfg: dict[str, Any], workspace: str | None) -> Any:

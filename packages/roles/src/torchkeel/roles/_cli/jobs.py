@@ -125,7 +125,7 @@ def rerun_command(
     wait: Wait = False,
     as_json: Json = False,
 ) -> None:
-    """Run a job's code and values again, with overrides on top. Secrets are asked for anew."""
+    """Run a job's code and values again, with overrides on top. Asks for secrets again."""
     from torchkeel.roles._cli.inputs import read_options
 
     with output.reporting(), launch.runner() as runner:

@@ -19,7 +19,7 @@ Cfg = Annotated[
     list[str] | None,
     Option("-cfg", "--scheduler_args", metavar="K=V,...", help="Scheduler options."),
 ]
-Dryrun = Annotated[bool, Option("--dryrun", help="Print the request, less secrets.")]
+Dryrun = Annotated[bool, Option("--dryrun", help="Print the request with secrets hidden.")]
 Wait = Annotated[
     bool, Option("--wait", "--log", "--tee_logs", help="Stream logs; exit 1 if the job fails.")
 ]

@@ -10,7 +10,7 @@ from torchx import specs
 
 from torchkeel.roles._schedulers.patch import RequestPatch
 from torchkeel.roles._snapshots.access import Access
-from torchkeel.roles._snapshots.build import Origin, Snapshot
+from torchkeel.roles._snapshots.contents import Origin, Snapshot
 from torchkeel.roles._values.convert import convert
 from torchkeel.roles._values.edits import Edit, Op
 from torchkeel.roles._values.kinds import ANY, Record, fields_of

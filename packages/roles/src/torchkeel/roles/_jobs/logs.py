@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torchx import specs
 
 from torchkeel.roles._errors import OverrideError, explained, log, printable
+from torchkeel.roles._jobs.cluster import check_cluster
 from torchkeel.roles._jobs.records import Job
 from torchkeel.roles._jobs.status import interval, job_status, statuses
 
@@ -129,6 +130,7 @@ def _pump(tails: list[_Tail], write: Write, *, last: bool) -> None:
 
 
 def _from_scheduler(job: Job, runner: "Runner", name: str, *, follow: bool) -> Iterator[str]:
+    check_cluster(job)
     role, _, replica = name.rpartition("/")
     with explained(f"the logs of {printable(name)} cannot be read"):
         for line in runner.log_lines(str(job.handle), role, int(replica), should_tail=follow):

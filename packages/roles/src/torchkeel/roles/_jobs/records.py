@@ -52,6 +52,7 @@ class Job:
     logs: dict[str, list[str]]
     batch_log: str | None
     folder: Path = dataclasses.field(compare=False)
+    cluster: str | None = None
 
     def as_json(self) -> dict[str, Any]:
         fields = (field.name for field in dataclasses.fields(self) if field.name != "folder")
@@ -68,7 +69,7 @@ class Job:
             return None
 
     def finish(self, state: AppState) -> AppState:
-        """Keep the first word on the job's end: to its launcher, a cancelled job looks failed."""
+        """The first state written wins, since to its launcher a cancelled job looks failed."""
         with contextlib.suppress(OSError), self._draft(state.name) as draft:
             try:
                 os.link(draft, self.folder / "state")

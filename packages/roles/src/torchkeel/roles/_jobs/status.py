@@ -13,6 +13,7 @@ from torchx import specs
 
 from torchkeel.roles._errors import OverrideError, explained
 from torchkeel.roles._jobs import local
+from torchkeel.roles._jobs.cluster import check_cluster
 from torchkeel.roles._jobs.records import Job
 from torchkeel.roles._lazy import in_thread
 
@@ -63,6 +64,7 @@ def job_status(job: Job, runner: "Runner") -> specs.AppStatus:
     if job.handle is None:
         return specs.AppStatus(specs.AppState.UNKNOWN, msg="its submission has not finished")
     try:
+        check_cluster(job)
         status = scheduler_status(runner, job.handle)
     except OverrideError:
         if logged := _from_batch_log(job.batch_log):
@@ -80,6 +82,7 @@ def cancel(job: Job, runner: "Runner") -> specs.AppState:
             if job.launcher and not job.last_state():  # its guard may have died too
                 local.cancel(job, job.launcher)
             return status.state
+    check_cluster(job)
     with explained(f"job {job.id} could not be cancelled"):
         if job.launcher:
             local.cancel(job, job.launcher)

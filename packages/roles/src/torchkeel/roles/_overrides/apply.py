@@ -16,11 +16,11 @@ def apply(
     timeout: float | None = None,
     progress: Callable[[str, str], object] | None = None,
 ) -> specs.AppDef:
-    """A new app with the layers applied, later ones over earlier ones. The input is untouched.
+    """Return a new app with the overrides applied. The input is not changed.
 
-    Plain values are checked first. Then the lazy values that no later layer replaces resolve side
-    by side, once each; the first failure cancels the rest. This works from any thread, and
-    inside a running loop, which it blocks.
+    Each layer is one set of overrides, and a later layer wins. Plain values are checked first.
+    Then the lazy values are computed concurrently, once each, and the first failure cancels the
+    rest. You can call this from any thread. Inside a running event loop, it blocks that loop.
 
     Args:
         app: What a component returned.
@@ -31,6 +31,13 @@ def apply(
 
     Raises:
         OverrideError: With the role, the field and the layer at fault.
+
+    Example:
+        >>> from torchx import specs
+        >>> app = specs.AppDef("job", [specs.Role("train", image="base", entrypoint="true")])
+        >>> new = roles.apply(app, "train.num_replicas=4", {"*": {"image": lambda: "built"}})
+        >>> new.roles[0].num_replicas, new.roles[0].image
+        (4, 'built')
     """
     with _planned(app, layers) as plan:
         Resolution(plan.work(), seconds(timeout), progress).run()
@@ -43,7 +50,19 @@ async def apply_async(
     timeout: float | None = None,
     progress: Callable[[str, str], object] | None = None,
 ) -> specs.AppDef:
-    """`apply`, with coroutines and tasks on the running loop. Cancelling it cancels them."""
+    """Like `apply`, but run coroutines and tasks on the caller's event loop.
+
+    If you cancel this call, they are cancelled too.
+
+    Example:
+        >>> import asyncio
+        >>> from torchx import specs
+        >>> app = specs.AppDef("job", [specs.Role("train", image="base", entrypoint="true")])
+        >>> async def build_image():
+        ...     return "built"
+        >>> asyncio.run(roles.apply_async(app, {"train.image": build_image})).roles[0].image
+        'built'
+    """
     with _planned(app, layers) as plan:
         await Resolution(plan.work(), seconds(timeout), progress).run_async()
         return plan.build()

@@ -19,6 +19,15 @@ def defer(role: specs.Role, overrides: Mapping[str, Any]) -> specs.Role:
     The keys are paths within the role, as in `{"image": build_image}`. They are checked now, and
     nothing is computed until `apply`. A function runs once, however often the role is applied, and
     may not read another deferred field. TorchX refuses to submit the returned role unresolved.
+
+    Example:
+        >>> from torchx import specs
+        >>> role = roles.defer(specs.Role("train", image=""), {"image": lambda: "built"})
+        >>> app = specs.AppDef("job", [role])
+        >>> roles.apply(app).roles[0].image
+        'built'
+        >>> roles.apply(app, "train.image=prebuilt").roles[0].image  # Skips the build.
+        'prebuilt'
     """
     if not isinstance(role, specs.Role) or not isinstance(overrides, Mapping):
         found = f"{type(role).__name__} and {type(overrides).__name__}"

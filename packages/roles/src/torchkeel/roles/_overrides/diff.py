@@ -34,10 +34,16 @@ class Change:
 
 
 def diff(app: specs.AppDef, *layers: Layer) -> list[Change]:
-    """What `apply` would change, role by role. Nothing lazy is computed, and secrets are hidden.
+    """List what `apply` would change, without computing any lazy value.
 
-    Bad plain values raise as in `apply`. Secrets are told by their names (token, password, key
-    and the like) and in URLs, so one under a harmless name is shown.
+    A bad plain value raises as in `apply`. Secrets are hidden. They are recognized by their name
+    (token, password, key and the like) or their form, so one with neither is shown.
+
+    Example:
+        >>> from torchx import specs
+        >>> app = specs.AppDef("job", [specs.Role("train", image="base", entrypoint="true")])
+        >>> roles.diff(app, "train.num_replicas=4")
+        [Change(role='train', field='num_replicas', old=1, new=4, source='layer 1')]
     """
     plan = Plan(app, layers)
     changes: list[Change] = []

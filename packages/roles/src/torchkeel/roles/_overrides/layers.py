@@ -1,4 +1,4 @@
-"""Read layers, and deal their edits to the roles that they name."""
+"""Read layers, and assign their edits to the roles that they name."""
 
 import copy
 import fnmatch
@@ -19,7 +19,8 @@ from torchkeel.roles._overrides.schema import (
     source_of,
     split_op,
 )
-from torchkeel.roles._snapshots.build import Snapshot, link_paths
+from torchkeel.roles._snapshots.build import link_paths
+from torchkeel.roles._snapshots.contents import Snapshot
 from torchkeel.roles._snapshots.store import store_path, user_path
 from torchkeel.roles._values.edits import Edit, Op
 
@@ -52,12 +53,23 @@ def package(
     store: str | os.PathLike[str] | None = None,
     link: Iterable[str | os.PathLike[str]] = (),
 ) -> Package:
-    """A layer that snapshots `directory` while the other values resolve, and runs every role in it.
+    """Return a layer that makes every role run from a snapshot of `directory`.
 
-    Each job gets a working directory of its own that holds the snapshot's files, so neither later
-    edits nor `gc` reach a queued job, and its output stays out of the store. Nothing is read
-    until the layer is applied, and each `apply` reads anew: for one version of the code in many
-    jobs, use a `Snapshot` as the layer. The arguments are those of `snapshot`.
+    Each job gets its own working directory with the snapshot's files. Later edits and `gc` do
+    not affect a queued job, and its output stays out of the store.
+
+    The directory is read each time the layer is applied. To run many jobs on one version of the
+    code, use a `Snapshot` as the layer instead. The arguments are those of `snapshot`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> Path("code").mkdir()
+        >>> _ = Path("code/train.py").write_text("print('v1')")
+        >>> from torchx import specs
+        >>> app = specs.AppDef("job", [specs.Role("train", image="base", entrypoint="true")])
+        >>> packaged = roles.apply(app, roles.package("code", store="store"))
+        >>> [(tree / "train.py").read_text() for tree in Path("store/trees").iterdir()]
+        ["print('v1')"]
     """
     return Package(
         user_path("directory", directory).absolute(), store_path(store), link_paths(link)

@@ -23,7 +23,8 @@ from torchkeel.roles._overrides.schema import (
     lazy_parts,
     with_results,
 )
-from torchkeel.roles._snapshots.build import Snapshot, take_snapshot
+from torchkeel.roles._snapshots.build import take_snapshot
+from torchkeel.roles._snapshots.contents import Snapshot
 from torchkeel.roles._values.edits import Edit, NothingToDelete, Op
 from torchkeel.roles._values.kinds import ANY, MapOf, Record, dotted, solid
 

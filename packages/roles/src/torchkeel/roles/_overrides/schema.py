@@ -9,7 +9,7 @@ from torchkeel.roles._config_files.nodes import EMPTY, MAX_DEPTH, MAX_VALUES, Ba
 from torchkeel.roles._errors import Invalid, OverrideError
 from torchkeel.roles._lazy import is_lazy
 from torchkeel.roles._schedulers import sbatch_flags
-from torchkeel.roles._values import kinds
+from torchkeel.roles._values import kinds, macros
 from torchkeel.roles._values.convert import convert, unfold
 from torchkeel.roles._values.edits import Edit, Op
 from torchkeel.roles._values.kinds import ANY, KeyPath, Kind, ListOf, MapOf, OneOf, Record, Scalar
@@ -159,9 +159,21 @@ def expand(edit: Edit) -> list[Edit]:
         if edit.op is Op.APPEND and not isinstance(value, list | tuple):
             value = [value]
         value = convert(edit.kind, list(value) if edit.op is Op.APPEND else value)
+        if edit.path[0] in ("slurm", "pod"):
+            _refuse_macros(edit.path, value)
         if edit.path[0] == "slurm" and edit.path[:2] != SETUP:
             value = sbatch_flags.flag_value(str(edit.path[1]), value)
         return [replace(edit, value=value, lazy=False)]
+
+
+def _refuse_macros(path: KeyPath, value: object) -> None:
+    for macro in macros.BRACED.findall(str(value)):
+        # TorchX's batch script expands the app's id in the command, where the set-up lines go.
+        if path[:2] != SETUP or macro != "${app_id}":
+            raise Invalid(
+                f"{macro} is not expanded in {path[0]} values; leave it out, or set "
+                f"env.NAME={macro} and let the job read that variable"
+            )
 
 
 def is_empty(value: object) -> bool:

@@ -17,7 +17,7 @@ from torchkeel.roles._errors import Invalid
 from torchkeel.roles._launch.command import Command
 from torchkeel.roles._launch.scripts import scripts
 from torchkeel.roles._launch.shell import Word, commands, splice
-from torchkeel.roles._snapshots.build import Contents, Snapshot
+from torchkeel.roles._snapshots.contents import Contents, Snapshot
 
 _SETS = "PYTHONPATH="
 _BEFORE_PROGRAM = re.compile(
@@ -139,6 +139,6 @@ def _check_outside(name: str, contents: Contents) -> None:
         return
     if os.access(path, os.W_OK):
         raise Invalid(
-            f"{name} is not in the package of {contents.origin.source}, so the job would run it as "
-            "it is then; move it there, or to run it live, link to it from there and add --link"
+            f"{name} is not in the package of {contents.origin.source}, so later edits would reach "
+            "the job; move it into the package, or put a link to it there and pass that to --link"
         )

@@ -9,7 +9,7 @@ from torchx import specs
 from torchkeel.roles._errors import Invalid, nearest
 from torchkeel.roles._launch.command import Command
 from torchkeel.roles._launch.scripts import scripts
-from torchkeel.roles._snapshots.build import Contents
+from torchkeel.roles._snapshots.contents import Contents
 
 
 def check_scripts(command: Command, contents: Contents) -> None:

@@ -2,11 +2,15 @@
 
 It is an attribute of the instance, so the role stays a plain `Role` that compares, copies and
 pickles as before, and any TorchX runner can submit it. `dataclasses.replace` keeps fields only, so
-the role's metadata holds the patch too, where the next `apply` or `run` finds it.
+the role's metadata holds the patch too, where the next `apply` or `run` finds it. Without that
+step, the metadata makes a plain runner refuse the role.
 """
 
 import contextlib
+import itertools
 import re
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,12 +21,14 @@ from torchx import specs
 
 from torchkeel.roles._errors import Invalid, OverrideError, log, printable
 from torchkeel.roles._launch.command import Command
+from torchkeel.roles._launch.script_files import check_size
 from torchkeel.roles._schedulers import pod, ports, slurm
 from torchkeel.roles._schedulers.live_code import check_frozen
 from torchkeel.roles._schedulers.package_check import check_scripts
+from torchkeel.roles._schedulers.visible_secrets import check_secrets
 from torchkeel.roles._schedulers.workdir import Workdir, python_path
-from torchkeel.roles._snapshots.build import Snapshot
 from torchkeel.roles._snapshots.checkout import check_out, job_folder
+from torchkeel.roles._snapshots.contents import Snapshot
 from torchkeel.roles._values.edits import Edit, read
 from torchkeel.roles._values.kinds import KeyPath
 
@@ -42,6 +48,24 @@ class Override:
 
 class _Metadata(dict[str, Any]):
     patch: "RequestPatch | None" = None
+
+    def items(self) -> Any:
+        # Expanding macros is the only step at which a TorchX runner calls into a replaced role.
+        for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(1)), 2):
+            if frame.f_code is specs.macros.Values.apply.__code__:
+                self._check_attached(frame.f_locals["role"])
+        return super().items()
+
+    def _check_attached(self, role: specs.Role) -> None:
+        patch = self.patch
+        has_values = patch and (patch.slurm or patch.setup or patch.pod or patch.snapshot)
+        is_deferred = hasattr(role, "_torchkeel_layers")  # which has a refusal of its own
+        if has_values and "pre_proc" not in vars(role) and not is_deferred:
+            raise OverrideError(
+                "this copy of the role would lose its slurm.* and pod.* values and its package; "
+                "after dataclasses.replace, pass the app through torchkeel.roles.apply again",
+                role=role.name,
+            )
 
 
 @dataclass(eq=False, repr=False)
@@ -90,6 +114,12 @@ class RequestPatch:
                 check_scripts(self.command, snapshot._contents)
             if on_host:
                 check_frozen(self.command, snapshot)
+        self._check_size(snapshot.path)
+
+    def _check_size(self, folder: Path) -> None:
+        if any(each.field == "num_replicas" for each in self.overrides):
+            with self._blamed("num_replicas"):
+                check_size(self.command, self.role, folder)
 
     @contextlib.contextmanager
     def _blamed(self, name: str) -> Iterator[None]:
@@ -111,6 +141,10 @@ class RequestPatch:
         on_host = scheduler == "local" or (scheduler == "slurm" and not slurm.in_container(request))
         if on_host or scheduler in _CANNOT_MOUNT:
             self._check_mounts(scheduler)
+        if scheduler != "kubernetes":
+            check_secrets(role, scheduler, role.env)
+        if on_host and self.snapshot is None:
+            self._check_size(Path(getattr(request, "job_dir", None) or "."))
         if scheduler == "slurm":  # before the job folder is made, since it may refuse
             slurm.set_flags(request, role, self.slurm, {each.field for each in self.overrides})
         place = None
@@ -132,6 +166,7 @@ class RequestPatch:
             if not role.image and any(each.field == "image" for each in self.overrides):
                 raise OverrideError("a pod needs an image; set one", role=role.name, field="image")
             pod.patch(request, role, self.pod, self.typed_env, self.typed_args)
+            check_secrets(role, scheduler, pod.variables(request, role))
         homes = ("slurm", "slurm", self.slurm or self.setup), ("pod", "kubernetes", self.pod)
         for name, home, values in homes:
             if values and scheduler != home:

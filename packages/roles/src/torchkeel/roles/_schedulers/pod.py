@@ -26,14 +26,24 @@ def patch(
     typed_env: Collection[str],
     typed_args: Sequence[str],
 ) -> None:
+    for task in _tasks(request, role):
+        _keep_as_typed(task["template"].spec.containers[0], typed_env, typed_args)
+        if edits:
+            task["template"] = _edited(task["template"], edits)
+
+
+def _tasks(request: Any, role: specs.Role) -> list[Any]:
     tasks = request.resource["spec"]["tasks"]
     mine = [t for t in tasks if t["template"].metadata.labels.get(_ROLE_LABEL) == role.name]
     if not mine:
         raise OverrideError("found no pod of this role in TorchX's request", role=role.name)
-    for task in mine:
-        _keep_as_typed(task["template"].spec.containers[0], typed_env, typed_args)
-        if edits:
-            task["template"] = _edited(task["template"], edits)
+    return mine
+
+
+def variables(request: Any, role: specs.Role) -> dict[str, str]:
+    spec = _tasks(request, role)[0]["template"].spec
+    containers = (*spec.containers, *(spec.init_containers or ()))
+    return {v.name: v.value for each in containers for v in each.env or () if v.value}
 
 
 def hide_secrets(request: Any) -> None:

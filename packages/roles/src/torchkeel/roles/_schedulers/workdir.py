@@ -15,7 +15,7 @@ from torchx import specs
 from torchkeel.roles._errors import Invalid, log, printable
 from torchkeel.roles._schedulers.live_code import keeping_hook
 from torchkeel.roles._schedulers.slurm import replicas_of
-from torchkeel.roles._snapshots.build import Contents
+from torchkeel.roles._snapshots.contents import Contents
 from torchkeel.roles._snapshots.store import IMPORT_HOOK
 
 _START = r"(?:(?<![\w./~$})*-])|(?<=file://))(?!//)"

@@ -1,30 +1,30 @@
 """Make a snapshot: hash what changed, link the rest, and publish by one rename."""
 
 # A Path for each of 50,000 files costs more than the system calls do.
-# ruff: noqa: PTH102, PTH103, PTH104, PTH106, PTH108, PTH110, PTH112, PTH120, PTH211
+# ruff: noqa: PTH104, PTH108, PTH110, PTH112
 
 import contextlib
-import errno
-import functools
-import hashlib
 import os
-import stat
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Self
 
 from torchkeel.roles._errors import OverrideError, log, printable
-from torchkeel.roles._snapshots.access import Access, access_of
+from torchkeel.roles._snapshots.access import access_of
+from torchkeel.roles._snapshots.contents import Contents, Origin, Snapshot, digest_of
+from torchkeel.roles._snapshots.copying import (
+    NO_LINK,
+    copy_and_hash,
+    in_parallel,
+    make_skeleton,
+    prune,
+)
 from torchkeel.roles._snapshots.index import (
     Index,
     Inspection,
-    mode_of,
     name_by_content,
-    object_name,
     signature,
 )
 from torchkeel.roles._snapshots.repository import commit_of
@@ -39,63 +39,6 @@ from torchkeel.roles._snapshots.store import (
 )
 
 LARGE_FILE = 100_000_000
-NO_LINK = (errno.EMLINK, errno.EXDEV, errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
-_CHUNK = 1 << 20
-
-
-@dataclass(frozen=True, slots=True)
-class Origin:
-    """Where a snapshot came from."""
-
-    # Its directory and, if that is a job folder, the directories which that was made from.
-    sources: tuple[Path, ...]
-    access: Access
-    git_commit: str | None
-
-    @property
-    def source(self) -> Path:
-        return self.sources[0]
-
-
-@dataclass(frozen=True)
-class Contents:
-    origin: Origin
-    files: Mapping[str, str]
-    links: Mapping[str, str]
-
-    def inside(self, path: str) -> str | None:
-        """An absolute path as the snapshot would call it, if it leads into the live directory."""
-        if not path.startswith("/") or len(path) > 4096:
-            return None
-        real = Path(os.path.realpath(path))
-        found = (real.relative_to(top) for top in self.origin.sources if real.is_relative_to(top))
-        return next(map(str, found), None)
-
-    def holds(self, path: str) -> bool:
-        """Whether this is a shipped file or folder, or lies behind a shipped link."""
-        behind_link = f"{path}/".startswith(tuple(f"{link}/" for link in self.links))
-        return path in self.files or behind_link or path in self._folders
-
-    @functools.cached_property
-    def _folders(self) -> set[str]:
-        return {".", *_folders_of(self.files, self.links)}
-
-
-@dataclass(frozen=True, slots=True)
-class Snapshot:
-    """A read-only copy of a directory. As a layer, it runs every role in that copy.
-
-    Attributes:
-        path: A folder in the store that holds the shipped files and nothing else.
-        digest: A SHA-256 over their paths, contents and modes, and the targets of links.
-    """
-
-    path: Path
-    digest: str
-    _contents: Contents = field(repr=False, compare=False)
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self  # TorchX copies a role for each replica
 
 
 def snapshot(
@@ -115,6 +58,15 @@ def snapshot(
         store: By default `$TORCHKEEL_ROLES_STORE`, or else a folder in the user's data directory.
         link: Folders or files within the directory, such as `data`, to link to instead of copying,
             whether they are ignored or not. The job sees them as they are when it runs.
+
+    Example:
+        >>> from pathlib import Path
+        >>> Path("code").mkdir()
+        >>> _ = Path("code/train.py").write_text("print('v1')")
+        >>> first = roles.snapshot("code", store="store")
+        >>> _ = Path("code/train.py").write_text("print('v2')")
+        >>> (first.path / "train.py").read_text()
+        "print('v1')"
     """
     return take_snapshot(user_path("directory", directory), store_path(store), link_paths(link))
 
@@ -146,16 +98,10 @@ def reopen(root: Path, digest: str, origin: Origin) -> Snapshot | None:
                     links[str(path.relative_to(tree))] = str(path.readlink())
                 elif path.is_file():
                     files[str(path.relative_to(tree))] = name_by_content(str(path))
-        if _digest(files, links) != digest:
+        if digest_of(files, links) != digest:
             return None
         store.mark_used(digest)
     return Snapshot(tree, digest, Contents(origin, files, links))
-
-
-def _digest(files: Mapping[str, str], links: Mapping[str, str]) -> str:
-    lines = [f"{path}\0{name}" for path, name in files.items()]
-    lines += [f"{path}\0->{target}" for path, target in links.items()]
-    return hashlib.sha256(os.fsencode("\0".join(sorted(lines)))).hexdigest()
 
 
 def take_snapshot(
@@ -238,7 +184,7 @@ class _Build:
         return Origin((source, *map(Path, earlier)), access, commit)
 
     def _result(self, origin: Origin) -> Snapshot:
-        digest = _digest(self._names, self._scan.links)
+        digest = digest_of(self._names, self._scan.links)
         contents = Contents(origin, self._names, self._scan.links)
         return Snapshot(self._store.root / "trees" / digest, digest, contents)
 
@@ -266,12 +212,12 @@ class _Build:
         staged = f"{self._stage}/{path}"
         for _ in range(3):
             try:
-                copied = _copy_file(f"{self._source}/{path}", staged, self._stop)
+                copied = copy_and_hash(f"{self._source}/{path}", staged, self._stop)
             except FileNotFoundError:
                 if os.path.lexists(f"{self._source}/{path}"):
                     raise
                 self._names.pop(path, None)
-                _prune(staged, self._stage)
+                prune(staged, self._stage)
                 return
             if copied:
                 break
@@ -317,100 +263,7 @@ class _Build:
         os.rename(self._stage, result.path)
 
 
-def in_parallel(function: Callable[[str], None], paths: list[str]) -> None:
-    """Reading, hashing and writing all release the GIL. The first failure stops the rest."""
-    workers = min(os.cpu_count() or 1, 8, len(paths) // 64 + 1)
-    size = -(-len(paths) // workers) or 1
-    shares = [paths[start : start + size] for start in range(0, len(paths), size)]
-    failures: list[BaseException] = []
-    threads = []
-
-    def work(share: list[str]) -> None:
-        try:
-            for path in share:
-                if not failures:
-                    function(path)
-        except BaseException as error:
-            failures.append(error)
-
-    try:
-        # Under `ulimit -u` or `-v` a thread may not start. This one then does its share too.
-        with contextlib.suppress(RuntimeError):
-            while len(shares) > 1:
-                thread = threading.Thread(target=work, args=(shares[-1],), name="torchkeel-roles")
-                thread.start()
-                threads.append(thread)
-                shares.pop()
-        for share in shares:
-            work(share)
-        for thread in threads:
-            thread.join()
-    except BaseException as error:  # Ctrl-C
-        failures.append(error)
-        for thread in threads:
-            thread.join()
-    if failures:
-        raise failures[0]
-
-
 def _has_settled(info: os.stat_result, started: int) -> bool:
     """git's rule: a file as new as the scan could change again within the same timestamp."""
     whole_seconds = info.st_ctime_ns % 10**9 == 0
     return info.st_ctime_ns < started - (2 * 10**9 if whole_seconds else 2 * 10**7)
-
-
-def make_skeleton(
-    root: str, files: Iterable[str], links: Mapping[str, str], modes: Mapping[str, int]
-) -> None:
-    """Make the folders and symbolic links of a tree."""
-    os.makedirs(root, exist_ok=True)
-    for folder in sorted(_folders_of(files, links)):
-        os.mkdir(f"{root}/{folder}", modes.get(folder, 0o777))
-    for path, target in links.items():
-        os.symlink(target, f"{root}/{path}")
-
-
-def _folders_of(*paths: Iterable[str]) -> set[str]:
-    folders = set()
-    for folder in {path.rpartition("/")[0] for each in paths for path in each}:
-        while folder and folder not in folders:
-            folders.add(folder)
-            folder = folder.rpartition("/")[0]
-    return folders
-
-
-def _prune(path: str, root: str) -> None:
-    with contextlib.suppress(OSError):
-        while (path := os.path.dirname(path)) != root:
-            os.rmdir(path)
-
-
-def _copy_file(
-    source: str, target: str, stop: threading.Event | None
-) -> tuple[str, os.stat_result] | None:
-    """Copy and hash in one pass. None if the source changed meanwhile."""
-    reader = os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
-        before, sha256 = os.fstat(reader), hashlib.sha256()
-        mode = mode_of(object_name("", before.st_mode))
-        writer = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-        try:
-            left = before.st_size
-            check_running(stop)
-            while left and (chunk := os.read(reader, min(left, _CHUNK))):
-                check_running(stop)
-                sha256.update(chunk)
-                left -= len(chunk)
-                while chunk:
-                    chunk = chunk[os.write(writer, chunk) :]
-            info = os.fstat(writer)
-            if stat.S_IMODE(info.st_mode) != mode:  # the umask took some away
-                os.fchmod(writer, mode)
-        finally:
-            os.close(writer)
-        if signature(os.fstat(reader)) == signature(before):
-            return object_name(sha256.hexdigest(), mode), info
-    finally:
-        os.close(reader)
-    os.unlink(target)
-    return None

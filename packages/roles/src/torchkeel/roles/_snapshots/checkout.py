@@ -6,8 +6,10 @@ copies.
 """
 
 import contextlib
+import errno
 import functools
 import io
+import itertools
 import os
 import re
 import shutil
@@ -18,7 +20,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from torchkeel.roles._errors import OverrideError
-from torchkeel.roles._snapshots.build import NO_LINK, Snapshot, in_parallel, make_skeleton
+from torchkeel.roles._snapshots.contents import Snapshot
+from torchkeel.roles._snapshots.copying import NO_LINK, in_parallel, make_skeleton
 from torchkeel.roles._snapshots.index import Index, Inspection
 from torchkeel.roles._snapshots.store import IMPORT_HOOK, JOB_MARKER, jobs_path, opened
 
@@ -36,7 +39,8 @@ def job_folder(snapshot: Snapshot, name: str, job_dir: str | None = None) -> Pat
     return parent / f"{label}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
 
 
-def check_out(snapshot: Snapshot, folder: Path) -> None:
+def check_out(snapshot: Snapshot, folder: Path, *, flush: bool = False) -> None:
+    """Use `flush` for a queued job, which can outlive a crash of this machine."""
     contents = snapshot._contents
     with opened(snapshot.path.parents[1]) as store:
         index = Index.load(store, contents.origin.source)
@@ -52,6 +56,8 @@ def check_out(snapshot: Snapshot, folder: Path) -> None:
         try:
             with _blaming(folder):
                 _fill(snapshot, folder)
+                if flush:
+                    _flush(folder)
             store.mark_used(snapshot.digest)
             index.stored, index.sealed = inspection.intact, store.next_tick()
             index.save(store, contents.origin.source)
@@ -89,6 +95,27 @@ def _fill(snapshot: Snapshot, folder: Path) -> None:
     else:
         for path in contents.files:
             _link(snapshot, folder, path)
+
+
+def _flush(folder: Path) -> None:
+    paths = [str(folder.parent)]
+    for parent, _, names in os.walk(folder):
+        files = (f"{parent}/{name}" for name in names)
+        paths += [parent, *itertools.filterfalse(os.path.islink, files)]
+    in_parallel(_fsync, paths)
+
+
+def _fsync(path: str) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # We may not be allowed to list the parent, and some file systems cannot sync a folder.
+        if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+            raise
 
 
 def _link(snapshot: Snapshot, folder: Path, path: str) -> None:

@@ -43,6 +43,16 @@ def gc(
 
     Snapshots used in the last `keep` seconds stay, even if the store then remains larger. A job
     submitted with `package` has its own folder, which `gc` never touches.
+
+    Example:
+        >>> from pathlib import Path
+        >>> Path("code").mkdir()
+        >>> _ = Path("code/train.py").write_text("print('v1')")
+        >>> first = roles.snapshot("code", store="store")
+        >>> roles.gc(store="store").removed  # It was used within the last seven days.
+        ()
+        >>> roles.gc(store="store", max_bytes=0, keep=0).removed == (first.digest,)
+        True
     """
     for name, unit, limit in (("max_bytes", "bytes", max_bytes), ("keep", "seconds", keep)):
         if not isinstance(limit, Real) or not float(limit) >= 0:

@@ -221,8 +221,8 @@ class Scan:
             self.links[path] = str(target)
             if not asked and _leads_to_code(target):
                 raise OverrideError(
-                    f"{link}: links to code outside the package, at {target}, which the job would "
-                    f"run as it is then; package a folder that holds both, accept that with "
+                    f"{link}: links to code outside the package, at {target}, so later edits would "
+                    f"reach the job; package a folder that holds both, accept that with "
                     f"--link {path}, or leave it out with a line '/{path}' in .torchxignore"
                 )
 

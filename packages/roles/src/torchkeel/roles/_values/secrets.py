@@ -28,9 +28,9 @@ _HARMLESS = re.compile(
 )
 # Kubernetes' own fields that only point to a secret.
 _REFERENCE = re.compile(r"secret|\w*[sS]ecret(Key)?Ref|imagePullSecrets|serviceAccountToken")
-# A switch, a shell's variable, or what is hidden already.
+# A switch, a variable of the shell or of Kubernetes, or what is hidden already.
 _NO_SECRET = re.compile(
-    r"|[01]|true|false|yes|no|none|(?-i:\$+\{?[A-Z_][A-Z0-9_]*\}?)|<hidden>", re.I
+    r"|[01]|true|false|yes|no|none|(?-i:\$+[{(]?[A-Z_][A-Z0-9_]*[})]?)|<hidden>", re.I
 )
 _PAIR = re.compile(
     r"""(?<![\w.-])([\w.-]++)["']?(?:=|: ?)(?!//)|(?<!\S)(--?[\w.-]++) +(?!-)""", re.ASCII
