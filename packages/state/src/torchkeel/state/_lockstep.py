@@ -131,6 +131,8 @@ def end_together(loader: Iterable[T], group: Any = None) -> Iterator[T]:
     ranks = Ranks()
     if dist.is_available() and dist.is_initialized():
         ranks = Ranks(dist.get_rank(group), dist.get_world_size(group), group)
-    yield from (steps := Lockstep(iter(loader), ranks))
-    if steps.padding and not ranks.rank:
-        logger.warning("padding: the last step repeated %d batches", steps.padding)
+    for batch in (steps := Lockstep(iter(loader), ranks)):
+        # Before the step, since a job that saves in it and is killed would never say so.
+        if steps.padding and not ranks.rank:
+            logger.warning("padding: the last step repeated %d batches", steps.padding)
+        yield batch
