@@ -215,6 +215,7 @@ def test_looking_at_a_batch_does_not_move_the_position(job, trainer):
         ("lightning", "map", 5, {}),
         ("accelerate", "map", 1, {}),
         ("accelerate", "stream", 3, {}),
+        ("lightning", "augmented", 5, {}),
     ],
 )
 def test_workers_draw_the_random_numbers_of_the_uninterrupted_run(
@@ -223,6 +224,55 @@ def test_workers_draw_the_random_numbers_of_the_uninterrupted_run(
     shape = {"data": data, "size": 48, "workers": 2, "dropout": 0.5, "options": options}
     whole, job = job(trainer, **shape, attach=None if data == "map" else {}), job(trainer, **shape)
     assert_same_run(whole.run(), job.run(stop), job.run(resume=True))
+
+
+@pytest.mark.parametrize("stop", [3, 8])
+@pytest.mark.parametrize("trainer", TRAINERS[1:])
+def test_a_datasets_own_generators_go_on_where_they_were(job, trainer, stop):
+    whole, job = job(trainer, data="augmented", attach=None), job(trainer, data="augmented")
+    assert_same_run(whole.run(), job.run(stop), job.run(resume=True))
+
+
+@pytest.mark.parametrize("data", ["map", "stream"])
+@pytest.mark.parametrize("stops", [[8], [9], [8, 1]])
+def test_gradients_that_are_pending_past_an_epochs_end_are_computed_again(job, data, stops):
+    options = {"sync_with_dataloader": False, "by_batches": True, "use_seedable_sampler": True}
+    shape = {"data": data, "accumulation": 5, "epochs": 3, "options": options}
+    whole, job = job("accelerate", **shape, attach=None).run(), job("accelerate", **shape)
+    for number, stop in enumerate(stops):
+        job.run(stop, resume=number > 0)
+    tail = job.run(resume=True)
+    assert [ids for _, ids in tail.batches[0]] == [ids for _, ids in whole.batches[0][5:]]
+    assert tail.weights.equal(whole.weights)
+
+
+def test_a_scheduler_that_deepspeed_steps_needs_the_same_global_batch(tmp_path):
+    def run(batch_size, accumulation, action):
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=accumulation)
+        state.attach(accelerator)
+        accelerator.prepare(DataLoader(range(16), batch_size))
+        optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        # As `prepare` does under DeepSpeed.
+        accelerator._schedulers.append(DeepSpeedSchedulerWrapper(scheduler, optimizer))
+        getattr(accelerator, action)(tmp_path)
+
+    def body(_):
+        run(4, 1, "save_state")
+        run(2, 2, "load_state")
+        with pytest.raises(state.StateError, match="from 4 to 2, and a scheduler that DeepSpeed"):
+            run(2, 1, "load_state")
+
+    import accelerate
+    from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
+
+    run_ranks(body, 1, env=LAUNCHED, start_method="fork")
+
+
+def test_a_stream_is_refused_if_rank_0_does_not_see_every_ranks_position(job):
+    (job := job("accelerate", data="stream", options=NO_DISPATCH["accelerate"])).run(3)
+    (job.folder / "torchkeel_position_1.pt").unlink()
+    assert "lacks the position of rank 1" in job.run(resume=True, fails=True).error
 
 
 @pytest.mark.parametrize(
@@ -378,6 +428,8 @@ def test_skip_first_batches_skips_nothing_more_or_is_refused(job, data):
     assert_whole(job, head, new.but(options={"skip": "method"}).run(resume=True))
     refused = new.but(options={"skip": "function"}).run(resume=True, fails=True)
     assert "accelerator.skip_first_batches" in refused.error
+    refused = new.but(options={"skip": "by hand"}).run(resume=True, fails=True)
+    assert "passed over 3 batches" in refused.error
 
 
 def test_a_stream_that_goes_on_across_limited_epochs_loses_nothing(job):

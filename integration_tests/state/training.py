@@ -11,6 +11,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -103,6 +104,21 @@ class GloballyShuffled(IterableDataset):
         return map(row, random.sample(range(self.size), self.size)[rank::world])
 
 
+class Augmented:
+    """Map-style, with generators of its own, one of them inside a transform."""
+
+    def __init__(self, size):
+        self.size, self.dice = size, torch.Generator().manual_seed(0)
+        self.transforms = [SimpleNamespace(dice=np.random.default_rng(0))]
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        drawn = torch.randint(99, (), generator=self.dice) + self.transforms[0].dice.integers(99)
+        return row(index + 1000 * int(drawn))
+
+
 class Model(torch.nn.Module):
     def __init__(self, dropout):
         super().__init__()
@@ -191,7 +207,8 @@ class Job:
             return split_dataset_by_node(stream, rank.index, rank.world_size) if splits else stream
         if self.data == "handed":
             return Numbers(self.size, place=(rank.index, rank.world_size))
-        if kind := {"counts": CountsPasses, "in place": ShufflesInPlace}.get(self.data):
+        whole = {"counts": CountsPasses, "in place": ShufflesInPlace, "augmented": Augmented}
+        if kind := whole.get(self.data):
             return kind(self.size)
         kinds = {"stream": Numbers, "sized": SizedNumbers, "buffered": Buffered}
         kinds["random"] = GloballyShuffled
@@ -441,7 +458,8 @@ def _with_accelerate(rank, job, stop, resume, outcome):
     import accelerate
 
     options = dict(job.options)
-    skip = options.pop("skip", None)
+    skip, syncs = options.pop("skip", None), options.pop("sync_with_dataloader", True)
+    by_batches = options.pop("by_batches", False)
     accelerate.utils.set_seed(3)
     accelerator = accelerate.Accelerator(
         cpu=True,
@@ -454,11 +472,14 @@ def _with_accelerate(rank, job, stop, resume, outcome):
     length = len(loader) if job.data in ("map", "sized") else 1000
     scheduler = job.schedule(optimizer, length * job.epochs / job.accumulation)
     model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
+    accelerator.gradient_state.plugin_kwargs["sync_with_dataloader"] = syncs
     first, batches, counts = 0, loader, job.folder / "counts.json"
     if resume:
         accelerator.load_state(job.folder)
         first, outcome.step = json.loads(counts.read_text())
-        if skip:
+        if skip == "by hand":
+            batches = islice(loader, outcome.step, None)
+        elif skip:
             skipper = accelerator if skip == "method" else accelerate
             batches = skipper.skip_first_batches(loader, outcome.step)
     job.peek(loader)
@@ -474,10 +495,10 @@ def _with_accelerate(rank, job, stop, resume, outcome):
                 scheduler.step()
                 optimizer.zero_grad()
             job.peek(loader)
-            if outcome.step == stop:
+            if (len(outcome.batches) if by_batches else outcome.step) == stop:
                 accelerator.save_state(job.folder)
                 if accelerator.is_main_process:
-                    counts.write_text(json.dumps([epoch + loader.end_of_dataloader, stop]))
+                    counts.write_text(json.dumps([epoch + loader.end_of_dataloader, outcome.step]))
                 accelerator.wait_for_everyone()
                 return model
     return model

@@ -115,6 +115,21 @@ def test_a_short_last_batch_needs_the_size_to_go_to_fewer_ranks():
     assert advance(job.but(world=2).loaded(moved), None)[0] == [[], []]
 
 
+def test_after_a_full_last_batch_the_need_for_the_size_shows_only_later():
+    states = (job := Job(size=97)).states(5)
+    moved = reshard_told(states, world_size=2)
+    with pytest.raises(StateError, match="reshard with `dataset_size`"):
+        verify(states, moved, dataset_size=97, batch_size=5)
+    with pytest.raises(StateError, match="again with `dataset_size`"):
+        job.but(world=2).resumed(moved)
+
+
+def test_a_loader_that_delivers_out_of_order_is_not_saved():
+    loader = StatefulDataLoader(DATA, num_workers=1, in_order=False)
+    with pytest.raises(StateError, match="use in_order=True"):
+        for_dcp(loader, rank=0, world_size=1)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_an_iterator_from_before_the_resume_goes_on_from_it(workers):
     job = Job(world=1, workers=workers, sampler="elastic")

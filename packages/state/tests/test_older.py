@@ -7,7 +7,7 @@ import torch
 
 from packages.state.tests.jobs import rows
 from packages.state.tests.older.write import build
-from torchkeel.state import parse, repair, resume
+from torchkeel.state import StateError, parse, repair, reshard, resume
 
 CASES = {
     f"{path.stem}-{case['name']}": case
@@ -37,3 +37,15 @@ def test_stock_restarts_such_a_state_unless_it_is_repaired():
     for state, left in ((case["state"], 24), (repair(case["state"]), 16)):
         (loader := build("distributed", 0)).load_state_dict(state)
         assert len(rows(loader)) == left
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name.endswith("-2")])
+def test_offline_an_older_state_goes_on_where_it_was_or_is_refused(name):
+    case = CASES[name]
+    kind, workers, epoch, _ = case["name"].split("-")
+    if kind in ("shuffle", "generator") and (workers, epoch) == ("0", "0"):
+        with pytest.raises(StateError, match=r"given a generator; call resume\("):
+            repair(case["state"])
+    else:
+        (loader := build(kind, 0)).load_state_dict(*reshard([case["state"]], num_workers=0))
+        assert rows(loader) == case["rest"]

@@ -1,9 +1,10 @@
-"""Streams that used to lose rows silently give the right ones, or are refused."""
+"""A stream that could lose rows silently gives the right ones, or is refused."""
 
 import os
 import random
 import weakref
 from functools import partial
+from itertools import islice
 
 import pytest
 import torch
@@ -15,12 +16,13 @@ from packages.state.tests.datasets import (
     Counting,
     Forgetful,
     GloballyShuffled,
+    Noisy,
     Stateless,
     Unrepeatable,
 )
 from packages.state.tests.jobs import advance, all_rows
 from packages.state.tests.test_streams import elastic, resumed, stock
-from torchkeel.state import ElasticStream, StateError
+from torchkeel.state import ElasticStream, StateError, for_dcp
 from torchkeel.state._streams import reader
 
 
@@ -188,3 +190,92 @@ def test_a_full_dev_shm_matters_only_to_workers(monkeypatch):
     assert list(ElasticStream(Counting, rank=0, world_size=1)) == list(range(120))
     with pytest.raises(StateError, match="/dev/shm"):
         advance(elastic(Counting, 1, 1), 1)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_dataset_without_a_state_can_be_resumed_again_and_again(workers):
+    first, states = advance(stock(Stateless, 1, workers), 3)
+    second, states = advance(loaders := resumed(stock(Stateless, 1, workers), states), 3)
+    item = for_dcp(loaders[0], rank=0, world_size=1).state_dict()
+    for_dcp(loader := stock(Stateless, 1, workers)[0], rank=0, world_size=1).load_state_dict(item)
+    third, states = advance([loader], 3)
+    rest, _ = advance(resumed(elastic(Stateless, 2), states), None)
+    assert sorted(all_rows(first + second + third + rest)) == list(range(120))
+
+
+def test_one_that_has_become_too_short_is_refused_at_every_try():
+    [loader] = resumed(stock(partial(Stateless, size=6), 1), advance(stock(Stateless, 1), 3)[1])
+    for _ in range(2):
+        with pytest.raises(StateError, match="after 3 batches, but the dataset gives only 2"):
+            iter(loader)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_plain_load_of_a_state_without_a_position_is_refused(workers):
+    [loader], [state] = elastic(Stateless, 1, workers), advance(stock(Stateless, 1, workers), 3)[1]
+    loader.load_state_dict(state)
+    with pytest.raises(StateError, match=r"restore it with resume\(loader, states\)"):
+        iter(loader)
+
+
+class Strided:
+    """Splits what `rows()` gives among the ranks."""
+
+    def __init__(self, rows, rank, world):
+        self.rows, self.rank, self.world = rows, rank, world
+
+    def __iter__(self):
+        return islice(self.rows(), self.rank, None, self.world)
+
+
+def through_a_buffer():
+    buffer = list(range(50))
+    for row in range(50, 2000):
+        yield buffer.pop(random.randrange(50))
+        buffer.append(row)
+
+
+@pytest.mark.parametrize("rows", [lambda: random.sample(range(120), 120), through_a_buffer])
+def test_a_global_shuffle_before_the_split_by_rank_is_refused(rows):
+    with pytest.raises(StateError, match=r"before it splits.*random\.Random\(epoch\)"):
+        advance(elastic(partial(Strided, rows), 3), 1)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [GloballyShuffled, Noisy, partial(Strided, lambda: ((n, random.random()) for n in range(120)))],
+)
+def test_a_shuffle_after_the_split_and_random_content_are_not(make):
+    found = all_rows(advance(elastic(make, 3), None)[0])
+    assert sorted(row if type(row) is int else row[0] for row in found) == list(range(120))
+
+
+class ShuffledWhenBuilt(Counting):
+    def __init__(self, *place, seed=None):
+        if seed is not None:
+            random.seed(seed)
+        self.order = random.sample(range(120), 120)
+
+    def part(self):
+        return self.order
+
+
+def test_a_stock_dataset_that_was_built_from_the_global_generators_needs_their_seed():
+    head, states = advance(stock(seeded := partial(ShuffledWhenBuilt, seed=1), 1), 5)
+    with pytest.raises(StateError, match="seed them inside make_dataset"):
+        advance(resumed(elastic(ShuffledWhenBuilt, 2), states), 1)
+    tail, _ = advance(resumed(elastic(seeded, 2), states), None)
+    assert sorted(all_rows(head + tail)) == list(range(120))
+
+
+def test_unless_its_state_holds_what_it_drew():
+    class SavesOrder(ShuffledWhenBuilt):
+        def state_dict(self):
+            return dict(vars(self))
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    head, states = advance(stock(SavesOrder, 1), 5)
+    tail, _ = advance(resumed(elastic(SavesOrder, 2), states), None)
+    assert sorted(all_rows(head + tail)) == list(range(120))

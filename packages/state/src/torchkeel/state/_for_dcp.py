@@ -15,6 +15,7 @@ from torchkeel.state._map_style.repair import repair
 from torchkeel.state._restore import is_at_end, require_recorded_order, restore
 from torchkeel.state._schema.facts import Facts
 from torchkeel.state._schema.loader import counts_batches, parse
+from torchkeel.state._streams.dataset import ElasticStream
 from torchkeel.state._values import checked
 
 
@@ -25,14 +26,26 @@ def for_dcp(
     world_size: int | None = None,
     trust: bool = False,
 ) -> Stateful:
-    """An item for `dcp.save` that keeps each data-parallel rank's state apart, as torchtitan does.
+    """Wrap a loader for `dcp.save`, so that the states of the data-parallel ranks stay apart.
 
-    It records the ranks, and the sampler's size, epoch, seed and order, so save before the next
-    `set_epoch`. Its `state_dict()` may also go into a file of each rank's own.
+    The layout is torchtitan's. It also records the number of ranks and the sampler's size, epoch,
+    seed and order, so save before you call `set_epoch` for the next epoch. You may instead put its
+    `state_dict()` into a file for each rank.
 
-    Restore it at any size with `resume(loader, load(folder, key=...))`. `dcp.load` works too, at
-    the same size. `rank` and `world_size` default to the sampler's or stream's; `trust` is as in
-    `load`.
+    Restore it at any size with `resume(loader, load(folder, key=...))`. At the same size,
+    `dcp.load` works too. `rank` and `world_size` default to the sampler's or the stream's, and
+    `trust` is as in `load`.
+
+    Example:
+        >>> from torchdata.stateful_dataloader import StatefulDataLoader
+        >>> def make_loader():
+        ...     sampler = torch.utils.data.DistributedSampler(range(12), num_replicas=1, rank=0)
+        ...     return StatefulDataLoader(range(12), 4, sampler=sampler)
+        >>> (loader := make_loader()).sampler.set_epoch(3)
+        >>> first_batch = next(iter(loader))
+        >>> torch.save(state.for_dcp(loader).state_dict(), "rank_0.pt")
+        >>> state.resume(make_loader(), state.load("rank_0.pt"))
+        Resumed(epoch=3, samples_consumed=4, repeated=0, old_world_size=1)
     """
     live = look_at(loader)
     for name, given, shown in (
@@ -83,7 +96,7 @@ class _Item:
         epoch, count = before.facts.epoch, before.sampler.samples_yielded or 0
         at_end = is_at_end(live, count * self.world_size)
         # The state of an ElasticSampler or ElasticStream brings its own epoch.
-        if before.iterable or before.sampler.elastic:
+        if isinstance(self.loader.dataset, ElasticStream) or before.sampler.elastic:
             self.loader.load_state_dict(repair(saved))
         else:
             epoch = None if before.finished else epoch

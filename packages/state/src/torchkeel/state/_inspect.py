@@ -95,7 +95,7 @@ def assumptions(job: Job) -> list[str]:
         said.append("one state does not tell the number of ranks: `old_world_size` does")
     if first.iterable:
         if not is_elastic(first):
-            said.append("the dataset's state is opaque: another shape needs ElasticStream")
+            said.append("only the dataset can read its state: a resize needs ElasticStream")
         return said
     if kind in ("plain", "distributed") and not job.shows_order:
         said.append(
@@ -112,7 +112,7 @@ def assumptions(job: Job) -> list[str]:
 def _problems(job: Job) -> list[str]:
     if job.first.iterable:
         behind = [r for r, s in enumerate(job.states) if s.steps_since_snapshot and not s.finished]
-        text = f"rank {spans(behind)}: saved between snapshots, so another shape repeats batches"
+        text = f"rank {spans(behind)}: saved between snapshots, so a resize repeats batches"
         return [text] if behind else []
     try:
         in_step(job)

@@ -68,6 +68,11 @@ def look_at(loader: Any) -> Live:
             f"expected a StatefulDataLoader, found {type(loader).__name__}",
             "build the loader with torchdata.stateful_dataloader.StatefulDataLoader",
         )
+    if loader.num_workers and not loader.in_order:
+        raise StateError(
+            "with in_order=False a loader's state does not tell which batches were delivered",
+            "use in_order=True, before and after a checkpoint",
+        )
     sampler: Any = loader.sampler
     batcher: Any = loader.batch_sampler
     if batcher is None and isinstance(sampler, data.BatchSampler):

@@ -121,12 +121,20 @@ class Lockstep(Generic[T]):
 
 
 def end_together(loader: Iterable[T], group: Any = None) -> Iterator[T]:
-    """One pass over the loader, which all ranks end at the same step. No batch is lost.
+    """Iterate over a loader so that all ranks stop at the same step. No batch is lost.
 
-    A rank that has run out gets batches that the others read for it, so they must be picklable.
-    Only the last step repeats any, and a warning is logged of how many. The loader's state stays
-    exact after every step. All ranks of `group`, the data-parallel one, must call this; it runs
-    one small all-reduce a step, under the group's timeout.
+    When a rank runs out, the others read batches for it and send them over, so batches must be
+    picklable. Only the last step may repeat batches, and a warning says how many. The loader's
+    state stays exact after every step. All ranks of `group`, the data-parallel group, must call
+    this. It runs one small all-reduce in each step, under the group's timeout.
+
+    Example:
+        Without a process group, it gives the loader's batches unchanged.
+
+        >>> for batch in state.end_together(torch.utils.data.DataLoader(range(3), 2)):
+        ...     print(batch)
+        tensor([0, 1])
+        tensor([2])
     """
     ranks = Ranks()
     if dist.is_available() and dist.is_initialized():

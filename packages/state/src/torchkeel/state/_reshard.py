@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Literal
 
 from torchkeel.state._errors import RepeatWarning, StateError, spelt_call
-from torchkeel.state._map_style import plan as indexed
+from torchkeel.state._map_style import plan as map_style
 from torchkeel.state._schema.facts import DISTRIBUTED, Facts
 from torchkeel.state._schema.job import Job, Loaded, Plan, Saved, Shape, read_job
 from torchkeel.state._schema.sampler import ONE_ORDER
@@ -14,7 +14,7 @@ from torchkeel.state._streams import plan as streams
 from torchkeel.state._values import MAX_RANKS, MAX_WORKERS, brief, optional
 
 _ORDER_ADVICE = (
-    "`sampler` says that the ranks stride through one order, as a DistributedSampler's do. That is "
+    "`sampler` confirms that rank r of W reads samples r, r + W, ... of one shared order. That is "
     "untrue of Lightning with shuffle=True, of Accelerate after its first epoch, of torch's "
     "RandomSampler, of grouping by length, and of a sampler that gives each rank a block. Inside "
     "Trainer, Lightning or Accelerate, use attach(trainer) instead"
@@ -36,12 +36,12 @@ def reshard(
     sampler: Literal["distributed"] | None = None,
     epoch: int | None = None,
 ) -> list[dict[str, Any]]:
-    """Deal the unread samples to new ranks: one state per old rank in, one per new rank out.
+    """Turn the states of the old ranks into one state for each new rank, without a loader.
 
-    None keeps the old value. The result loads into stock torchdata, with the same kind of
-    sampler, seed and epoch as before. No sample is lost or repeated, and all ranks end the epoch
-    at the same step; otherwise `StateError` says which argument would settle it. The result
-    records what was known or said here, so that no later call asks for it again.
+    The result loads into stock torchdata, if the new job has the same kind of sampler, seed and
+    epoch. No sample is lost or repeated, and all ranks end the epoch at the same step. Where that
+    cannot be promised, `StateError` names the argument that is missing. A size that is None stays
+    as it was. The result records what you said here, so no later call asks for it again.
 
     Args:
         states: The old ranks' states, in order.
@@ -51,15 +51,29 @@ def reshard(
         dataset_size: Needed where `world_size` does not divide the consumed samples, and once
             the epoch's last batch has been delivered.
         old_batch_size: Needed where the state counts batches.
-        old_world_size: Needed where the checkpoint does not record it. A list of your own
-            counts as saying it.
+        old_world_size: Needed where the checkpoint does not record it. If you built the list
+            yourself, its length is taken.
         sampler_drop_last: The distributed sampler's `drop_last`, where the result depends on it.
         allow_repeats: Step back a little instead of refusing, with a `RepeatWarning`.
         drop_worker_states: Discard what a map-style dataset saved in each worker.
-        sampler: Says that the ranks stride through one order, as `DistributedSampler`'s do.
-            Needed for other ranks, unless the states record their order.
+        sampler: Confirms that all ranks share one shuffled order, as with `DistributedSampler`.
+            Needed to change the ranks, unless the states record their order.
         epoch: The epoch of the states, for the record. After 0.11, torchdata needs it to load
             a `StatefulDistributedSampler`.
+
+    Example:
+        >>> from torchdata.stateful_dataloader import StatefulDataLoader
+        >>> def make_loader(rank, world_size):
+        ...     sampler = torch.utils.data.DistributedSampler(range(8), world_size, rank, False)
+        ...     return StatefulDataLoader(range(8), 2, sampler=sampler)
+        >>> old = [make_loader(rank, 2) for rank in range(2)]
+        >>> [next(iter(loader)) for loader in old]
+        [tensor([0, 2]), tensor([1, 3])]
+        >>> states = [loader.state_dict() for loader in old]
+        >>> [moved] = state.reshard(states, world_size=1, sampler="distributed")
+        >>> (new := make_loader(0, 1)).load_state_dict(moved)
+        >>> list(new)
+        [tensor([4, 5]), tensor([6, 7])]
     """
     if isinstance(states, dict):
         raise StateError(
@@ -159,7 +173,7 @@ def _with_facts(job: Job, told: Facts) -> Job:
 
 def _plan(job: Job, shape: Shape) -> Plan:
     if not job.first.iterable:
-        return indexed.plan(indexed.in_step(job), shape)
+        return map_style.plan(map_style.in_step(job), shape)
     return (streams.plan if streams.is_elastic(job.first) else streams.keep)(job, shape)
 
 

@@ -11,7 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchkeel.state._errors import StateError, spelt_call
 from torchkeel.state._live import Live, look_at, reads_everything
-from torchkeel.state._map_style import plan as indexed
+from torchkeel.state._map_style import plan as map_style
 from torchkeel.state._map_style.sampler import position_of, require_same_order
 from torchkeel.state._reshard import warn_of_repeats
 from torchkeel.state._restore import is_at_end, require_recorded_order, restore
@@ -47,16 +47,32 @@ def resume(
     drop_worker_states: bool = False,
     sampler: Literal["repeatable", "distributed"] | None = None,
 ) -> Resumed:
-    """Use in place of `loader.load_state_dict(saved[rank])`, on any ranks, workers and batch size.
+    """Restore a loader from the states of all old ranks, in place of `loader.load_state_dict`.
 
-    `saved` holds the states of all old ranks. The new shape is read from the loader, and no
-    collective runs. The loader is unchanged if this raises, and an iterator that it gave out
-    earlier goes on from the restored position. With a stock sampler, call `set_epoch` as before:
-    its own state records neither epoch nor seed.
+    The number of ranks, the workers and the batch size may differ from the old job's. They are read
+    from the loader, and no collective runs. If this raises, the loader is unchanged. An iterator
+    that you took from the loader earlier continues from the restored position.
 
-    In mid-epoch, the sampler's order must be known or saved. For any other sampler, pass
-    `sampler="repeatable"` to say that it will draw the same order as when it was saved. The other
-    arguments are those of `reshard`.
+    A stock sampler's state records neither the epoch nor the seed, so keep the seed and call
+    `set_epoch` as before. A sampler whose order is neither known nor saved is refused in mid-epoch.
+    Pass `sampler="repeatable"` to promise that it draws the same order again. The other arguments
+    are those of `reshard`.
+
+    Example:
+        Two ranks read one batch each, and a single rank reads the rest.
+
+        >>> from torchdata.stateful_dataloader import StatefulDataLoader
+        >>> def make_loader(rank, world_size):
+        ...     sampler = state.ElasticSampler(
+        ...         range(8), num_replicas=world_size, rank=rank, shuffle=False)
+        ...     return StatefulDataLoader(range(8), 2, sampler=sampler)
+        >>> old = [make_loader(rank, 2) for rank in range(2)]
+        >>> [next(iter(loader)) for loader in old]
+        [tensor([0, 2]), tensor([1, 3])]
+        >>> state.resume(new := make_loader(0, 1), [loader.state_dict() for loader in old])
+        Resumed(epoch=0, samples_consumed=4, repeated=0, old_world_size=2)
+        >>> list(new)
+        [tensor([4, 5]), tensor([6, 7])]
     """
     if sampler not in (None, "repeatable", "distributed"):
         raise StateError(f'`sampler` should be "repeatable", found {brief(sampler)}')
@@ -97,7 +113,7 @@ def resume(
             if job.first.batches_yielded and not job.first.finished:
                 own = job.states[min(live.rank or 0, len(job.states) - 1)]
                 _require_repeatable_order(own.sampler, live, call, told=sampler is not None)
-            plan = _plan_indexed(indexed.in_step(job, live.shares_generator), shape, live)
+            plan = _plan_map_style(map_style.in_step(job, live.shares_generator), shape, live)
 
     state = plan.state_for(live.rank or 0)
     warn_of_repeats(plan)
@@ -106,11 +122,6 @@ def resume(
 
 
 def _check_loader(job: Job, loader: StatefulDataLoader[Any]) -> None:
-    if loader.num_workers and not loader.in_order:
-        raise StateError(
-            "with in_order=False the delivered batches are not the first ones",
-            "use in_order=True, before and after a checkpoint",
-        )
     iterable = isinstance(loader.dataset, IterableDataset)
     if iterable != job.first.iterable:
         kinds = {False: "a map-style", True: "an iterable"}
@@ -150,12 +161,12 @@ def _with_ranks_checked(job: Job, live: Live) -> Job:
         problem = f"the loader's {name} has no rank"
         remedy = "use DistributedSampler, or if each rank has data of its own, pass [its state]"
     else:
-        problem = f"{name} may deal to {live.world_size} ranks in another order"
+        problem = f"{name} may use another order on {live.world_size} ranks"
         remedy = "keep the number of ranks, or use DistributedSampler or ElasticSampler"
     raise StateError(f"the states are of {job.world_size} ranks, but {problem}", remedy)
 
 
-def _plan_indexed(job: Job, shape: Shape, live: Live) -> Plan:
+def _plan_map_style(job: Job, shape: Shape, live: Live) -> Plan:
     saved = job.first.sampler
     if job.batch_size is None and not live.batched and saved.samples_yielded is None:
         job = replace(job, batch_size=1)
@@ -171,7 +182,7 @@ def _plan_indexed(job: Job, shape: Shape, live: Live) -> Plan:
 
     shape = replace(shape, sampler_drop_last=bool(getattr(live.sampler, "drop_last", False)))
     alike = live.kind == saved.kind and live.counts_samples == (saved.samples_yielded is not None)
-    return indexed.plan(job, shape, None if alike else convert)
+    return map_style.plan(job, shape, None if alike else convert)
 
 
 def _require_repeatable_order(
@@ -234,6 +245,6 @@ def _plan_own_rank(job: Job, shape: Shape, live: Live) -> Plan:
         # A custom batch sampler's counters are its own, however much they look like others.
         custom = replace(own.first, sampler=replace(own.first.sampler, kind="custom"))
         own = replace(own, states=(custom,))
-    plan = indexed.plan(own, replace(shape, world_size=None))
+    plan = map_style.plan(own, replace(shape, world_size=None))
     total = plan.consumed and plan.consumed * job.world_size
     return replace(plan, state_for=lambda _: plan.state_for(0), consumed=total)

@@ -1,6 +1,7 @@
 """All use of private names of torch and torchdata. Tests fail if they move."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 from torch import _weights_only_unpickler
 from torch.utils.data._utils import worker as _worker
+
+from torchkeel.state._errors import StateError
 
 
 def swap_worker_info(info: Any) -> Any:
@@ -90,17 +93,43 @@ def redirect_iterator(old: Any, loader: Any) -> None:
     old._next_data = next_data
 
 
-def before_next_iterator(loader: Any, edit: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-    """Pass the state that was just loaded through `edit`, as the loader comes to use it."""
+def around_next_iterator(loader: Any, hook: Callable[[Any, Callable[[Any], Any]], Any]) -> None:
+    """Call `hook(state, start)` when the loader comes to use the state that was just loaded.
+
+    `start(state)` makes the loader's iterator, which the hook returns.
+    """
     inner = loader if is_own_loader(loader) else loader.base_dataloader
-    inner._get_iterator = partial(_edited_iterator, inner, inner.next_iter_state, edit)
+    inner._get_iterator = partial(_hooked_iterator, inner, inner.next_iter_state, hook)
 
 
-def _edited_iterator(loader: Any, state: Any, edit: Callable[[Any], Any]) -> Any:
-    if loader.next_iter_state is state:
-        loader.next_iter_state = edit(state)
+def _hooked_iterator(loader: Any, state: Any, hook: Callable[..., Any]) -> Any:
+    def start(state: Any) -> Any:
+        loader.next_iter_state = state
+        return type(loader)._get_iterator(loader)
+
+    loaded = loader.next_iter_state
+    try:
+        iterator = hook(state, start) if loaded is state else start(loaded)
+    except StateError:
+        loader.next_iter_state = loaded  # So that another try does not begin the epoch afresh.
+        raise
     del loader._get_iterator
-    return loader._get_iterator()
+    return iterator
+
+
+def is_loading_no_position() -> bool:
+    """In a dataset's `__iter__`: whether torchdata is loading a state with nothing for it.
+
+    torchdata then calls no method of the dataset, so only its own frame shows this.
+    """
+    frame: Any = sys._getframe(1)
+    for _ in range(3):  # Through the fetcher's `__init__` and `create_fetcher`.
+        frame = frame and frame.f_back
+    if not (frame and frame.f_globals.get("__name__", "").startswith("torchdata.")):
+        return False
+    name = {"load_state_dict": "state_dict", "_worker_loop": "worker_state"}
+    state = frame.f_locals.get(name.get(frame.f_code.co_name))
+    return state is not None and (state["fetcher_state"] or {}).get("dataset_iter_state") is None
 
 
 def default_group_lookup() -> tuple[Any, str, tuple[str, ...]]:

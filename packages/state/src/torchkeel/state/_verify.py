@@ -79,12 +79,30 @@ def verify(
     sampler: Literal["distributed"] | None = None,
     progress: Callable[[int, int], object] | None = None,
 ) -> Verification:
-    """What a stock loader would lose or repeat if the job that saved `old` went on from `new`.
+    """Count the samples that would be lost or repeated if the job that saved `old` loaded `new`.
 
-    For map-style datasets. `batch_size` and `drop_last` are the new loader's. `world_size` says
-    how many ranks load a single new state. `sampler` is as in `reshard`: where neither it
-    nor the states tell the order, the result is not `ok`. `progress` is told the ranks done, and
-    their number.
+    Both are replayed through real samplers, so this works for map-style datasets only. `batch_size`
+    and `drop_last` are the new loader's. `world_size` says how many ranks load a single new state.
+    `sampler` is as in `reshard`; if neither it nor the states tell the order, the result is not
+    `ok`. `progress` is called with the number of ranks done and their total.
+
+    Example:
+        A single rank that loads rank 0's state as it is would repeat two samples.
+
+        >>> from torchdata.stateful_dataloader import StatefulDataLoader
+        >>> def make_loader(rank, world_size):
+        ...     sampler = torch.utils.data.DistributedSampler(range(8), world_size, rank, False)
+        ...     return StatefulDataLoader(range(8), 2, sampler=sampler)
+        >>> old = [make_loader(rank, 2) for rank in range(2)]
+        >>> [next(iter(loader)) for loader in old]
+        [tensor([0, 2]), tensor([1, 3])]
+        >>> states = [loader.state_dict() for loader in old]
+        >>> facts = {"dataset_size": 8, "batch_size": 2, "sampler": "distributed"}
+        >>> state.verify(states, states[:1], **facts).repeated
+        2
+        >>> moved = state.reshard(states, world_size=1, sampler="distributed")
+        >>> state.verify(states, moved, **facts).ok
+        True
     """
     size = checked("dataset_size", dataset_size, most=MAX_SIZE)
     batch_size = checked("batch_size", batch_size)

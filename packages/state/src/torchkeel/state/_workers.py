@@ -10,9 +10,18 @@ from torchkeel.state._values import MAX_WORKERS, brief, checked, same
 
 
 def get_worker_states(state_dict: Mapping[str, Any]) -> dict[int, Any]:
-    """Each worker's dataset state by id, as of the last snapshot; `{0: ...}` without workers.
+    """The dataset's state in each worker, by worker id, as of the loader's last snapshot.
 
-    Where only the dataset's iterator has a state, that is returned. `parse` shows both.
+    A loader without workers counts as worker 0. If only the dataset's iterator has a state, that
+    is returned. `parse` shows both.
+
+    Example:
+        >>> from torchdata.stateful_dataloader import StatefulDataLoader
+        >>> class Augmented(list):
+        ...     def state_dict(self): return {"seed": 7}
+        ...     def load_state_dict(self, saved): ...
+        >>> state.get_worker_states(StatefulDataLoader(Augmented([1, 2])).state_dict())
+        {0: {'seed': 7}}
     """
     state = parse(state_dict)
     name = _field(state)
@@ -22,11 +31,20 @@ def get_worker_states(state_dict: Mapping[str, Any]) -> dict[int, Any]:
 def set_worker_states(
     state_dict: Mapping[str, Any], states: Mapping[int, Any], *, last_yielded: int | None = None
 ) -> dict[str, Any]:
-    """A copy with these worker states, for a loader with `len(states)` workers.
+    """A copy of a loader's state with these worker states, for a loader with that many workers.
 
-    One entry keeps a loader without workers so. The next batch comes from the worker after
-    `last_yielded`: by default the same as before, or worker 0 if the count changes. What the
-    states mean is up to the dataset, so it is for the caller to deal its data out completely.
+    If the loader had no workers and you give one entry, it still has none. The next batch comes
+    from the worker after `last_yielded`. By default that is the same worker as before, or worker 0
+    if their number changes. Only your dataset knows what its states mean, so it is for you to see
+    that together they cover all of the data.
+
+    Example:
+        >>> from torchdata.stateful_dataloader import StatefulDataLoader
+        >>> loader = StatefulDataLoader(range(12), 4)
+        >>> first_batch = next(iter(loader))
+        >>> edited = state.set_worker_states(loader.state_dict(), {0: {"seed": 7}, 1: {"seed": 8}})
+        >>> state.parse(edited).num_workers, state.get_worker_states(edited)[1]
+        (2, {'seed': 8})
     """
     state = parse(state_dict)
     if (

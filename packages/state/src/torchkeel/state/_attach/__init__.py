@@ -23,18 +23,43 @@ def attach(
     check_rows: bool = True,
     trust: bool = False,
 ) -> None:
-    """Make a trainer resume exactly, on any ranks, workers, batch size and accumulation.
+    """Make a trainer resume without losing or repeating samples, even if the job's size changes.
 
-    Call it once on every rank before training, and for an `Accelerator` before `prepare`. The
-    position goes into the trainer's own checkpoints, which still load without torchkeel. A set-up
-    that cannot be resized warns when training starts, and raises `StateError` at a resize.
+    The number of ranks, the loader workers, the batch size and the gradient accumulation may all
+    change. Call it once on every rank before training, and for an `Accelerator` before `prepare`.
+    The position in the data goes into the trainer's own checkpoints, which still load without
+    torchkeel. A set-up that cannot be resized warns when training starts, and raises `StateError`
+    if you resize it.
 
     Args:
         trainer: A `transformers.Trainer`, a `lightning.Trainer` or an `accelerate.Accelerator`.
-        old_world_size: For a Lightning checkpoint from before `attach`: its data-parallel ranks.
-        old_batch_size: For the same: its batch size on each rank.
+        old_world_size: The data-parallel ranks of a Lightning checkpoint from before `attach`.
+        old_batch_size: That checkpoint's batch size on each rank.
         check_rows: Turn it off if the content of a stream's rows is random, and their order is not.
         trust: Let a stream's saved state hold objects of any class, whose loading can run code.
+
+    Example:
+        Train on 8 of 20 samples in batches of 4, and on the rest in batches of 3.
+
+        >>> import contextlib, io, transformers
+        >>> class Model(torch.nn.Linear):
+        ...     def forward(self, x):
+        ...         seen.extend(x.tolist())
+        ...         return {"loss": self.weight.sum() * x.sum()}
+        >>> def train(batch_size, max_steps, resume):
+        ...     args = transformers.TrainingArguments(
+        ...         "out", per_device_train_batch_size=batch_size, max_steps=max_steps,
+        ...         use_cpu=True, report_to=[], disable_tqdm=True)
+        ...     data = [{"x": x} for x in range(20)]
+        ...     trainer = transformers.Trainer(Model(1, 1), args, train_dataset=data)
+        ...     state.attach(trainer)
+        ...     with contextlib.redirect_stdout(io.StringIO()):
+        ...         trainer.train(resume_from_checkpoint=resume)
+        >>> seen = []
+        >>> train(4, max_steps=2, resume=False)
+        >>> train(3, max_steps=6, resume=True)
+        >>> sorted(seen) == list(range(20))
+        True
     """
     options = Options(
         optional("old_world_size", old_world_size, most=MAX_RANKS),

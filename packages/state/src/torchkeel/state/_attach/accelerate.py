@@ -11,10 +11,16 @@ from torchkeel.state._attach.counted import length_of
 from torchkeel.state._attach.feed import Feed, log_resume
 from torchkeel.state._attach.hooks import wrap
 from torchkeel.state._attach.options import Options
-from torchkeel.state._attach.position import Checkpoint, Position, Saved
+from torchkeel.state._attach.position import Checkpoint, Position, Saved, SavedLoader
 from torchkeel.state._errors import StateError
+from torchkeel.state._upstream import replaced
 
 logger = logging.getLogger("torchkeel.state")
+
+
+def _stepped(wrapper: Any) -> Any:
+    """The scheduler inside Accelerate's wrapper, unless DeepSpeed steps it."""
+    return wrapper if schedule.is_deepspeeds(wrapper) else wrapper.scheduler
 
 
 class AcceleratorHooks:
@@ -29,6 +35,10 @@ class AcceleratorHooks:
         """The loaders that were open during a backward pass."""
         self._used: dict[Feed, Position] = {}
         """Where each was at the last backward pass."""
+        self._unstepped: dict[Feed, Position] = {}
+        """Where accumulation began, if an epoch has ended since without an optimizer step."""
+        self._resumed: dict[Any, tuple[Position, int]] = {}
+        """Until the first backward pass: each loader's position, and the old job's steps there."""
         self._folder: Path | None = None
         self._checkpoint: Checkpoint | None = None
         wrap(accelerator, "prepare_data_loader", self._prepare)
@@ -56,7 +66,7 @@ class AcceleratorHooks:
 
     def _free_memory(self, stock: Any, *objects: Any) -> Any:
         self._loaders, self._training, self._checkpoint, self._folder = [], [], None, None
-        self._used.clear()
+        self._used, self._unstepped, self._resumed = {}, {}, {}
         return stock(*objects)
 
     def _commit_if_stepped(self, feed: Feed) -> None:
@@ -74,7 +84,26 @@ class AcceleratorHooks:
                 loader.trains = True
             loader.backward_passes += 1
             self._used[loader.feed] = loader.feed.delivered
+            if self._accelerator.sync_gradients:
+                self._unstepped.pop(loader.feed, None)
+            elif loader.is_open and not loader.feed.delivered.steps:  # The epoch's last batch.
+                self._unstepped.setdefault(loader.feed, loader.feed.trained)
+            if loader.is_open and loader in self._resumed:
+                self._refuse_own_skipping(loader, *self._resumed.pop(loader))
         return stock(*args, **options)
+
+    def _refuse_own_skipping(self, loader: Any, start: Position, old_steps: int) -> None:
+        """Some scripts resume by passing over batches with `continue`."""
+        feed = loader.feed
+        taken = (feed.delivered.total - start.total) // feed.source.per_step
+        # A script may also fetch all batches of an optimizer step before it trains on any.
+        allowed = 0 if loader.iteration > start.epoch else old_steps
+        if taken > max(allowed, self._accelerator.gradient_accumulation_steps):
+            raise StateError(
+                f"the script has passed over {taken - 1} batches since load_state(), but the "
+                "loader had gone on from the saved position already, so they would be lost",
+                "remove the code that skips batches after a resume",
+            )
 
     def _ticks(self, scheduler: Any, loader: Any) -> schedule.Ticks:
         accelerator, length = self._accelerator, length_of(loader)
@@ -100,11 +129,21 @@ class AcceleratorHooks:
             self._commit_if_stepped(loader.feed)
         saved = Saved(
             self._accelerator.num_processes,
-            tuple(loader.feed.saved() for loader in self._loaders),
-            [schedule.record(s.scheduler, self._ticks(s, self._main)) for s in self._schedulers],
-            {"training": self._training},
+            tuple(self._saved(loader.feed) for loader in self._loaders),
+            [schedule.record(_stepped(s), self._ticks(s, self._main)) for s in self._schedulers],
+            {"training": self._training, "epochs": list(map(self._epoch, self._loaders))},
         )
         position.write(folder, self._accelerator.process_index, saved)
+
+    def _epoch(self, loader: Any) -> int:
+        """The script's, if it is ahead of the saved position's."""
+        ahead = loader.feed.delivered.epoch if loader.feed in self._unstepped else 0
+        return int(max(ahead, loader.catches_up_to))
+
+    def _saved(self, feed: Feed) -> SavedLoader:
+        """With `sync_with_dataloader=False`, gradients stay pending beyond the end of an epoch."""
+        with replaced(feed, "trained", self._unstepped.get(feed, feed.trained)):
+            return feed.saved()
 
     def _read(self, models: Any, folder: str) -> None:
         read = functools.partial(position.read, folder, self._options.trust)
@@ -133,6 +172,7 @@ class AcceleratorHooks:
         assert first is not None
         # An added rank restores no count, and would synchronize at other batches than the rest.
         self._accelerator.step = 0
+        self._unstepped, self._resumed = {}, {}
         self._training = list(first.trainer["training"])
         for index, loader in enumerate(self._loaders):
             loader.trains = index in self._training
@@ -141,7 +181,9 @@ class AcceleratorHooks:
             log_resume(process, texts[main])
             for each, saved in zip(self._schedulers, first.schedules, strict=False):
                 ticks = self._ticks(each, self._main)
-                each.scheduler = schedule.followed(each.scheduler, saved, ticks, self._main.feed)
+                paced = schedule.followed(_stepped(each), saved, ticks, self._main.feed)
+                if paced is not each:
+                    each.scheduler = paced
         return result
 
     def _restore(self, index: int) -> str:
@@ -153,7 +195,10 @@ class AcceleratorHooks:
             return ""
         loader = self._loaders[index]
         text: str = loader.feed.restore(position.by_rank(self._checkpoint, index))
-        loader.iteration = loader.feed.trained.epoch
+        start, steps = loader.feed.trained, first.loaders[index].position.steps
+        loader.iteration, loader.catches_up_to = start.epoch, first.trainer["epochs"][index]
+        if start.steps and loader.catches_up_to <= start.epoch:
+            self._resumed[loader] = start, steps
         return text
 
     def _skip_first_batches(self, stock: Any, dataloader: Any, num_batches: int = 0) -> Any:

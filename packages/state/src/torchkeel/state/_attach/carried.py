@@ -5,13 +5,10 @@ it was at first, and would get the first epoch's order again. So we note which o
 pass changes, and save them as they are between passes.
 """
 
-import random
 from collections import defaultdict
 from typing import Any
 
-import numpy as np
-import torch
-
+from torchkeel.state._attach import generators
 from torchkeel.state._streams.fingerprint import fingerprint
 from torchkeel.state._values import same
 
@@ -51,12 +48,8 @@ class Carried:
                 continue
             if kind == "int":
                 self._attributes[name] = state
-            elif kind == "python":
-                value.setstate(state)
-            elif kind == "numpy":
-                value.bit_generator.state = state
             elif kind != "order":
-                value.set_state(state)
+                generators.restore([value], [(kind, state)])
             elif len(state) == len(value):
                 value[:] = [self._lists[name][index] for index in state]
 
@@ -65,24 +58,10 @@ class Carried:
         value = self._attributes.get(name)
         if type(value) is int:
             return "int", value
-        if type(value) is random.Random:
-            return "python", value.getstate()
-        if isinstance(value, np.random.Generator):
-            return "numpy", _plain(value.bit_generator.state)
-        if isinstance(value, np.random.RandomState):
-            return "old numpy", _plain(value.get_state(legacy=False))
-        if isinstance(value, torch.Generator):
-            return "torch", value.get_state()
         if type(value) is list and name in self._lists:
             order = _order(value, self._lists[name])
             return None if order is None else ("order", order)
-        return None
-
-
-def _plain(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _plain(value) for key, value in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state
+        return generators.state_of(value)
 
 
 def _order(items: list[Any], first: list[Any]) -> list[int] | None:

@@ -15,11 +15,12 @@ from torchkeel.state._attach import position, schedule
 from torchkeel.state._attach.counted import length_of
 from torchkeel.state._attach.feed import Feed, log_resume
 from torchkeel.state._attach.hooks import wrap
-from torchkeel.state._attach.lightning_loaders import adopted, source_for
+from torchkeel.state._attach.lightning_loaders import source_for
+from torchkeel.state._attach.lightning_stock import BATCHES, adopt, stock_progress
 from torchkeel.state._attach.loaders import FedLoader, mean_length, own_source
 from torchkeel.state._attach.map_style import MapSource
 from torchkeel.state._attach.options import Options
-from torchkeel.state._attach.position import Position, Saved
+from torchkeel.state._attach.position import Saved
 from torchkeel.state._errors import StateError
 from torchkeel.state._lockstep import Ranks
 from torchkeel.state._streams.hugging_face import closing_at_once
@@ -27,7 +28,6 @@ from torchkeel.state._streams.rng import Rng
 from torchkeel.state._upstream import replaced
 
 KEY = "torchkeel_position"
-_BATCHES = "epoch_loop.batch_progress"
 _SKIP_VALIDATION = "increment_progress_to_evaluation_end"
 
 
@@ -243,27 +243,12 @@ class _Hooks:
             self._checkpoint = [Saved.from_bytes(raw, self._options.trust, place) for raw in parts]
             epoch, batches = (self._checkpoint[0].trainer[name] for name in ("epoch", "batches"))
         else:
-            epoch, batches = self._stock = self._read_stock(loop)
+            epoch, batches = self._stock = stock_progress(trainer, loop, self._options)
         self._epoch, self._batches = epoch, batches
         begun = epoch + bool(batches)
         counts = {"ready": begun, "started": begun, "processed": epoch, "completed": epoch}
         loop["epoch_progress"] = {"total": dict(counts), "current": dict(counts)}
-        loop[_BATCHES]["is_last_batch"] = False
-
-    def _read_stock(self, loop: dict[str, Any]) -> tuple[int, int]:
-        epochs, progress = loop["epoch_progress"]["current"], loop[_BATCHES]
-        batches, limit = progress["current"]["processed"], self.trainer.limit_train_batches
-        if progress["is_last_batch"] or (type(limit) is int and batches == limit) or not batches:
-            return epochs["started"] - (not batches and epochs["started"] > epochs["processed"]), 0
-        if self._options.old_world_size is None or self._options.old_batch_size is None:
-            raise StateError(
-                "the checkpoint is from before attach(), and records neither the number of ranks "
-                "nor the batch size",
-                "pass `old_world_size` and `old_batch_size`, as in "
-                "`attach(trainer, old_world_size=8, old_batch_size=32)`",
-                str(self.trainer.ckpt_path),
-            )
-        return epochs["started"] - 1, batches
+        loop[BATCHES]["is_last_batch"] = False
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if not self.awaits_position:
@@ -272,7 +257,10 @@ class _Hooks:
         if self._checkpoint:
             text = self._restore(self._checkpoint)
         else:
-            text = self._adopt(*(self._stock or (trainer.current_epoch, 0)))
+            feeds = [loader.feed for loader in self._loaders]
+            epoch, batches = self._stock or (trainer.current_epoch, 0)
+            text, schedules = adopt(trainer, feeds, epoch, batches, self._options)
+            self._follow(schedules)
         log_resume(trainer.global_rank, f"{text}, at step {trainer.global_step}")
         progress, feed = loop.epoch_loop.batch_progress, self._loaders[0].feed
         if self._batches and feed.delivered.epoch > self._epoch and len(self._loaders) == 1:
@@ -342,35 +330,6 @@ class _Hooks:
         for config, record in zip(self.trainer.lr_scheduler_configs, saved, strict=False):
             if by_hand or (config.interval == "step" and config.frequency == 1):
                 config.scheduler = schedule.followed(config.scheduler, record, self._ticks(), feed)
-
-    def _adopt(self, epoch: int, batches: int) -> str:
-        loader = self._loaders[0]
-        feed, source = loader.feed, loader.feed.source
-        ranks = self._options.old_world_size or feed.ranks.world_size
-        size = self._options.old_batch_size or source.batch_size
-        unchanged = (ranks, size) == (feed.ranks.world_size, source.batch_size)
-        if not batches:
-            for each in self._loaders:
-                each.feed.start_at(Position(epoch))
-        elif isinstance(source, MapSource) and not feed.fixed:
-            feed.start_at(adopted(source, epoch, batches * ranks * size, ranks))
-        elif unchanged and len(self._loaders) == 1 and source.kind == "stream":
-            feed.start_at(Position(epoch), skip=batches)
-        else:
-            raise StateError(
-                "the checkpoint is from before attach(), and does not tell this loader's position",
-                f"use one from the end of an epoch, or for a stream, resume once on {ranks} ranks "
-                f"with batches of {size} and save again",
-            )
-        if isinstance(source, MapSource) and not unchanged and self.trainer.global_step:
-            # The old accumulation shows in how many batches the steps took.
-            taken = self.trainer.fit_loop.epoch_loop.batch_progress.total.processed
-            accumulation = max(-(-taken // self.trainer.global_step), 1)
-            step = ranks * size * accumulation
-            ticks = schedule.Ticks(-(-source.epoch_length // step), step)
-            schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
-            self._follow([schedule.stock_record(each, ticks) for each in schedulers])
-        return feed.describe(ranks, size)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._loaders[0].length is not None and self._stretched:

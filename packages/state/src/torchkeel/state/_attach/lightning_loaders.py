@@ -1,6 +1,5 @@
 """The source for a training loader, in the order that Lightning gives it."""
 
-import os
 from typing import Any
 
 from torch.utils import data
@@ -10,8 +9,6 @@ from torchkeel.state._attach import map_style, streams
 from torchkeel.state._attach.feed import Source
 from torchkeel.state._attach.loaders import is_plain, mean_length, own_source
 from torchkeel.state._attach.map_style import Dealing, MapSource, Shuffling
-from torchkeel.state._attach.position import Position
-from torchkeel.state._errors import StateError
 from torchkeel.state._live import behaves_as
 from torchkeel.state._lockstep import Ranks
 from torchkeel.state._map_style.sampler import ElasticSampler
@@ -78,27 +75,3 @@ def _map_source(original: Any, loader: Any, ranks: Ranks) -> MapSource | None:
     cuts = (strided or wraps) and sampler.drop_last
     dealing = Dealing(ranks, batch_size or 1, drop_last, strided=True, cuts=cuts)
     return MapSource(loader, shuffling, dealing, batch_size is None)
-
-
-def adopted(source: MapSource, epoch: int, samples: int, old_ranks: int) -> Position:
-    """The position of a checkpoint from before `attach`, in the order that Lightning had."""
-    shuffling = source.shuffling
-    # On several ranks Lightning shuffles by its seed, whatever the user's sampler does.
-    if shuffling.spare_sampler is not None and old_ranks > 1:
-        shuffling.sampler, shuffling.seed = None, int(os.environ.get("PL_GLOBAL_SEED", 0))
-    elif shuffling.spare_sampler is not None:
-        shuffles = isinstance(shuffling.spare_sampler, data.RandomSampler)
-        shuffling.sampler, shuffling.seed = shuffling.spare_sampler if shuffles else None, None
-    if (cursor := source.seeded_cursor(epoch)) is None:
-        raise StateError(
-            "the checkpoint is from before attach(), and the order of its epoch was not saved",
-            "use one from the end of an epoch",
-        )
-    if samples >= source.epoch_length:
-        raise StateError(
-            f"that makes {samples} samples in mid-epoch, but the dataset has {source.epoch_length}",
-            "check `old_world_size` and `old_batch_size`",
-        )
-    at = Position(epoch, -(-samples // source.per_step), samples, samples, cursor)
-    source.check([at])
-    return at if source.steps_left(at) else Position(epoch + 1)

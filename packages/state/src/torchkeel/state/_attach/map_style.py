@@ -203,9 +203,12 @@ class MapSource(Source):
         self._loader.generator = generator
         orders: list[dict[str, Any]] = []
         self._batches.present = self._index_batches(start, orders)
-        batches = iter(self._loader)
+        batches: Iterator[Any] = iter(self._loader)
         if stock.num_workers:
             batches = workers.unpacked(batches, saved, self.note_workers)
+        else:
+            restored = start.workers if ranks else None
+            batches = workers.without_workers(batches, stock.dataset, restored, self.note_workers)
         return ((batch, orders[0]) for batch in batches)
 
     def _index_batches(self, start: Position, orders: list[dict[str, Any]]) -> Iterator[Any]:

@@ -92,7 +92,7 @@ def _map_source(base: Any, readers: Ranks, check_rows: bool) -> Source:
         if not map_style.can_be_drawn(sampler) or (batch_size is None and parts > 1):
             return CountedSource(base, f"its {type(sampler).__name__} cannot be listed", check_rows)
         if own_split:
-            return map_style.local_source(base, f"its {type(inner).__name__} deals to the ranks")
+            return map_style.local_source(base, f"its {type(inner).__name__} splits the data")
     shuffling = Shuffling(sampler)
     if seeded or map_style.is_sequential(sampler, base.dataset):
         shuffling = Shuffling(seed=sampler.initial_seed if seeded else None)
@@ -224,6 +224,8 @@ class _Fed:
     before_delivery: Any = None
     trains = False
     backward_passes = 0
+    catches_up_to = 0
+    """After a resume, the epoch that the script is in. The restored position may be before it."""
     _latest: _Pass | None = None
 
     @property
@@ -266,8 +268,16 @@ class _Fed:
                 latest.undo()
 
     def __iter__(self) -> Iterator[Any]:
-        feed, stock = self.feed, super()
         self._undo_a_look()
+        if self.feed.restored is not None:
+            # The last batches of the epoch before, whose gradients were pending at the save.
+            while self.feed.delivered.epoch < self.catches_up_to:
+                yield from self._pass(ends_epoch=False)
+            self.catches_up_to = 0
+        yield from self._pass(ends_epoch=True)
+
+    def _pass(self, ends_epoch: bool) -> Iterator[Any]:
+        feed, stock = self.feed, super()
         matters = self.is_open or feed.restored is not None
         this = _Pass(self._bookmark() if matters else None, self.is_open, self.backward_passes)
         self._latest = this
@@ -298,6 +308,7 @@ class _Fed:
                 if not feed.ahead:  # A rank that rank 0 reads for.
                     next(steps)
                 feed.deliver(self.end_of_dataloader)
+                self.end_of_dataloader &= ends_epoch
                 this.batches += 1
                 come_back = self._bookmark()
                 yield batch

@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from torchkeel.state._attach.feed import Feed
 from torchkeel.state._attach.position import Position
+from torchkeel.state._errors import StateError
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +77,15 @@ def _value(scheduler: Any, tick: float) -> float | None:
         return None  # The function has no value past its end, or between whole steps.
 
 
+def is_deepspeeds(scheduler: Any) -> bool:
+    """DeepSpeed's engine steps it, so we cannot pace it."""
+    kind = type(scheduler)
+    return kind.__name__ == "DeepSpeedSchedulerWrapper" or kind.__module__.startswith("deepspeed.")
+
+
 def record(scheduler: Any, ticks: Ticks) -> dict[str, Any] | None:
+    if is_deepspeeds(scheduler):
+        return {"ticks": asdict(ticks), "clock": 0.0, "values": []}
     paced, scheduler = scheduler, unwrapped(scheduler)
     if isinstance(scheduler, ReduceLROnPlateau) or not hasattr(scheduler, "last_epoch"):
         return None
@@ -99,11 +108,24 @@ def stock_record(scheduler: Any, ticks: Ticks) -> dict[str, Any] | None:
     return saved
 
 
+def _require_same_global_batch(old: Ticks, now: Ticks) -> None:
+    before, after = (round(each.samples_each * each.per_step) for each in (old, now))
+    if before != after:
+        raise StateError(
+            f"the global batch has changed from {before} to {after}, and a scheduler that "
+            "DeepSpeed steps cannot follow the samples",
+            "keep the global batch, by changing the batch size or the gradient accumulation",
+        )
+
+
 def followed(
     scheduler: Any, saved: dict[str, Any] | None, now: Ticks, feed: Feed, rebuilt: bool = True
 ) -> Any:
     """The restored scheduler, or a `Paced` one. `rebuilt` is false if we set its length."""
     scheduler = unwrapped(scheduler)
+    if saved and is_deepspeeds(scheduler):
+        _require_same_global_batch(Ticks(**saved["ticks"]), now)
+        return scheduler
     if saved is None or not hasattr(scheduler, "last_epoch"):
         return scheduler
     old, clock = Ticks(**saved["ticks"]), saved["clock"]

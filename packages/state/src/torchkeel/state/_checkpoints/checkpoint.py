@@ -32,12 +32,20 @@ Edits = dict[str, tuple[Document, Any]]
 
 
 def load(*paths: StrPath, key: str | None = None, trust: bool = False) -> list[dict[str, Any]]:
-    """One loader's states by rank, from files, a folder or a distributed checkpoint.
+    """Read one loader's states, by rank, from files, a folder or a distributed checkpoint.
 
-    States are found by their shape, wherever they lie. `key` picks one of several loaders. No
-    code from the files runs unless `trust` is set. The list remembers its files, so that errors
-    name them, and neither their count nor a file without a rank in its name is mistaken for the
-    job's number of ranks.
+    States are recognized by their content, wherever they lie in a file. `key` picks one of several
+    loaders. No code from the files runs unless `trust` is set. The returned list remembers its
+    files, so that errors can name them, and so that the number of files is not mistaken for the
+    old job's number of ranks.
+
+    Example:
+        >>> from torchdata.stateful_dataloader import StatefulDataLoader
+        >>> loader = StatefulDataLoader(range(12), 4)
+        >>> first_batch = next(iter(loader))
+        >>> torch.save({"model": {}, "data": loader.state_dict()}, "checkpoint.pt")
+        >>> state.load("checkpoint.pt") == [loader.state_dict()]
+        True
     """
     checkpoint = search(paths, trust)
     return states_of(checkpoint, choose(checkpoint, key))
@@ -64,6 +72,15 @@ def save(
         trust: As in `load`.
         link: Hard-link the checkpoint's other files instead of copying them. Saving over either
             checkpoint in place would then change both.
+
+    Example:
+        >>> import os
+        >>> from torchdata.stateful_dataloader import StatefulDataLoader
+        >>> loader = StatefulDataLoader(range(12), 4)
+        >>> first_batch = next(iter(loader))
+        >>> state.save([loader.state_dict()], "checkpoint")
+        >>> os.listdir("checkpoint")
+        ['dataloader_rank_0.pt']
     """
     out = checked_path("directory", directory)
     by_key: Mapping[Any, Any] = states if isinstance(states, Mapping) else {key: states}
@@ -177,8 +194,8 @@ def _refuse_per_rank_data(checkpoint: Checkpoint, loader: Loader) -> None:
             path = trees.first_difference(first.document.tree, other.document.tree, moved)
         if path is not None:
             raise StateError(
-                f"{trees.dotted(path)} differs from rank to rank, and cannot be dealt to other "
-                "ranks",
+                f"{trees.dotted(path)} differs from rank to rank, and cannot be split among "
+                "other ranks",
                 "call resume() in the script, or write the loader's states alone, with "
                 "save(reshard(...), folder)",
                 str(other.document.path),

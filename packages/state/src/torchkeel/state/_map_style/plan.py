@@ -23,7 +23,7 @@ def _unconverted(sampler: SamplerState) -> SamplerState:
     return sampler
 
 
-def in_step(job: Job, shares_generator: bool = False) -> Job:
+def in_step(job: Job, shares_generator: bool | None = None) -> Job:
     """The job with its states mended, if all were saved at one step."""
     job.require_same("the ranks were saved at different steps", _describe_step)
     pairs = zip(job.states, job.places, strict=True)

@@ -61,7 +61,7 @@ def consumed(job: Job, world_size: int) -> tuple[int, int]:
     for rank, position in enumerate(positions):
         if position != total // world_size + (rank < total % world_size):
             job.require_same(
-                "the ranks' samples are not a prefix of one order",
+                "the ranks have read unequal shares of the epoch",
                 lambda state: f"{rank_position(job, state)[1]} samples",
             )
     return total, least_length
@@ -90,7 +90,8 @@ def possible_drop_lasts(job: Job, world_size: int, shape: Shape, least_length: i
         raise StateError(
             f"a rank has read at least {least_length} samples, but a dataset of {size} on "
             f"{world_size} ranks gives it only {rank_length(size, world_size, given[0])}",
-            "check `dataset_size` or the dataset, `old_batch_size` and `old_world_size`",
+            "check `dataset_size` or the dataset, `old_batch_size` and `old_world_size`. If the "
+            "states were resharded after the epoch's last batch, do that again with `dataset_size`",
             job.places[0],
         )
     return fitting

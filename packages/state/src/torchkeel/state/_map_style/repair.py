@@ -9,18 +9,36 @@ from torchkeel.state._schema.loader import LoaderState, parse
 
 
 def repair(state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy that torchdata 0.11 resumes correctly. A sound state comes back equal.
+    """A copy of the state that torchdata 0.11 resumes correctly. A sound state comes back equal.
 
-    It mends a stale `StatefulDistributedSampler` and the layout of torchdata 0.8 to 0.10.
-    `reshard` and `resume` do so too.
+    It corrects the stale count of a `StatefulDistributedSampler`, and converts the states of
+    torchdata 0.8 to 0.10. `reshard` and `resume` do so too.
+
+    Example:
+        After a state from the end of an epoch, stock torchdata leaves the next epoch empty.
+
+        >>> from torchdata.stateful_dataloader import StatefulDataLoader
+        >>> from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+        >>> def make_loader():
+        ...     sampler = StatefulDistributedSampler(range(8), num_replicas=1, rank=0)
+        ...     return StatefulDataLoader(range(8), 2, sampler=sampler)
+        >>> epoch = list(loader := make_loader())
+        >>> for saved in (loader.state_dict(), state.repair(loader.state_dict())):
+        ...     (new := make_loader()).load_state_dict(saved)
+        ...     print(len(list(new)), "batches")
+        0 batches
+        4 batches
     """
     return mend(parse(state_dict), None)[0].to_dict()
 
 
 def mend(
-    state: LoaderState, place: str | None, shares_generator: bool = False
+    state: LoaderState, place: str | None, shares_generator: bool | None = None
 ) -> tuple[LoaderState, list[str]]:
-    """The mended state, and what stock torchdata would have done wrong."""
+    """The mended state, and what stock torchdata would have done wrong.
+
+    `shares_generator` is None where the loader cannot be seen.
+    """
     faults: list[str] = []
     if state.iterable:
         return state, faults
@@ -55,7 +73,7 @@ def mend(
     return state, faults
 
 
-def _migrate(state: LoaderState, place: str | None, shares_generator: bool) -> LoaderState:
+def _migrate(state: LoaderState, place: str | None, shares_generator: bool | None) -> LoaderState:
     sampler = replace(state.sampler, legacy=False)
     count = sampler.count
     if not count and sampler.batches_yielded:
@@ -80,7 +98,7 @@ def _migrate(state: LoaderState, place: str | None, shares_generator: bool) -> L
     return replace(state, sampler=sampler)
 
 
-def _generator_at_shuffle(state: LoaderState, place: str | None, shared: bool) -> Any:
+def _generator_at_shuffle(state: LoaderState, place: str | None, shared: bool | None) -> Any:
     """In its first epoch, the old loader saved a `generator=` and only then drew a seed from it."""
     import torch
 
@@ -90,6 +108,13 @@ def _generator_at_shuffle(state: LoaderState, place: str | None, shared: bool) -
     except (RuntimeError, TypeError) as error:
         raise StateError(f"the generator is damaged: {error}", "save again", place) from None
     unused = torch.Generator().manual_seed(generator.initial_seed()).get_state().equal(saved)
+    if shared is None and unused and state.sampler.count and not state.num_workers:
+        raise StateError(
+            "torchdata 0.8 to 0.10 wrote this state in its first epoch, and the order depends on "
+            "whether the loader was given a generator",
+            "call resume(loader, states) in the script, which sees the loader",
+            place,
+        )
     seed = torch.empty((), dtype=torch.int64).random_(generator=generator).item()
     drew = seed == state.base_seed if state.num_workers else shared and unused
     return generator.get_state() if drew else saved

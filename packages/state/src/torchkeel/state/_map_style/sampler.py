@@ -20,13 +20,23 @@ _FIRST_BLOCK, _BLOCK = 64, 4096
 
 
 class ElasticSampler(DistributedSampler[int]):
-    """A `DistributedSampler` from which any one rank's state resumes any shape.
+    """A `DistributedSampler` that resumes on any number of ranks, from the state of any one rank.
 
-    The state records epoch, seed and size, and a change of any of them is an error. What remains
-    of an epoch is padded (or cut, with `drop_last`) so that all ranks take equally many steps.
+    The state records the epoch, the seed and the dataset's size, and a change of any of them is an
+    error. The rest of the epoch is padded, or cut with `drop_last`, so that all ranks take equally
+    many steps.
 
-    `order="torch"` is `DistributedSampler`'s order, and can take over its checkpoints.
-    `order="indexed"` is another, which needs no time or memory to set up at any size.
+    `order="torch"` is `DistributedSampler`'s order, and can take over that sampler's checkpoints.
+    `order="indexed"` is another order, which needs no time or memory to set up at any size.
+
+    Example:
+        >>> from torchdata.stateful_dataloader import StatefulDataLoader
+        >>> def make_loader(rank, world_size):
+        ...     sampler = state.ElasticSampler(range(100), num_replicas=world_size, rank=rank)
+        ...     return StatefulDataLoader(range(100), 5, sampler=sampler)
+        >>> first_batch = next(iter(loader := make_loader(0, 4)))
+        >>> state.resume(make_loader(2, 3), loader.state_dict())
+        Resumed(epoch=0, samples_consumed=20, repeated=0, old_world_size=4)
     """
 
     def __init__(

@@ -29,8 +29,8 @@ def deal_workers(job: Job, shape: Shape, replays: bool) -> Callable[[int], Seque
         if _several_alike(every):
             return lambda rank: [job.first.workers[0]] * count(rank)
     raise StateError(
-        "the dataset saved a state in each worker (dataset_state), which cannot be dealt to "
-        "the new shape",
+        "the dataset saved a state in each worker (dataset_state), which cannot be split "
+        "among other ranks or workers",
         "pass `drop_worker_states` to start it afresh; set_worker_states() can put others in",
         job.places[0],
     )

@@ -143,6 +143,14 @@ def parse(state_dict: Mapping[str, Any]) -> LoaderState:
     """Check a `StatefulDataLoader.state_dict()` and give a frozen view of it.
 
     `parse(state_dict).to_dict() == state_dict`, whatever else the dict holds.
+
+    Example:
+        >>> from torchdata.stateful_dataloader import StatefulDataLoader
+        >>> loader = StatefulDataLoader(range(12), 4)
+        >>> first_batch = next(iter(loader))
+        >>> view = state.parse(loader.state_dict())
+        >>> view.batches_yielded, view.sampler.samples_yielded, view.finished
+        (1, 4, False)
     """
     return read(state_dict, None)
 

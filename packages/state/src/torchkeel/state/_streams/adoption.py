@@ -19,6 +19,8 @@ def open_adopted(recipe: Recipe, origin: Origin, adopted: Adopted) -> tuple[Runn
     """The running dataset, and the record with what had to be found out, for the next time."""
     running = Running(recipe, origin, adopted.base_seed)
     states = adopted.dataset_state, adopted.iterator_state
+    if recipe.check_rows and adopted.batches:
+        _require_same_build(recipe, running, origin, adopted)
     usable = has_state(adopted) and not _looks_restarted(recipe, origin, adopted)
     if usable and _is_complete(recipe, running, origin, adopted):
         running.start(*states)
@@ -36,6 +38,21 @@ def open_adopted(recipe: Recipe, origin: Origin, adopted: Adopted) -> tuple[Runn
                 "seed the dataset and call set_epoch as before, or start a new epoch",
             )
     return running, replace(adopted, dataset_state=None, iterator_state=None, rows=rows)
+
+
+def _require_same_build(recipe: Recipe, running: Running, origin: Origin, adopted: Adopted) -> None:
+    """The old job built its dataset under a random state that its checkpoint does not hold."""
+    depends = partial(trials.depends_on_build_rng, recipe, origin, adopted.base_seed)
+    if not depends():
+        return
+    # The dataset's state may hold all that was drawn.
+    states = adopted.dataset_state, adopted.iterator_state
+    if running.from_hugging_face or depends(states):
+        raise StateError(
+            f"{describe(origin)} depends on the global generators as make_dataset runs, and a "
+            "stock checkpoint does not hold those of the old job",
+            "seed them inside make_dataset as the old job had them, or start a new epoch",
+        )
 
 
 def _is_complete(recipe: Recipe, running: Running, origin: Origin, adopted: Adopted) -> bool:

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, get_worker_info
 
+from torchkeel.state import _upstream
 from torchkeel.state._blocks import BlockIterator
 from torchkeel.state._epochs import Epoch
 from torchkeel.state._errors import StateError
@@ -37,23 +38,38 @@ class _HiddenDatasetError(StateError, AttributeError):
 
 
 class ElasticStream(IterableDataset[T]):
-    """Lets `resume` move an iterable dataset to any number of ranks and workers.
+    """Wraps an iterable dataset so that `resume` can move it to any number of ranks and workers.
 
-    `make_dataset(rank, world_size)` builds the dataset as the job always did, and the dataset
-    splits itself among workers with `get_worker_info()`. With `streams=n` it is instead called
-    as `make_dataset(i, n)` for each of n streams, which see no worker info. After a resume it
-    is called with the old job's numbers, until that epoch ends.
+    `make_dataset(rank, world_size)` builds your dataset, which splits itself among workers with
+    `get_worker_info()` as usual. What one worker reads is called a stream. After a resume, the old
+    job's streams are rebuilt with the old rank and world size and shared among the new workers,
+    until that epoch ends. With `streams=n` there are always n streams, built by
+    `make_dataset(i, n)`, and they see no worker info.
 
-    A dataset that asks `torch.distributed` or the environment for its rank is shown the stream's.
-    One that is split by a `worker_init_fn` needs that function here, in place of the loader's.
+    A dataset that asks `torch.distributed` or the environment for its rank is told the stream's. If
+    a `worker_init_fn` splits the dataset, pass that function here and not to the loader.
 
-    Each stream has its own state of Python's, numpy's and torch's global generators. Given that,
-    the dataset must repeat its rows; one that does not raises `StateError` at its first rows. Turn
-    `check_rows` off if only their content differs, as with unseeded augmentation.
+    Each stream has its own state of Python's, numpy's and torch's global generators. With those,
+    the dataset must give the same rows every time, or `StateError` is raised at its first rows.
+    Turn `check_rows` off if only the rows' content is random, as with unseeded augmentation.
 
-    Every worker gets the same fraction of the streams, and so may read rows that another
-    delivers. With `balance=False` it gets whole streams where there are enough: no row is read
-    twice, but workers with one stream more end later, and take from each stream less often.
+    Every worker gets the same fraction of the streams, so several may have to read one stream.
+    With `balance=False` each gets whole streams, if there are enough. No row is then read twice,
+    but a worker with an extra stream ends later, and takes from each of its streams less often.
+
+    Example:
+        >>> from torchdata.stateful_dataloader import StatefulDataLoader
+        >>> def make_dataset(rank, world_size):
+        ...     return range(rank, 8, world_size)
+        >>> def make_loader(rank, world_size):
+        ...     stream = state.ElasticStream(make_dataset, rank=rank, world_size=world_size)
+        ...     return StatefulDataLoader(stream, 2)
+        >>> old = [make_loader(rank, 2) for rank in range(2)]
+        >>> [next(iter(loader)) for loader in old]
+        [tensor([0, 2]), tensor([1, 3])]
+        >>> resumed = state.resume(new := make_loader(0, 1), [each.state_dict() for each in old])
+        >>> list(new)
+        [tensor([4, 5]), tensor([6, 7])]
     """
 
     def __init__(
@@ -103,6 +119,8 @@ class ElasticStream(IterableDataset[T]):
         self._epoch.set(epoch)
 
     def __iter__(self) -> Iterator[T]:
+        if _upstream.is_loading_no_position():
+            self.load_state_dict(None)
         return BlockIterator.over(_Pass(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -133,7 +133,7 @@ class Reader:
         origin, adopted = self.share.origin, self.share.adopted
         begin = partial(trials.beginning, recipe, origin, self.share.base_seed)
         if adopted is None:
-            self._trial = begin()
+            self._trial = trials.first_reading(recipe, origin)
         elif not adoption.has_state(adopted) and adopted.rows:
             # What an old process without workers drew from its generators is lost.
             rngs = [None if origin.num_workers else Rng.seeded(trial) for trial in range(2)]

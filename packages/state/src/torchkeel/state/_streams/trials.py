@@ -1,6 +1,7 @@
 """Short readings that test what a dataset cannot be asked."""
 
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any
 
 from torchkeel.state._errors import StateError
@@ -13,6 +14,7 @@ from torchkeel.state._streams.running import Recipe, Running, describe
 
 ROWS = 8
 _GAPS = (1, 6, 13)
+_OVERLAP_ROWS = 512
 
 
 def beginning(
@@ -21,12 +23,68 @@ def beginning(
     base_seed: int | None = None,
     rng: Rng | None = None,
     states: tuple[Any, Any] = (None, None),
+    rows: int = ROWS,
 ) -> list[int]:
     """Fingerprints of the first rows of a new build."""
     with closing(Running(recipe, origin, base_seed)) as running:
         running.rng = rng or running.rng
         running.start(*states)
-        return running.fingerprints(ROWS)
+        return running.fingerprints(rows)
+
+
+def first_reading(recipe: Recipe, origin: Origin) -> list[int]:
+    """As `beginning`, and refuse a dataset that needs the same random state on all ranks."""
+    with closing(Running(recipe, origin, None)) as running:
+        before = running.rng.pack()
+        running.start()
+        rows = running.fingerprints(1)
+        at_first_row = running.rng.pack()
+        rows += running.fingerprints(ROWS - 1)
+        after = running.rng.pack()
+    own_seeds = origin.world_size > 1 and recipe.trainers_seeding is None
+    if (
+        own_seeds
+        and before != after
+        and _shuffles_then_splits(recipe, origin, at_first_row == after)
+    ):
+        raise StateError(
+            "the dataset shuffles with a global generator before it splits its rows among the "
+            "ranks, and each stream has its own random state, so rows would be lost",
+            "shuffle with a generator that all ranks seed alike, such as random.Random(epoch)",
+        )
+    return rows
+
+
+def _shuffles_then_splits(recipe: Recipe, origin: Origin, draws_only_at_start: bool) -> bool:
+    """Whether rank 1 of 2 gets every second row of a random order."""
+    whole, rngs = Origin(0, 1, 0, min(origin.num_workers, 1)), [Rng.seeded(n) for n in range(2)]
+    second = whole._replace(rank=1, world_size=2)
+    with suppress(Exception):  # `make_dataset` need not work for sizes that the job never has.
+        halves = []
+        for rng in rngs:
+            halves.append(beginning(recipe, whole, rng=rng)[1::2])
+            if beginning(recipe, second, rng=rng, rows=ROWS // 2) != halves[-1]:
+                return False
+        if halves[0] == halves[1]:
+            return False
+        if draws_only_at_start:
+            return True
+        # A shuffle buffer draws for each row, as augmentation does, but gives the same rows.
+        a, b = (beginning(recipe, whole, rng=rng, rows=_OVERLAP_ROWS) for rng in rngs)
+        return len(set(a)) == len(a) and not set(a[::2]).isdisjoint(b[1::2])
+    return False
+
+
+def depends_on_build_rng(
+    recipe: Recipe, origin: Origin, base_seed: int | None, states: tuple[Any, Any] = (None, None)
+) -> bool:
+    """Whether the rows change with the global generators under which `make_dataset` runs."""
+
+    def begin(seed: int) -> list[int]:
+        return beginning(replace(recipe, seed=seed), origin, base_seed, Rng.seeded(0), states)
+
+    first = begin(0)
+    return first != begin(1) and first == begin(0)
 
 
 def state_is_complete(
