@@ -226,20 +226,31 @@ def test_a_stateful_loader_that_was_asked_for_its_state_can_still_be_bound(persi
     run_ranks(lambda _: check_epochs(make), 1, process_group=False)
 
 
-def test_started_workers_are_not_restarted_in_another_order():
-    def make():
+def test_started_workers_that_would_restart_in_another_order_are_refused():
+    def body(rank):
         data = Epochs()
         loader = StatefulDataLoader(data, sampler=RandomSampler(data), num_workers=1)
         loader.state_dict()
-        return loader
+        with pytest.raises(DebugInfoError, match="give the loader a DistributedSampler"):
+            iter(bind_loader(loader))
 
+    run_ranks(body, 1, process_group=False)
+
+
+def test_large_values_reach_workers_and_persistent_ones_refuse_what_no_longer_fits():
     def body(rank):
-        with pytest.warns(match="lack this epoch's values"):
-            runs = [shuffled_epochs(make, bound)[0] for bound in (True, False)]
-        return [[[row[0] for row in epoch] for epoch in run] for run in runs]
+        options = {"num_workers": 1, "persistent_workers": True}
+        measure = lambda _: len(current()["prompt"])  # noqa: E731
+        loader = bind_loader(DataLoader(range(1), collate_fn=measure, **options))
+        found = []
+        for size in (10**6, 10**6 + 200_000):
+            with scope(prompt="x" * size):
+                found += loader
+        with scope(prompt="x" * 2 * 10**6), pytest.raises(DebugInfoError, match="large objects"):
+            iter(loader)
+        return found
 
-    ((found, stock),) = run_ranks(body, 1, process_group=False)
-    assert found == stock
+    assert run_ranks(body, 1, process_group=False) == [[10**6, 10**6 + 200_000]]
 
 
 @pytest.mark.trainers

@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import json
+import os
 import signal
 import socket
 import sys
@@ -55,16 +57,18 @@ def ddp(rank, trouble, group=None):
     return step
 
 
-def impatient_ddp(rank, trouble):
+def set_timeout(seconds, group):
+    setter = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    setter(timedelta(seconds=seconds), group)
+
+
+def impatient_ddp(rank, trouble, seconds=4):
     group = dist.new_group()
     step = ddp(rank, lambda: (shorten(), trouble()), group)
 
     def shorten():
         if current().get("step") == BAD_STEP:
-            set_timeout = (
-                getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
-            )
-            set_timeout(timedelta(seconds=4), group)
+            set_timeout(seconds, group)
 
     return step
 
@@ -267,20 +271,62 @@ def test_ranks_that_timed_out_are_not_blamed_for_their_exceptions(run, nodes, fa
     assert view["processes"][1]["stack"][-1].endswith(fault.__name__)
 
 
-def test_a_rank_that_catches_a_timeout_and_exits_with_an_error_is_not_blamed(run, nodes):
+def give_up():
+    raise ValueError("the step failed")
+
+
+def save_and_vanish():
+    time.sleep(6.5)  # Longer than a wait that ended well is remembered.
+    os._exit(1)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "then"),
+    [(0.2, lambda: sys.exit(1)), (0.2, give_up), (3, save_and_vanish)],
+    ids=["exits", "raises", "exits much later"],
+)
+def test_a_rank_that_catches_a_timeout_and_then_fails_is_not_blamed(run, nodes, seconds, then):
     def layout(rank, trouble):
-        step = impatient_ddp(rank, trouble)
+        step = impatient_ddp(rank, trouble, seconds)
 
         def careful_step():
             with contextlib.suppress(RuntimeError):
                 return step()
-            sys.exit(1)
+            return then()
 
         return careful_step
 
     job = run(layout, 2, 1, fall_asleep)
     job.outcomes([0])
     assert suspects(status(*nodes)) == [1]
+
+
+def test_a_rank_that_fails_after_the_deadline_of_a_collective_that_ended_well_is_blamed(run, nodes):
+    def fail_later():
+        time.sleep(4.5)
+        give_up()
+
+    def layout(rank, trouble):
+        group = dist.new_group()
+
+        def step():
+            if current()["step"] == BAD_STEP:
+                set_timeout(4, group)
+            dist.all_reduce(torch.ones(1), group=group)
+            trouble()
+            dist.barrier()
+
+        return step
+
+    run(layout, 2, 1, fail_later).outcomes()
+    assert [(s["rank"], s["cause"]) for s in status(*nodes)["suspects"]] == [(1, "exception")]
+
+
+def test_without_the_flight_recorder_stacks_and_counts_name_the_rank(run, nodes):
+    start = functools.partial(start_ranks, env={"TORCH_FR_BUFFER_SIZE": "0"})
+    run(ddp, 3, 1, fall_asleep, start=start)
+    view = settled(nodes, 1, "for it")
+    assert [process["pending"] for process in view["processes"]] == [[]] * 3
 
 
 @pytest.mark.parametrize(

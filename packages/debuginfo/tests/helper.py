@@ -1,6 +1,11 @@
 """Run the command in this process, and make up what other nodes would report."""
 
 import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
 
 from typer.testing import CliRunner
 
@@ -16,6 +21,25 @@ def status(*args):
     done = command("status", "--json", *args)
     view = json.loads(done.stdout) if done.exit_code != 2 else {"suspects": [], "processes": []}
     return {"verdict": None, **view, "exit_code": done.exit_code}
+
+
+def python(script, *args, **env):
+    """Run a script that can import this file to its end."""
+    return subprocess.run(
+        [sys.executable, "-c", script, *args],
+        env=os.environ | env,
+        cwd=Path(__file__).parents[3],
+        capture_output=True,
+        text=True,
+        timeout=180,
+    )
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, f"waited a minute for {what}"
+        time.sleep(0.01)
 
 
 def suspects(view):

@@ -8,10 +8,11 @@ import weakref
 import pytest
 
 from packages.debuginfo.tests.helper import status
-from torchkeel.debuginfo import bind, current, record, scope
+from torchkeel.debuginfo import Key, bind, current, pop, push, record, scope
 from torchkeel.debuginfo._core import scope_stack
 
 SERVE = scope(phase="serve")
+HOOK = Key("abandoned.hook", str)
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +35,12 @@ async def shared(work):
 async def stacked(work):
     with contextlib.ExitStack() as stack:
         stack.enter_context(scope(phase="serve"))
+        return await work()
+
+
+async def shared_and_stacked(work):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(SERVE)
         return await work()
 
 
@@ -67,7 +74,7 @@ async def streamed(work):
     return item
 
 
-WAYS = [decorated, stacked, managed, fresh, bound, streamed]
+WAYS = [decorated, shared, shared_and_stacked, stacked, managed, fresh, bound, streamed]
 
 
 async def forever():
@@ -114,17 +121,38 @@ def test_code_after_the_loop_keeps_its_values(way):
     assert current() == {}
 
 
-def test_a_task_in_the_same_scope_object_keeps_the_scopes_inside_it():
+def test_code_that_closes_a_loop_keeps_a_scope_that_an_unfinished_task_shares():
+    async def spin():
+        while True:
+            await asyncio.sleep(0)
+
+    loop = asyncio.new_event_loop()
+    abandoned = weakref.ref(loop.create_task(shared(spin)))
+    loop.run_until_complete(asyncio.sleep(0))
+    with SERVE:
+        loop.close()
+        assert (abandoned(), current()) == (None, {"phase": "serve"})
+
+
+def test_its_finally_pops_only_what_it_has_pushed_there():
+    popped = []
+
+    async def hooked():
+        push(HOOK, "a")
+        try:
+            await forever()
+        finally:
+            push(HOOK, "cleanup")
+            popped.extend([pop(HOOK), pop(HOOK)])
+
     async def main():
-        async def collect():
-            return survivor(abandoned)
-
-        abandoned = weakref.ref(asyncio.create_task(shared(forever)))
+        asyncio.create_task(hooked())  # noqa: RUF006
         await asyncio.sleep(0)
-        return await shared(collect), current()
+        push(HOOK, "b")
+        gc.collect()
+        return pop(HOOK), current()
 
-    inside, after = asyncio.run(main())
-    assert (inside["request"], after) == ("b", {})
+    assert (asyncio.run(main()), popped) == (("b", {}), ["cleanup", None])
 
 
 def test_a_scope_that_its_cleanup_enters_does_not_reach_the_running_request():
@@ -146,7 +174,7 @@ def test_a_scope_that_its_cleanup_enters_does_not_reach_the_running_request():
     assert asyncio.run(main()) == {"request": "b"}
 
 
-@pytest.mark.parametrize("way", [*WAYS[:-1], shared])
+@pytest.mark.parametrize("way", WAYS[:-1])
 def test_a_coroutine_that_its_caller_closes_ends_its_scopes(way):
     for _ in range(2):
         coroutine = way(lambda: asyncio.sleep(0))

@@ -5,7 +5,6 @@ import functools
 import multiprocessing
 import os
 import pickle
-import sys
 import threading
 import time
 from pathlib import Path
@@ -13,8 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from integration_tests.harness import run_command, wait_until
-from packages.debuginfo.tests.helper import command, status, suspects
+from packages.debuginfo.tests.helper import command, python, status, suspects, wait_until
 from torchkeel import debuginfo
 from torchkeel.debuginfo import _stacks, record, scope
 from torchkeel.debuginfo._record import collectives, file
@@ -136,11 +134,14 @@ def test_the_records_of_children_stay_bounded_however_they_end(tmp_path, end):
 
 @pytest.mark.parametrize(("code", "verdict"), [(0, "finished"), (3, "failed")])
 def test_os_exit_is_not_taken_for_a_kill(tmp_path, code, verdict):
-    if not (child := os.fork()):
+    def end():
         record(tmp_path)
         pickle.loads(pickle.dumps(os._exit))(code)
-    os.waitpid(child, 0)
-    assert status(tmp_path)["verdict"] == verdict
+
+    child = multiprocessing.get_context("fork").Process(target=end)
+    child.start()
+    child.join()
+    assert (child.exitcode, status(tmp_path)["verdict"]) == (code, verdict)
 
 
 @pytest.fixture
@@ -189,10 +190,8 @@ def test_status_in_python_does_not_record_its_caller(tmp_path):
     with record(tmp_path):
         pass
     script = "import sys; from torchkeel import debuginfo; print(debuginfo.status(sys.argv[1]))"
-    env = {"TORCHKEEL_DEBUGINFO_DIR": str(tmp_path)}
-    assert run_command([sys.executable, "-c", script, tmp_path], env=env).stdout.startswith(
-        "finished"
-    )
+    done = python(script, tmp_path, TORCHKEEL_DEBUGINFO_DIR=str(tmp_path))
+    assert (done.returncode, done.stdout[:8]) == (0, "finished"), done.stderr
     assert len(list(tmp_path.iterdir())) == 1
 
 

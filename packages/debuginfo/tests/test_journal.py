@@ -7,8 +7,7 @@ import threading
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from integration_tests.harness import wait_until
-from packages.debuginfo.tests.helper import status
+from packages.debuginfo.tests.helper import status, wait_until
 from torchkeel.debuginfo import current, install, record, scope
 
 

@@ -302,3 +302,52 @@ def test_no_value_reaches_another_request_under_load():
                 assert run.result(240) == [{((n, n),) * 3} for n in numbers]
     finally:
         sys.setswitchinterval(interval)
+
+
+def switching_request(name, switch, found):
+    """It lets the others run inside its scope, and again after it."""
+    with scope(request=name) if name else contextlib.nullcontext():
+        yield switch()
+        found.append((name, in_cpp()))
+    yield switch()
+    found.append((None, in_cpp()))
+
+
+def check_switching(found):
+    assert len(found) == 6
+    assert [cpp.get("request") for _, cpp in found] == [name for name, _ in found]
+    assert torch_tls.saved() is None
+
+
+def test_cpp_follows_trios_tasks():
+    trio = pytest.importorskip("trio")
+    found = []
+
+    async def request(name):
+        for pause in switching_request(name, trio.lowlevel.checkpoint, found):
+            await pause
+
+    async def main():
+        async with trio.open_nursery() as nursery:
+            for name in ("a", "b", None):
+                nursery.start_soon(request, name)
+
+    with scope(service="s"):
+        trio.run(main)
+        assert in_cpp() == {"service": "s"}
+    check_switching(found)
+
+
+def test_cpp_follows_greenlets_and_another_tracer_still_runs():
+    greenlet = pytest.importorskip("greenlet")
+    found, events, hub = [], [], greenlet.getcurrent()
+    requests = [switching_request(name, hub.switch, found) for name in ("a", "b", None)]
+    before = greenlet.settrace(lambda event, _: events.append(event))
+    try:
+        tasks = [greenlet.greenlet(lambda r=request: list(r)) for request in requests]
+        for task in tasks * 3:
+            task.switch()
+    finally:
+        greenlet.settrace(before)
+    check_switching(found)
+    assert len(events) == 18

@@ -19,8 +19,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from integration_tests.harness import run_command
-from packages.debuginfo.tests.helper import command, status
+from packages.debuginfo.tests.helper import command, python, status
 from torchkeel.debuginfo import (
     INFERENCE_CONTEXT,
     InferenceContext,
@@ -296,7 +295,8 @@ def test_a_child_that_a_task_forked_shows_the_tasks_scopes_until_it_leaves_them(
         with record(sys.argv[1]), scope(host="h"):
             asyncio.run(main())
     """
-    done = run_command([sys.executable, "-c", script, tmp_path], cwd=Path(__file__).parents[3])
+    done = python(script, tmp_path)
+    assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines() == [
         "['host', 'job', 'phase', 'request'] []",
         "['host', 'phase', 'request'] []",

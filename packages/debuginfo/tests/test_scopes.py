@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from integration_tests.harness import run_command
+from packages.debuginfo.tests.helper import python
 from torchkeel import debuginfo
 from torchkeel.debuginfo import (
     INFERENCE_CONTEXT,
@@ -408,8 +408,8 @@ def test_a_finalizer_may_open_a_scope_whenever_garbage_is_collected():
                     assert current() == {"step": step, "other": 1}
         print(gc.isenabled())
     """
-    done = run_command([sys.executable, "-c", script], env={"PYTHONMALLOC": "debug"})
-    assert done.stdout == "True\n"
+    done = python(script, PYTHONMALLOC="debug")
+    assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr
 
 
 def test_a_cycle_through_a_frame_is_collected():

@@ -1,10 +1,13 @@
 """A secret is hidden also where another value quotes it."""
 
 import contextlib
+import io
 import json
 import logging
 import pickle
+import sys
 import tempfile
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlencode
@@ -101,3 +104,51 @@ def test_requests_traces_and_type_errors_do_not_show_it():
     names = " ".join(event.name for event in profiler.events())
     assert "for-<secret>" in names
     assert "hunter2" not in names + str(caught.value)
+
+
+@pytest.fixture
+def error(monkeypatch):
+    """It was raised from one that quotes a secret, whose scope has ended."""
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
+    monkeypatch.setattr(threading, "excepthook", threading.__excepthook__)
+    secret = "hunter2"
+    try:
+        with TOKEN.scope(secret):
+            raise KeyError(secret)
+    except KeyError as cause:
+        wrapper = ExceptionGroup("requests", [RuntimeError(f"no user {cause}")])
+        wrapper.exceptions[0].__cause__ = cause
+    return wrapper
+
+
+def test_the_traceback_of_an_uncaught_exception_does_not_show_it(error, capsys):
+    def fail():
+        raise error
+
+    sys.excepthook(type(error), error, None)
+    thread = threading.Thread(target=fail)
+    thread.start()
+    thread.join()
+    printed = capsys.readouterr().err
+    assert "hunter2" not in printed
+    assert printed.count("RuntimeError: no user '<secret>'") == 2
+    assert error.exceptions[0].__cause__.args == ("hunter2",)
+    sys.excepthook(ValueError, ValueError("another"), None)
+    assert capsys.readouterr().err == "ValueError: another\n"
+
+
+def test_a_logged_traceback_does_not_show_it(error):
+    log, handler = logging.Logger("secrets"), logging.StreamHandler(written := io.StringIO())
+    handler.addFilter(LogFilter())
+    log.addHandler(handler)
+    log.error("failed: %s", error.exceptions[0], exc_info=error)
+    assert "hunter2" not in written.getvalue()
+    assert "KeyError: '<secret>'" in written.getvalue()
+
+
+def test_a_pickled_exception_does_not_gain_it():
+    with pytest.raises(KeyError) as caught, TOKEN.scope("hunter2"):
+        raise KeyError
+    data = pickle.dumps(caught.value)
+    assert b"hunter2" not in data
+    assert pickle.loads(data).__notes__ == ["debuginfo: secrets.token=<secret>"]

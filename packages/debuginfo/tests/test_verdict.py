@@ -311,3 +311,32 @@ def test_ranks_whose_launches_hold_the_gil_while_another_works_are_not_named(jud
     silent = [process(rank, heartbeat=940, scopes={"step": 9}, **facts) for rank in (1, 2)]
     view = judge(process(0, scopes={"step": 5}, **facts, **work), *silent)
     assert (view["suspects"], view["exit_code"]) == ([], 0)
+
+
+@pytest.mark.parametrize(("sees_crashes", "cause"), [(True, "killed"), (False, "died")])
+def test_a_death_is_called_a_kill_only_if_a_crash_would_have_shown(judge, sees_crashes, cause):
+    dead = process(0, state="killed", changed=1000, sees_crashes=sees_crashes)
+    view = judge(dead, process(1, changed=1000), process(2, changed=1000))
+    assert [(s["rank"], s["cause"]) for s in view["suspects"]] == [(0, cause)]
+
+
+def test_different_errors_on_two_hosts_are_both_given(judge):
+    def failed(rank, host, error, ended):
+        return process(rank, state="failed", cause="own", host=host, error=error, ended=ended)
+
+    view = judge(failed(0, "a", "KeyError", 970), failed(1, "b", "OSError", 980), process(2))
+    (suspect,) = view["suspects"]
+    assert suspect["reason"].endswith(
+        "KeyError; if the hosts' clocks differ, rank 1 may have been first: OSError"
+    )
+
+
+def test_a_waiting_rank_whose_clock_is_behind_is_not_taken_for_silent(judge):
+    waits = {"groups": [group(9)], "wait": ALL_REDUCE}
+    behind = {"heartbeat": 900, "changed": 840, "observed": 900, "host": "late"}
+    view = judge(
+        process(0, state="failed", cause="timeout", ended=999, **waits),
+        process(1, **behind, **waits),
+        process(2, groups=[group(8)]),
+    )
+    assert suspects(view) == [2]

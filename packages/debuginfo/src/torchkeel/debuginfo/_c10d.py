@@ -1,7 +1,7 @@
 """The private names of torch.distributed that the record reads. A missing one costs evidence.
 
 torch has one flight recorder for gloo and one for NCCL. Each gives a cheap status, which is the
-number of each group's last queued and last completed operation, and a dear list of the last 2,000
+number of each group's last queued and last completed operation, and a slow list of the last 2,000
 operations with their sizes and stacks.
 """
 

@@ -72,5 +72,12 @@ def annotate_profiler() -> Handle:
     """Show each scope in `torch.profiler` traces, as a range named like `step=3 phase=forward`.
 
     It lasts until the handle is closed, and costs little while no profiler runs.
+
+    Example:
+        >>> with debuginfo.annotate_profiler(), torch.autograd.profiler.profile() as trace:
+        ...     with debuginfo.scope(step=7):
+        ...         _ = torch.ones(1)
+        >>> trace.function_events[0].name
+        'step=7'
     """
     return _annotating.acquire()

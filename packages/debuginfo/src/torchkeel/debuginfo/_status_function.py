@@ -16,12 +16,16 @@ def status(
 ) -> Report:
     """Judge the job that keeps its records in a folder, as `torchkeel-debuginfo status` does.
 
-        report = debuginfo.status("records")
-        for suspect in report.suspects:
-            print(suspect.rank, suspect.cause, suspect.file, suspect.line)
-
     It raises `DebugInfoError` if there is no record to read. A caller that is no part of the job
     leaves no record of its own, even if it inherited `TORCHKEEL_DEBUGINFO_DIR`.
+
+    Example:
+        >>> import contextlib
+        >>> with contextlib.suppress(ValueError), debuginfo.record("records"):
+        ...     raise ValueError("bad batch")
+        >>> report = debuginfo.status("records")
+        >>> report.verdict, report.suspects[0].reason
+        ('failed', 'raised the first uncaught exception, ValueError: bad batch')
     """
     for path in (folder, *more):
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):

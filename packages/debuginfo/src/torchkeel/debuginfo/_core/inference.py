@@ -17,6 +17,13 @@ class InferenceContext:
 
     Pickled, it carries the time that remains, so its deadline means the same on a host with
     another clock. The time in transit between two hosts is not counted.
+
+    Example:
+        >>> import time
+        >>> request = debuginfo.InferenceContext("r1", deadline=time.monotonic() + 60)
+        >>> with debuginfo.INFERENCE_CONTEXT.scope(request):
+        ...     debuginfo.INFERENCE_CONTEXT.get().expired()
+        False
     """
 
     request_id: str

@@ -39,7 +39,7 @@ class _Group(NamedTuple):
 
     encoded: bytes
     flags: tuple[memoryview, ...]
-    """The values count while none is set. The last one belongs to the heir."""
+    """The values count while none is set. The last one belongs to the new thread or process."""
     values: dict[str, object]
 
     def holds(self) -> bool:
@@ -47,7 +47,7 @@ class _Group(NamedTuple):
 
 
 class Inherited(Frame):
-    """The root of an heir's stack."""
+    """The root of the stack of a new thread or process."""
 
     __slots__ = ("groups",)
     expires = True

@@ -1,13 +1,14 @@
 """Typed keys, and a stack discipline for hooks."""
 
 import contextlib
+import sys
 import types
 import typing
 from typing import Any, Generic, TypeVar, overload
 
 from torch.compiler import is_dynamo_compiling
 
-from torchkeel.debuginfo._core import observers, scope_stack, torch_tls
+from torchkeel.debuginfo._core import closing, observers, scope_stack, torch_tls
 from torchkeel.debuginfo._core import values as encoding
 from torchkeel.debuginfo._core.frame import Frame
 from torchkeel.debuginfo._core.inference import InferenceContext
@@ -19,7 +20,7 @@ from torchkeel.debuginfo._torch import backward_id, never_compiled
 T = TypeVar("T")
 D = TypeVar("D")
 _NO_DEFAULT: Any = object()
-_PUSHED = object()
+_PUSHED, _PUSHED_BY_THE_ABANDONED = object(), object()
 _types: dict[str, object] = {}
 
 
@@ -27,11 +28,19 @@ class Key(Generic[T]):
     """A name whose values have a type. Declaring one changes nothing until it is used.
 
     Keys of one name are the same key, so two libraries can share one without importing each other.
-    A second key of that name with another type is an error.
+    Declaring that name again with another type is an error.
 
-    The values of a secret key can be read by code, in every process that they reach, but show as
-    `<secret>` in records, logs, notes, traces and spans, also inside other values of the same
-    stack. Once secret, a name stays so.
+    Code can read the values of a secret key, in every process that they reach. They show as
+    `<secret>` in records, logs, notes, traces and spans, even inside other values. A name that has
+    been declared secret stays secret.
+
+    Example:
+        >>> TENANT = debuginfo.Key("tenant", str)
+        >>> with TENANT.scope("acme"):
+        ...     TENANT.get()
+        'acme'
+        >>> TENANT.get("nobody")
+        'nobody'
     """
 
     __slots__ = ("_name", "_type")
@@ -66,7 +75,7 @@ class Key(Generic[T]):
     def get(self, default: D) -> T | D: ...
     @never_compiled
     def get(self, default: Any = _NO_DEFAULT) -> Any:
-        """The innermost value. With none, the default; with no default, a `LookupError`.
+        """Return the innermost value, or else the default. Without either, raise `LookupError`.
 
         Under `torch.export` or another tracer it raises, as the value would become a constant.
         """
@@ -132,12 +141,20 @@ def push(key: Key[T], value: T) -> None:
     """Give a key a value until `pop`, for pairs of hooks that cannot share a `with` block.
 
     A scope that ends also ends what was pushed inside it.
+
+    Example:
+        >>> LAYER = debuginfo.Key("layer", int)
+        >>> debuginfo.push(LAYER, 3)
+        >>> LAYER.get()
+        3
+        >>> debuginfo.pop(LAYER)
+        3
     """
     if is_dynamo_compiling():
         return
     _require_key("push", key)
     lender = scope_stack.borrowed()
-    key.scope(value)._enter(_PUSHED)
+    key.scope(value)._enter(_pusher())
     outer = typing.cast(Frame, scope_stack.entered_last()).outer
     if backward_id() != -1 and (outer is None or outer.valid is not None):
         # A device thread lives on. If this backward fails before the pop, the next must not see it.
@@ -148,26 +165,51 @@ def push(key: Key[T], value: T) -> None:
 
 @never_compiled
 def peek(key: Key[T]) -> T:
-    """The key's value if it is on top of the stack; otherwise a `LookupError`."""
+    """Return the key's value if it was the last to be given one, or else raise `LookupError`.
+
+    Example:
+        >>> LAYER = debuginfo.Key("layer", int)
+        >>> with LAYER.scope(3):
+        ...     debuginfo.peek(LAYER)
+        3
+    """
     return _value_on_top("peek", key, top_for_reading("peek"))
 
 
 @never_compiled
 def pop(key: Key[T]) -> T:
-    """Undo the last `push` and return its value. A `LookupError` unless it was of this key.
+    """Undo the last `push` and return its value. Raise `LookupError` if it was of another key.
 
     Inside code that `torch.compile` traces, `push` and `pop` do nothing, and `pop` returns None.
+    So does `pop` in the `finally` of an abandoned task, which Python runs in the middle of other
+    work.
+
+    Example:
+        >>> LAYER = debuginfo.Key("layer", int)
+        >>> debuginfo.push(LAYER, 3)
+        >>> debuginfo.pop(LAYER), LAYER.get(None)
+        (3, None)
     """
     if is_dynamo_compiling():
         return None  # type: ignore[return-value]
-    frame = scope_stack.entered_last()
+    frame, pusher = scope_stack.entered_last(), _pusher()
+    if pusher is not _PUSHED and (frame is None or frame.owner is not pusher):
+        return None  # type: ignore[return-value]  # Its value went with its own context.
     value = _value_on_top("pop", key, frame)
-    if frame is None or frame.owner is not _PUSHED:
+    if frame is None or frame.owner is not pusher:
         raise NoValueError(
             f"pop({key.name!r}): expected a pushed value, found one from a scope; leave the scope"
         )
-    scope_stack.leave(_PUSHED)
+    scope_stack.leave(pusher)
     return value
+
+
+def _pusher() -> object:
+    """An abandoned task's `finally` runs in the context of another, and must not pop its values."""
+    error = sys.exception()
+    if type(error) is GeneratorExit and closing.began_at_an_await(error) and closing.is_abandoned():
+        return _PUSHED_BY_THE_ABANDONED
+    return _PUSHED
 
 
 def _value_on_top(action: str, key: Key[T], frame: Frame | None) -> T:

@@ -20,7 +20,7 @@ from types import FrameType, TracebackType
 from typing import Any, TypeVar
 
 from torchkeel.debuginfo import _torch
-from torchkeel.debuginfo._core import closing, observers, torch_tls
+from torchkeel.debuginfo._core import closing, observers, switching, torch_tls
 from torchkeel.debuginfo._core import values as encoding
 from torchkeel.debuginfo._core.frame import NOBODY, Entry, Frame
 from torchkeel.debuginfo._core.notes import add_note
@@ -45,6 +45,8 @@ _current_task = asyncio.current_task
 _top: ContextVar[Frame | None] = ContextVar("torchkeel.debuginfo", default=None)
 _get = _top.get
 _new_context = Context().copy
+_follow_switches = switching.follower(_top)
+_modules = sys.modules
 entered_last: Callable[[], Frame | None] = _get
 """The top of this context's own stack, never a borrowed frame."""
 
@@ -140,7 +142,10 @@ def enter(
     if outer is not None and outer.valid is not None:
         outer = _first_valid(outer)
 
-    if (loop := _running_loop()) is not None:
+    loop = _running_loop()
+    if ("greenlet" in _modules or "trio" in _modules) and loop is None:
+        _follow_switches()
+    if loop is not None:
         frame.hidden = torch_tls.saved() if sync else _IN_A_LOOP
         if (task := _current_task(loop)) is not None:
             frame.runner = id(task)
@@ -241,7 +246,10 @@ def _is_closed_elsewhere(owner: object, error: BaseException | None) -> bool:
     frame = _get()
     while frame is not None and frame.owner is not owner:
         frame = frame.outer
-    return frame is not None and frame.runner != runner() and closing.began_at_an_await(error)
+    if frame is None or not closing.began_at_an_await(error):
+        return False
+    # If both tasks are in one scope object, even the running task's own frame has that owner.
+    return frame.runner != runner() or (closing.is_at_its_with(error) and closing.is_abandoned())
 
 
 def runner() -> int:

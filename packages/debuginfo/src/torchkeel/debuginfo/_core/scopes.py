@@ -100,6 +100,13 @@ def scope(**values: object) -> Scope:
     A name that a `Key` declares must get a value of that key's type. An exception that leaves the
     scope gets a note with the values. Inside code that `torch.compile` traces a scope does nothing,
     so that the graph stays whole.
+
+    Example:
+        >>> x = torch.ones(1, requires_grad=True)
+        >>> _ = x.register_hook(lambda grad: print(debuginfo.current()))
+        >>> with debuginfo.scope(step=7, phase="backward"):
+        ...     x.sum().backward()
+        {'step': 7, 'phase': 'backward'}
     """
     if is_dynamo_compiling():
         # A graph break inside any other context manager drops the whole function to eager.
@@ -169,9 +176,14 @@ def top_for_reading(reader: str) -> Frame:
 
 @never_compiled
 def current() -> Mapping[str, object]:
-    """The innermost value of each name, as a read-only snapshot.
+    """Return the innermost value of each name, as a read-only snapshot.
 
     It holds secret values too, though its `repr` hides them. To write values, use `export`.
+
+    Example:
+        >>> with debuginfo.scope(epoch=1, step=7), debuginfo.scope(step=8):
+        ...     debuginfo.current()
+        {'epoch': 1, 'step': 8}
     """
     return _Values(top_for_reading("current()"))
 

@@ -157,11 +157,20 @@ def instrument(
     """Run each module, forward and backward, in a scope `module`, and find the first NaN or Inf.
 
     The finding names the module, the step (the scope `step`) and the rank. It is raised as a
-    `NonFiniteError`, or with `"warn"` is reported once. Looking waits for the device after each
-    module and each backward operator; `"ignore"` keeps the scopes and does not look.
+    `NonFiniteError`, or with `"warn"` is reported once. Checking waits for the device after each
+    module and each backward operator. `"ignore"` keeps the scopes and does not check.
 
     `ignore` holds patterns, such as `"*.mask"`, of modules that are infinite by design.
     Copies of the model are not instrumented.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Threshold(0, float("nan")))
+        >>> try:
+        ...     with debuginfo.instrument(model), debuginfo.scope(step=7):
+        ...         model(-torch.ones(2))
+        ... except debuginfo.NonFiniteError as error:
+        ...     print(error)
+        module '1', step 7: first NaN in forward, in the output of Threshold
     """
     if not isinstance(model, nn.Module):
         raise WrongTypeError(f"instrument: expected an nn.Module, found {type(model).__name__}")

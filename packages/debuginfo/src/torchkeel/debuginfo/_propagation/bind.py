@@ -80,8 +80,16 @@ class _BoundThroughout(Bound):
 def bind(fn: Callable[P, R]) -> Callable[P, R]:
     """Return a function that sees the present values, and only those, wherever it runs.
 
-    That holds for the whole life of a coroutine or generator, too. The result is picklable if `fn`
-    is; a value that is not stays behind, with a warning. The pickle holds secret values.
+    That holds for the whole life of a coroutine or generator, too. The result can be pickled if
+    `fn` can. A value that cannot be pickled is left out, with a warning. The pickle holds secret
+    values in the clear.
+
+    Example:
+        >>> with debuginfo.scope(request="r1"):
+        ...     later = debuginfo.bind(debuginfo.current)
+        >>> with debuginfo.scope(request="r2", user="bob"):
+        ...     later()
+        {'request': 'r1'}
     """
     if is_dynamo_compiling():
         return fn

@@ -147,11 +147,17 @@ _installed = SharedPatches(_apply)
 
 
 def install() -> Handle:
-    """Have values follow work by themselves, until the handle is closed.
+    """Pass values on to threads, pools, callbacks and loaders, until the handle is closed.
 
     It patches threads, thread and process pools, callbacks of `concurrent.futures` and torch
-    futures, asyncio's event loop, activation checkpointing and `DataLoader`. A thread sees each
-    value of its `start()` until that value's scope ends; `bind` its target to keep them longer.
-    Calls may overlap: the patches go with the last handle.
+    futures, asyncio's event loop, activation checkpointing and `DataLoader`. A new thread sees each
+    value until that value's scope ends; `bind` its target to keep the values for longer. You may
+    call `install` several times. The patches are removed when the last handle is closed.
+
+    Example:
+        >>> from concurrent.futures import ThreadPoolExecutor
+        >>> with debuginfo.install(), ThreadPoolExecutor(1) as pool, debuginfo.scope(request="r1"):
+        ...     pool.submit(debuginfo.current).result()
+        {'request': 'r1'}
     """
     return _installed.acquire()

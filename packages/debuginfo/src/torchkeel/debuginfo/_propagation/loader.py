@@ -29,7 +29,8 @@ from torchkeel.debuginfo._propagation.bind import Bound
 
 T = TypeVar("T")
 _HEAD = struct.Struct("<II")
-_MAILBOX_SIZE = 1 << 18
+_ROOM_TO_GROW = 1 << 18
+"""Bytes by which a later epoch's values may exceed those that persistent workers began with."""
 
 
 def _for_workers() -> bytes:
@@ -41,18 +42,19 @@ class _Mailbox:
     """The values of the present epoch, in memory that the workers share."""
 
     def __init__(self) -> None:
-        self._memory = multiprocessing.RawArray(ctypes.c_char, _MAILBOX_SIZE)
-        self.posted = b""
+        self.posted = _for_workers()
+        self._room = len(self.posted) + _ROOM_TO_GROW
+        self._memory = multiprocessing.RawArray(ctypes.c_char, _HEAD.size + self._room)
+        self.post(self.posted)
 
-    def post(self) -> None:
-        data = self.posted = _for_workers()
-        if len(data) > _MAILBOX_SIZE - _HEAD.size:
-            warn_once(
-                "mailbox",
-                f"DataLoader: the values should pickle to under {_MAILBOX_SIZE} bytes, found "
-                f"{len(data)}; the workers get none, so keep large objects out of scopes",
+    def post(self, data: bytes) -> None:
+        if len(data) > self._room:
+            raise BadInputError(
+                f"DataLoader: the values for its persistent workers should pickle to at most "
+                f"{self._room} bytes, found {len(data)}; keep large objects out of the scopes "
+                "around the loop, or set persistent_workers=False"
             )
-            data = transfer.pack(scope_stack.NOTHING)
+        self.posted = data
         message = _HEAD.pack(len(data), zlib.crc32(data)) + data
         ctypes.memmove(self._memory, message, len(message))
 
@@ -110,7 +112,7 @@ def _obstacle(loader: DataLoader[Any]) -> str | None:
         return "this torch hides its workers' fetchers; see `torchkeel-debuginfo doctor`"
     kept = _torch.loader_iterator(loader)
     if loader.persistent_workers and kept is not None and kept not in _mailboxes:
-        return "its persistent workers are already running; do this before its first epoch"
+        return "its persistent workers are already running; call this before its first epoch"
     return None
 
 
@@ -128,8 +130,10 @@ def _with_values(loader: DataLoader[Any], start: Callable[[], T]) -> T:
             return start()
     kept = _torch.loader_iterator(loader)
     mailbox = _mailboxes.get(kept) if loader.persistent_workers and kept is not None else None
-    mailbox = mailbox or _Mailbox()
-    mailbox.post()
+    if mailbox is None:
+        mailbox = _Mailbox()
+    else:
+        mailbox.post(_for_workers())
     own = loader.worker_init_fn
     loader.worker_init_fn = _StartWorker(mailbox, own)
     try:
@@ -145,7 +149,7 @@ def _with_values(loader: DataLoader[Any], start: Callable[[], T]) -> T:
 
 def iterate_if_possible(original: Callable[[Any], T], loader: DataLoader[Any]) -> T:
     if not isinstance(loader.worker_init_fn, _StartWorker) and (obstacle := _obstacle(loader)):
-        warn_once("loader", f"install: a DataLoader's workers keep stale values, as {obstacle}")
+        warn_once("loader", f"install: a DataLoader's workers get no new values, as {obstacle}")
         return original(loader)
     return _with_values(loader, lambda: original(loader))
 
@@ -179,18 +183,17 @@ def _restart_idle_workers(loader: Any) -> None:
     mailbox = _mailboxes.get(_torch.loader_iterator(loader))
     if mailbox is not None and mailbox.posted == _for_workers():
         return
-    if _can_restart(loader):
-        generator = loader.generator or torch.default_generator
-        before = generator.get_state()  # Starting draws a seed, which must not shift the job's.
-        loader.load_state_dict(loader.state_dict())
-        _with_values(loader, loader.state_dict)
-        generator.set_state(before)
-    else:
-        warn_once(
-            "started",
-            "bind_loader: state_dict() has started the workers, so they lack this epoch's values; "
-            "give the loader a DistributedSampler, or a sampler with a state_dict",
+    if not _can_restart(loader):
+        raise BadInputError(
+            "bind_loader: state_dict() has started the workers without this epoch's values, and "
+            "starting them again would change the order; give the loader a DistributedSampler or "
+            "a sampler with a state_dict, or call state_dict() only after the epoch has begun"
         )
+    generator = loader.generator or torch.default_generator
+    before = generator.get_state()  # Starting draws a seed, which must not shift the job's.
+    loader.load_state_dict(loader.state_dict())
+    _with_values(loader, loader.state_dict)
+    generator.set_state(before)
 
 
 def _generated(loader: DataLoader[T], batches: Iterator[Any], frame: Frame | None) -> Iterator[Any]:
@@ -239,13 +242,24 @@ def _require_no_obstacle(loader: DataLoader[Any]) -> None:
 
 
 def bind_loader(loader: DataLoader[T]) -> DataLoader[T]:
-    """Return a stand-in for the loader, whose workers see the values present as each epoch begins.
+    """Wrap a loader, so that its workers see the values that are present as each epoch begins.
 
     It works with forked, spawned and persistent workers, and on the loaders that Accelerate's
-    `prepare` returns. Workers prefetch, so they do not get `step`.
-    A map-style dataset also sees `sample_index`, or `sample_indices` in `__getitems__`.
-    The stand-in iterates, has a length and forwards attribute reads, but is no `DataLoader`: where
-    a trainer needs one, call `install` instead.
+    `prepare` returns. Workers prefetch, so they do not get `step`. A map-style dataset also sees
+    `sample_index`, or `sample_indices` in `__getitems__`.
+
+    The wrapper iterates, has a length and forwards attribute reads, but it is not a `DataLoader`.
+    Where a trainer needs one, call `install` instead. It raises `DebugInfoError` if the workers are
+    already running and cannot be restarted in the same order.
+
+    Example:
+        >>> class Samples(torch.utils.data.Dataset):
+        ...     def __getitem__(self, index):
+        ...         return debuginfo.export()
+        >>> loader = torch.utils.data.DataLoader(Samples(), batch_size=None, sampler=[5])
+        >>> with debuginfo.scope(epoch=2):
+        ...     next(iter(debuginfo.bind_loader(loader)))
+        {'epoch': 2, 'sample_index': 5}
     """
     if isinstance(loader, _BoundLoader):
         return loader

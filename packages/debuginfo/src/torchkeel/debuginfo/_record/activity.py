@@ -73,7 +73,7 @@ class Activity:
     def sample_usage(
         self, stack: Sequence[Place], others: Iterable[Sequence[Place]], delegates: bool
     ) -> None:
-        """The dear signs, once a second."""
+        """The expensive signs, once a second."""
         now, pid, own_cpu = time.monotonic(), os.getpid(), _main_cpu_seconds()
         then, own_before, all_before = self._used or (now - 1, own_cpu, None)
         if now - then < 0.9:

@@ -7,6 +7,7 @@ any line that needs the device. gloo's block, but DDP's do so deep inside `backw
 import itertools
 import math
 import re
+import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -33,6 +34,8 @@ class Collectives:
         self._listed = False
         self._sends_on_nccl = False
         self._patience = _FIRST_PATIENCE
+        self._gloo_changed: float | None = None
+        """When gloo's status was last seen to change, if nothing else has happened since."""
         self.groups: list[dict[str, Any]] = []
         self.unfinished: bool | None = None
         """None where a backend does not say."""
@@ -49,14 +52,19 @@ class Collectives:
         if not live:  # Keep their members, which say whom a failed rank depended on.
             self.groups = [{**group, "open": False} for group in self.groups]
             self._destroyed |= {(name, key) for name, of in self._status.items() for key in of}
+            if self.unfinished and self._status.get("gloo") and not self._status.get("nccl"):
+                self._gloo_changed = time.time()
             self._status, self.unfinished, self.pending = {}, None, []
             return False
         self.groups = [self._sample_group(group) for group in live]
+        before = self._status
         self._status = {recorder: self._status_of(recorder) for recorder in self._recorders()}
         position = [(group["name"], group["count"]) for group in self.groups], self._status
         moved, self._position = position != self._position, position
         self._sends_on_nccl = self._sends_on_nccl or self._has_a_send_in_flight(live)
         if moved:
+            on_gloo = "gloo" in before and before["gloo"] != self._status.get("gloo")
+            self._gloo_changed = time.time() if on_gloo else None
             self.unfinished, self.pending, self._listed = self._by_status(), [], False
         elif not self._listed and still_for >= self._patience:
             # A job with long steps would otherwise pay for the list in each of them.
@@ -108,6 +116,20 @@ class Collectives:
         if "nccl" in used:  # A group that serves both devices may never have used gloo.
             used = {"nccl"}
         return False if all(self._status[recorder] for recorder in used) else None
+
+    def timed_out(self) -> str | None:
+        """The name of gloo's last collective, if it ran until its deadline and nothing followed.
+
+        gloo marks a failed collective as finished, and the job may have caught the error.
+        """
+        if self._gloo_changed is None:
+            return None
+        # gloo raises the error first, and marks the collective a moment later.
+        ended = time.time() if self.unfinished else self._gloo_changed
+        for entry in _c10d.flight_entries("gloo")[-1:]:
+            if entry["time_created_ns"] / 1e9 + entry["timeout_ms"] / 1e3 <= ended:
+                return str(entry["profiling_name"]).removeprefix("gloo:")
+        return None
 
     def has_unfinished_on_gloo(self) -> bool:
         """A quick look, between two samples."""

@@ -109,7 +109,7 @@ def _announcing(previous: Callable[..., NoReturn], announce: Callable[[int], Non
             announce(status)
         previous(status)
 
-    announcing.__module__ = os.__name__  # Where pickle will find it.
+    announcing.__module__, announcing.__qualname__ = os.__name__, "_exit"  # For pickle.
     return announcing
 
 

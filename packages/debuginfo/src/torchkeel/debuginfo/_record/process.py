@@ -102,10 +102,16 @@ def record(directory: str | os.PathLike[str]) -> Handle:
     """Keep a record of this process in a folder, for `torchkeel-debuginfo status`.
 
     The record can be read while the process is stuck, and after it was killed. Forked children keep
-    their own. A folder that is full or read-only costs one warning, and the job goes on. Closing
-    the handle marks the process as finished. A process has one record: naming another folder ends
-    the first. Under `torchkeel-run` the record stays in the launcher's folder, and yours gets a
-    link to it.
+    their own. If the folder is full or read-only, you get one warning and the job goes on. Closing
+    the handle marks the process as finished.
+
+    A process has one record, so naming another folder ends the first. Under `torchkeel-run` the
+    record stays in the launcher's folder, and yours gets a link to it.
+
+    Example:
+        >>> with debuginfo.record("records"), debuginfo.scope(step=7):
+        ...     debuginfo.status("records").to_json()["processes"][0]["scopes"]
+        {'step': 7}
     """
     if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
         raise WrongTypeError(f"record: expected the path of a folder, found {directory!r}")

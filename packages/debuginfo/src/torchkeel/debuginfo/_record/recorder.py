@@ -190,7 +190,11 @@ class Recorder:
                 self._sampler.note(failure.stack_of(error), None)
                 return
             self._beat()
-            if isinstance(found.error, SystemExit) and (wait := self._sampler.recent_long_wait()):
+            if isinstance(found.error, SystemExit):
+                wait = self._sampler.recent_long_wait()
+            else:
+                wait = self._sampler.caught_timeout() if found.cause == "own" else None
+            if wait is not None:
                 found = dataclasses.replace(found, cause="timeout", wait=wait)
             unwinding = self._journal.errors.get(note_of(found.error) or "")
             self._sampler.note(found.stack, found.wait)

@@ -72,7 +72,14 @@ class Sampler:
         last = self.facts.get("last_wait")
         counts = {group["name"]: group["count"] for group in self.facts["groups"]}
         unmoved = last and counts == last["counts"] and (self.facts["world_size"] or 0) > 1
-        return last["wait"] if last and unmoved else None
+        return last["wait"] if last and unmoved else self.caught_timeout()
+
+    def caught_timeout(self) -> dict[str, Any] | None:
+        """The wait in which the rank's last collective timed out, however long ago that was."""
+        with contextlib.suppress(Exception):
+            if (self.facts["world_size"] or 0) > 1 and (operation := self.collectives.timed_out()):
+                return {"kind": "unknown", "operation": operation}
+        return None
 
     def sample(self) -> None:
         threads = sys._current_frames()
@@ -179,7 +186,10 @@ class Sampler:
                 "counts": {group["name"]: group["count"] for group in facts["groups"]},
             }
         elif "last_wait" in facts and time.time() - facts["last_wait"]["seen"] > _CLEAN_UP:
-            del facts["last_wait"]
+            if self._still_for() > _LONG_WAIT and self.caught_timeout():
+                facts["last_wait"]["seen"] = time.time()  # It may be saving before it exits.
+            else:
+                del facts["last_wait"]
 
     def note(self, stack: Sequence[waits.Place], wait: dict[str, Any] | None) -> None:
         self.facts.update(stack=waits.spell(stack), wait=wait, other_stacks={})

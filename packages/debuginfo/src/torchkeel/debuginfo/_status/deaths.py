@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from torchkeel.debuginfo._layout import MISSED_BEATS
-from torchkeel.debuginfo._status.findings import Suspect
+from torchkeel.debuginfo._status.findings import Suspect, who
 from torchkeel.debuginfo._status.model import Process
 
 
@@ -50,7 +50,8 @@ def death_of(process: Process) -> Suspect:
         return Suspect(
             process, "killed", "was killed without warning, by SIGKILL or the OOM killer"
         )
-    return Suspect(process, "killed", "died without warning: SIGKILL, the OOM killer or a crash")
+    reason = "died without warning: SIGKILL, the OOM killer or a crash"
+    return Suspect(process, "died", f"{reason}; after a crash, its own faulthandler has the stack")
 
 
 def first_deaths(members: Sequence[Process], held_up: Callable[[], bool]) -> list[Suspect]:
@@ -85,7 +86,14 @@ def first_error(members: Sequence[Process]) -> list[Suspect]:
     first = min(failed, key=lambda process: process.ended or 0)
     also = sum(p.error == first.error for p in failed) - 1
     reason = f"raised the first uncaught exception, {first.error}"
-    return [Suspect(first, "exception", reason + (f" (so did {also} more)" if also else ""))]
+    if also:
+        reason += f" (so did {also} more)"
+    if rivals := [p for p in failed if p.host != first.host and p.error != first.error]:
+        rival = min(rivals, key=lambda process: process.ended or 0)
+        reason += (
+            f"; if the hosts' clocks differ, {who([rival])} may have been first: {rival.error}"
+        )
+    return [Suspect(first, "exception", reason)]
 
 
 def first_abort(members: Sequence[Process]) -> list[Suspect]:

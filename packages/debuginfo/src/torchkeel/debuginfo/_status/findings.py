@@ -18,7 +18,7 @@ class Suspect:
     process: Process = field(repr=False)
     cause: str
     """`own-code`, `loader-worker`, `left-early`, `exception`, `mismatch`, `crashed`, `killed`,
-    `stopped` or `gil`."""
+    `died`, `stopped` or `gil`."""
     reason: str
     site: str | None = field(default=None, repr=False)
     """The frame to blame, if it is not in the process's stack."""

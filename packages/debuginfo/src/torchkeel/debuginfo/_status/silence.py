@@ -20,6 +20,8 @@ def silent_ranks(members: Sequence[Process], stalled_after: float) -> list[tuple
     all_over = all(process.is_over for process in members)
     for p in (p for p in members if p.state in ("terminated", "running")):
         gap = first_timeout - p.last_seen
+        if p.state == "running":  # The timeout may be on another host's clock. This age is not.
+            gap = min(gap, p.silence)
         unheard = p.state == "terminated" and p.ended is None and all_over
         if unheard and end - p.last_seen >= stalled_after:
             gap = max(gap, end - p.last_seen)
