@@ -1,7 +1,10 @@
 """One training job on four packages, in each cell of device, world size, backend and start method.
 
-`roles` launches programs, not functions: the demo and the tests under roles/ add it.
+`roles` launches programs, not functions, so the last test and the demo add it.
 """
+
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,12 +15,27 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from integration_tests.chaos_job import GLOBAL_BATCH, build, make_optimizer, train_step
-from integration_tests.harness import run_ranks
+from integration_tests.harness import run_command, run_ranks
 from packages.state.tests.jobs import advance
 from torchkeel import contract, debuginfo, rpc, state
 
-STEPS, SAVED_AT, OLD_WORLD_SIZE = 8, 3, 3
+GLOBAL_BATCH, STEPS, SAVED_AT, OLD_WORLD_SIZE = 12, 8, 3, 3
+
+
+def build():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(6, 12), torch.nn.Tanh(), torch.nn.Linear(12, 1))
+    return model, list(enumerate(torch.randn(STEPS * GLOBAL_BATCH, 6)))
+
+
+def make_optimizer(model):
+    return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+
+
+def train_step(model, optimizer, rows):
+    (model(rows) - rows.sin().sum(1, keepdim=True)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
 
 
 class Witness(Dataset):
@@ -89,7 +107,7 @@ def train_alone(_, model, samples):
 def test_a_resized_job_reaches_the_weights_of_one_process(
     ranks, world_size, rpc_backend, start_method, wrapper
 ):
-    model, samples = build(2 * STEPS)
+    model, samples = build()
     old = [loader_for(samples, rank, OLD_WORLD_SIZE) for rank in range(OLD_WORLD_SIZE)]
     head, states = advance(old, SAVED_AT)
     arguments = wrapper, rpc_backend, start_method, model, samples, states
@@ -102,3 +120,40 @@ def test_a_resized_job_reaches_the_weights_of_one_process(
     [expected] = run_ranks(train_alone, 1, model, samples, process_group=False)
     for _, weights in results:
         torch.testing.assert_close(weights, expected, atol=1e-4, rtol=1e-3)
+
+
+NESTED = """
+import sys
+
+import torch
+
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(12):
+    model(torch.randn(4, 2)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+print(__file__, *sorted(name for name in sys.modules if name.count(".") == 1 and "keel" in name))
+"""
+
+
+def test_the_four_commands_that_hook_imports_run_inside_one_another(tmp_path):
+    (project := tmp_path / "project").mkdir()
+    (project / "train.py").write_text(NESTED)
+    tools = Path(sys.executable).parent
+    command = [
+        *(tools / "torchkeel-rpc", "run", "--", tools / "torchkeel-run", "--standalone"),
+        *("--local-addr=127.0.0.1", f"--records={tmp_path / 'records'}", "--no-python"),
+        *(tools / "torchkeel-contract", "run", "train.py"),
+    ]
+    done = run_command(
+        [
+            *(tools / "torchkeel-roles", "run", "-s", "local_cwd", "--package", project),
+            *("--store", tmp_path / "store", "utils.sh", *command),
+        ],
+        cwd=project,
+        env={"TORCHKEEL_ROLES_RECORDS": str(tmp_path / "jobs")},
+    )
+    assert "train.py torchkeel.contract torchkeel.debuginfo torchkeel.rpc" in done.stderr
+    assert f"{project}/train.py" not in done.stderr
+    assert list((tmp_path / "records").glob("*.debuginfo"))

@@ -183,6 +183,17 @@ def test_nodes_that_have_finished_do_not_wait_for_ever_for_one_that_vanished():
     assert [s["rank"] for s in attempt.notices["failure"].facts["suspects"]] == [1]
 
 
+@pytest.mark.parametrize(("policy", "seconds"), [(RESTARTS, 600), (Policy(), None)], ids=str)
+def test_the_last_rank_is_stopped_if_it_runs_no_python_for_ten_minutes(policy, seconds):
+    def look(quiet):
+        shared = {"changed": 1000 - quiet, "heartbeat": 1000 - quiet, "steps": 5, "alive": True}
+        states = enumerate(("finished", "silent", "finished"))
+        return attempt.look([process(r, state=s, **shared) for r, s in states], (0, None, 0))
+
+    attempt = Attempt(policy)
+    assert next(filter(look, range(700)), None) == seconds
+
+
 def test_one_nodes_failed_watch_ends_the_others_watches_and_does_not_make_it_vanish(store):
     first, second = meet(store, 2)
     second.give_up_watching("a bug")

@@ -28,6 +28,7 @@ from torchkeel.debuginfo._run.watch import Watch
 
 _LONGEST_DECISION = 30.0
 """After a worker has failed. It allows for a judge that has vanished too."""
+_MOST_ROUNDS = 5
 
 
 class GaveUpError(Exception):
@@ -63,8 +64,7 @@ class Agent(LocalElasticAgent):
         if self._started:
             self._history = dataclasses.replace(self._history, attempt=self._history.attempt + 1)
         self._watch = self._exchange = self._held_back = self._failed_at = None
-        elastic.forget_the_workers_store(handler)
-        super()._rendezvous(worker_group)
+        self._join_a_round(worker_group)
         try:
             self._meet(worker_group)
         except SignalException:
@@ -72,6 +72,21 @@ class Agent(LocalElasticAgent):
         except Exception as error:
             self._exchange = None
             self._log.warn(f"cannot watch, for want of word from the other nodes ({error})")
+
+    def _join_a_round(self, group: WorkerGroup) -> None:
+        """A node that dies while the round fills up is still counted in, and then never answers.
+
+        torch's agents would all fail, though the others can meet again without that node.
+        """
+        handler = group.spec.rdzv_handler
+        for rounds_left in reversed(range(_MOST_ROUNDS if elastic.is_dynamic(handler) else 1)):
+            elastic.forget_the_workers_store(handler)
+            try:
+                return super()._rendezvous(group)
+            except dist.DistStoreError:
+                if not rounds_left:
+                    raise
+                say(["a node joined the rendezvous and then went silent, so the nodes meet again"])
 
     def _meet(self, group: Any) -> None:
         """No node passes this before all have stopped their old workers."""

@@ -32,9 +32,13 @@ def exit_codes(context: Any) -> dict[int, int | None]:
     return {rank: process.exitcode for rank, process in enumerate(context._pc.processes)}
 
 
+def is_dynamic(handler: Any) -> bool:
+    return isinstance(handler, dynamic_rendezvous.DynamicRendezvousHandler)
+
+
 def forget_the_workers_store(handler: Any) -> None:
     """The dynamic rendezvous then makes a new one, on the round's first node."""
-    if isinstance(handler, dynamic_rendezvous.DynamicRendezvousHandler):
+    if is_dynamic(handler):
         handler._bootstrap_store_info = handler._shared_tcp_store_server = None
 
 
@@ -65,8 +69,7 @@ def _copy_of_a_socket(entry: Path) -> int:
 
 
 def can_shrink(handler: Any, nodes: int) -> bool:
-    is_dynamic = isinstance(handler, dynamic_rendezvous.DynamicRendezvousHandler)
-    return is_dynamic and nodes > handler.settings.min_nodes
+    return is_dynamic(handler) and nodes > handler.settings.min_nodes
 
 
 def leave(handler: Any) -> None:

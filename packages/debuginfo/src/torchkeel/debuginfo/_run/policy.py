@@ -9,13 +9,15 @@ from dataclasses import dataclass
 
 from torchkeel.debuginfo._run.messages import History
 from torchkeel.debuginfo._run.views import JobView
-from torchkeel.debuginfo._status.report import STALLED_AFTER
+from torchkeel.debuginfo._status.report import STALLED_AFTER, Report
 
 CERTAIN = 20.0
 IDLE = 60.0
 DOUBTFUL = 100.0
 """For a rank that computes, which may be healthy work that shows no progress, or for none."""
 BEFORE_THE_FIRST_STEP = 300.0
+FROZEN = 600.0
+"""For ranks that run no Python at all while nobody waits, as in a deadlock on the way out."""
 _TIMES_THE_LONGEST_PAUSE = 3
 
 
@@ -40,7 +42,7 @@ class Policy:
             return None, "a rank is in a debugger"
         if report.missing_ranks:
             return None, "some ranks have no record"
-        if not report.waited:
+        if not report.waited and not _is_frozen(report):
             return None, "no rank waits for another"
         # A worker that is a shell script may go on to start another Python.
         finished = (p.rank for p in report.processes if p.state == "finished" and not p.helper)
@@ -49,7 +51,8 @@ class Policy:
         limits = [CERTAIN] if certain or (view.vanished and may_suspect) else []
         if may_suspect:
             factor = max((history.patience.get(frame, 1) for frame in frames), default=1)
-            limits.append(factor * self._timeout(view, history, stepped))
+            least = 0 if report.waited else FROZEN
+            limits.append(factor * max(least, self._timeout(view, history, stepped)))
         if not limits:
             return None, "no restart is left; see --max-restarts and --on-stall exit"
         return min(limits), ""
@@ -63,3 +66,8 @@ class Policy:
         suspects = view.report.suspects
         idle = suspects and not any(s.process.computing or s.cause == "gil" for s in suspects)
         return max(IDLE if idle else DOUBTFUL, learned)
+
+
+def _is_frozen(report: Report) -> bool:
+    live = [p for p in report.processes if not p.helper and not p.is_over]
+    return bool(live) and all(p.state == "silent" and p.alive and not p.stopped for p in live)

@@ -24,11 +24,18 @@ def _start_record() -> Any:
 
 
 class _AfterTorch:
+    _searching = False  # Another import hook may ask this one in its turn.
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch":
+        if name != "torch" or self._searching:
             return None
-        finders = [f for f in sys.meta_path if f is not self and hasattr(f, "find_spec")]
-        spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        self._searching = True
+        try:
+            from importlib.util import find_spec
+
+            spec: Any = find_spec(name)
+        finally:
+            self._searching = False
         if spec is not None and hasattr(spec.loader, "exec_module"):
             execute = spec.loader.exec_module
 
