@@ -199,8 +199,10 @@ def faults(session: nox.Session) -> None:
 
 @shared
 def soak(session: nox.Session) -> None:
-    """Run the long tests: a million calls, and jobs that are killed again and again."""
-    run(session, "pytest", "-m", "soak", *session.posargs)
+    """Take jobs through over 100 faults. Then run the long tests, such as a million calls."""
+    run(session, "python", "-m", "integration_tests.chaos", *session.posargs)
+    if not session.posargs:
+        run(session, "pytest", "-m", "soak")
 
 
 @shared

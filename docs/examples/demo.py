@@ -1,123 +1,117 @@
-"""A job of 4 ranks hangs. Name the stuck rank, kill it, and resume on 3 with nothing lost.
+"""Launch train.py once, on four local nodes of which one keeps hanging, and only watch.
 
-The resume is done with torchdata alone and with torchkeel, and both are compared with a run that
-was never interrupted. Exits 1 unless torchkeel's is exact.
+torchkeel-run names the stuck rank, restarts the workers, and then goes on without that node. The
+result is compared with an uninterrupted run, and with what stock torchdata would have done. The
+demo exits with 1 unless the job's result is exact.
 """
 
-import json
 import os
+import re
 import secrets
 import shutil
-import signal
-import subprocess
+import socket
 import sys
-import time
+import threading
+import warnings
 from pathlib import Path
 
-from comparison import Run, logged, plot
+import comparison
+import torch
 from rich.console import Console
-from rich.progress import Progress
 from rich.table import Table
 from torchx.components.dist import ddp
-from torchx.runner import get_runner
-from torchx.specs import AppState
+from torchx.runner import Runner, get_runner
+from torchx.specs import AppDef, AppState
 
 from torchkeel import roles
 
 HERE = Path(__file__).resolve().parent
 OUT = HERE.parents[1] / "build" / "demo"
-STEPS, HANG_AT, ROUNDING, DEADLINE = 100, 47, 1e-4, 600
-ENV = {
-    "TORCHKEEL_RPC_KEY": secrets.token_hex(),
-    "PET_LOCAL_ADDR": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-}
-console = Console()
+NODES, ROUNDING, DEADLINE = 4, 1e-4, 600
+console = Console(highlight=False, markup=False, soft_wrap=True)
 
 
-def launch(name: str, title: str, ranks: int, *args: str, hangs: bool = False) -> Path:
-    """Package and run train.py. The component asks for 4 ranks, and `apply` resizes it."""
-    out = OUT / name
-    env = {**ENV, "TORCHKEEL_DEBUGINFO_DIR": str(out / "records")}
-    app = roles.apply(
-        ddp(script="train.py", j="1x4"),
-        {"train": {"nproc_per_node": ranks, "args+": [f"--out={out}", *args], "env": env}},
-        roles.package(HERE, store=OUT / "store"),
-    )
-    started = time.monotonic()
-    with get_runner() as runner, Progress(console=console, transient=True) as bar:
-        task = bar.add_task(title, total=STEPS)
-        handle = runner.run(app, "local_cwd", {"log_dir": str(OUT / "logs" / name)})
-        watching = hangs
-        while not (state := runner.status(handle)).is_terminal():
-            step = max((entry["step"] for entry in logged(out)), default=0)
-            bar.update(task, completed=step)
-            if watching and step == HANG_AT - 1:
-                watching = not kill_the_stuck_rank(out / "records")
-            if time.monotonic() > started + DEADLINE:
-                break
-            time.sleep(0.2)
-    if watching or state.state != (AppState.FAILED if hangs else AppState.SUCCEEDED):
-        sys.exit(f"{title}: the job is {state.state}; see {OUT / 'logs' / name}")
-    console.print(f"{title} [dim]({time.monotonic() - started:.0f} s)")
-    return out
+def describe_the_job() -> AppDef:
+    """TorchX's own component, with the values that it has no option for."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        free_port = probe.getsockname()[1]
+    values = {
+        "launcher": "torchkeel-run",
+        "min_replicas": NODES - 1,
+        "max_restarts": 3,
+        "port_map.c10d": free_port,
+        "args+": [f"--out={OUT / 'run'}", "--replica=${replica_id}", "--faulty-replica=2"],
+        "env": {
+            # The defaults are more patient: a minute for a hang, and 30 s for a late node.
+            "PET_STALL_TIMEOUT": "5",
+            "PET_RDZV_CONF": "last_call_timeout=10",
+            "PET_RECORDS": str(OUT / "records"),
+            "PET_LOCAL_ADDR": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            "OMP_NUM_THREADS": "1",
+            "TORCHKEEL_RPC_KEY": secrets.token_hex(),
+        },
+    }
+    app = ddp(script="train.py", j=f"{NODES}x1", tee=0)
+    return roles.apply(app, {"train": values}, roles.package(HERE, store=OUT / "store"))
 
 
-def status(*args: str | Path) -> str:
-    command = [sys.executable, "-m", "torchkeel.debuginfo", "status", "--stalled-after=3", *args]
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=60).stdout
+def show_the_log(runner: Runner, handle: str, node: int) -> None:
+    """Every node prints the same verdict, so one is enough. The ranks' tracebacks are left out."""
+    for line in runner.log_lines(handle, "train", node, should_tail=True):
+        if line.startswith("[torchkeel-run]") and node == 0:
+            console.print(re.sub(r"/\S+/train.py", "train.py", line.rstrip()), style="yellow")
+        elif line.startswith(("training on", "step ")):
+            console.print(line.rstrip())
 
 
-def kill_the_stuck_rank(records: Path) -> bool:
-    """Ask `status`, as an operator would. False while it names nobody."""
-    view = json.loads(status(records, "--json"))
-    if not view["suspects"]:
-        return False
-    console.print("$ torchkeel-debuginfo status records", style="bold")
-    console.out(status(records), highlight=False)
-    [suspect] = view["suspects"]
-    if suspect["rank"] != 1:
-        sys.exit("status named another rank than the one that hangs")
-    [pid] = (process["pid"] for process in view["processes"] if process["id"] == suspect["id"])
-    os.kill(pid, signal.SIGKILL)
-    return True
+def run_the_job() -> None:
+    console.print(f"Launching {NODES} nodes. The disk of one of them keeps hanging.", style="bold")
+    with get_runner() as runner:
+        handle = roles.run(describe_the_job(), cfg={"log_dir": str(OUT / "logs")}, runner=runner)
+        readers = [
+            threading.Thread(target=show_the_log, args=(runner, handle, node), daemon=True)
+            for node in range(NODES)
+        ]
+        for reader in readers:
+            reader.start()
+        status = roles.wait(handle, timeout=DEADLINE)
+        for reader in readers:
+            reader.join(5)
+    if status.state != AppState.SUCCEEDED:
+        sys.exit(f"The job is {status.state}. Its logs are in {OUT / 'logs'}")
 
 
 def main() -> int:
+    warnings.filterwarnings("ignore", ".*set_vital")  # torchdata calls it in every loader.
     shutil.rmtree(OUT, ignore_errors=True)
-    whole = launch("whole", "Trained on 4 ranks, uninterrupted", 4)
-    title = f"Trained on 4 ranks until one hung at step {HANG_AT}, and killed it"
-    killed = launch("killed", title, 4, f"--hang-at={HANG_AT}", hangs=True)
-    checkpoint = max(killed.glob("step-*/model.pt")).parent
-    step, resume = int(checkpoint.name.removeprefix("step-")), f"--resume={checkpoint}"
-    title = f"Resumed step {step} on 3 ranks with"
-    plain = launch("plain", f"{title} load_state_dict", 3, resume, "--plain")
-    ours = launch("torchkeel", f"{title} torchkeel, and 2 workers for 1", 3, resume, "--workers=2")
-
-    before = logged(killed, up_to=step)
+    os.environ["TORCHKEEL_ROLES_RECORDS"] = str(OUT / "jobs")
+    run_the_job()
+    resized_at, ranks = comparison.attempts(OUT / "run")[-1]
+    if ranks == NODES:
+        sys.exit("The job should have gone on without the faulty node.")
+    console.print("The job has finished. Comparing it with an uninterrupted run.", style="bold")
+    job, checkpoint = comparison.logged(OUT / "run"), OUT / "run" / f"step-{resized_at:04}.pt"
     runs = {
-        "uninterrupted": Run.read(whole, []),
-        "load_state_dict": Run.read(plain, before),
-        "torchkeel": Run.read(ours, before),
+        "uninterrupted": comparison.stock(NODES),
+        "stock torchdata": comparison.stock(ranks, torch.load(checkpoint), before=job),
+        "torchkeel": job,
     }
-    results = {name: run.compare(runs["uninterrupted"]) for name, run in list(runs.items())[1:]}
-    table = Table("resumed with", "lost", "repeated", "distance of the final weights")
-    for name, (lost, repeated, distance) in results.items():
-        table.add_row(name, str(lost), str(repeated), f"{distance:.1e}")
+    table = Table("resumed by", "samples lost", "repeated", "distance of the final weights")
+    for name in ("stock torchdata", "torchkeel"):
+        lost, repeated, distance = runs[name].compare(runs["uninterrupted"])
+        table.add_row(name, str(lost), str(repeated), f"{distance:.0e}")
     console.print(table)
-    held_out = [entry["held_out"] for entry in logged(ours) if "held_out" in entry][-1]
-    console.print(
-        "Over RPC, the {worker} saw step={step} and a held-out loss of {loss:.2f}".format(
-            **held_out
-        )
-    )
-    plot(runs, step, OUT / "demo.png")
-    console.print(f"The plot is {OUT / 'demo.png'}", markup=False, soft_wrap=True)
+    comparison.plot(runs, resized_at, OUT / "demo.png")
+    console.print(f"The plot is {OUT / 'demo.png'}")
+    console.print(f"To see where the time went: torchkeel-debuginfo report {OUT / 'records'}")
 
-    lost, repeated, distance = results["torchkeel"]
-    exact = not lost and not repeated and distance < ROUNDING
-    console.print("[green]torchkeel's run is exact." if exact else "[red]torchkeel's run differs.")
-    return 0 if exact else 1
+    lost, repeated, distance = job.compare(runs["uninterrupted"])
+    if lost or repeated or not distance < ROUNDING:
+        console.print("The job differs from an uninterrupted run.", style="red")
+        return 1
+    console.print("The job ended at the weights of an uninterrupted run.", style="green")
+    return 0
 
 
 if __name__ == "__main__":

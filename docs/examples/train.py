@@ -1,7 +1,8 @@
 """Train a small byte-level language model with DDP, on the source of Python's standard library.
 
-torchrun --nproc-per-node 4 train.py --out run
-torchrun --nproc-per-node 3 train.py --out more --resume run/step-0040
+The script goes on from its newest checkpoint, on however many ranks it finds:
+
+    torchkeel-run --nproc-per-node 4 --max-restarts 3 train.py --out run
 """
 
 import argparse
@@ -23,16 +24,19 @@ SAMPLES, LENGTH, GLOBAL_BATCH, SAVE_EVERY = 2400, 64, 24, 20
 
 
 class Text(Dataset):
-    def __init__(self, held_out: bool = False) -> None:
+    def __init__(self, held_out: bool = False, faulty: bool = False) -> None:
         files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-c]*.py"))
         text = bytearray(b"".join(file.read_bytes() for file in files)[: 2 * SAMPLES * LENGTH])
         halves = torch.frombuffer(text, dtype=torch.uint8).long().view(2, SAMPLES, LENGTH)
-        self.rows = halves[int(held_out)]
+        self.rows, self.faulty, self.reads = halves[int(held_out)], faulty, 0
 
     def __len__(self) -> int:
         return SAMPLES
 
     def __getitem__(self, index: int) -> tuple[int, torch.Tensor]:
+        self.reads += 1
+        if self.faulty and self.reads > 160:
+            time.sleep(3600)  # A disk that stops answering.
         return index, self.rows[index]
 
 
@@ -51,72 +55,77 @@ class LanguageModel(nn.Module):
         return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), rows[:, 1:].flatten())
 
 
-def evaluate(weights: dict[str, torch.Tensor]) -> dict:
-    """Runs on the evaluation worker, where the caller's scopes are still in force."""
+def build(checkpoint: dict | None) -> tuple[LanguageModel, torch.optim.Optimizer]:
+    torch.manual_seed(0)
+    model = LanguageModel()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    if checkpoint:
+        model.load_state_dict(checkpoint["model"])
+        optimizer.load_state_dict(checkpoint["optimizer"])
+    return model, optimizer
+
+
+def make_loader(text: Text, rank: int, world_size: int) -> StatefulDataLoader:
+    sampler = DistributedSampler(text, world_size, rank)
+    return StatefulDataLoader(text, GLOBAL_BATCH // world_size, sampler=sampler)
+
+
+def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, rows: torch.Tensor) -> float:
+    loss = model(rows)
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.item()
+
+
+def evaluate(weights: dict[str, torch.Tensor]) -> str:
+    """Runs on the evaluator, where the caller's scope is still in force."""
     model = LanguageModel()
     model.load_state_dict(weights)
     with torch.no_grad():
         loss = model(Text(held_out=True).rows[::50])
-    return {**debuginfo.current(), "loss": loss.item(), "worker": rpc.get_worker_info().name}
+    return f"step {debuginfo.current()['step']}: the held-out loss is {loss:.2f}"
 
 
-def save(folder: Path, step: int, model: nn.Module, optimizer, loader) -> None:
-    folder.mkdir(exist_ok=True)
-    torch.save(loader.state_dict(), folder / f"loader_rank_{dist.get_rank()}.pt")
-    dist.barrier()  # The weights come last, and so mark a checkpoint as complete.
+def save(out: Path, step: int, model: nn.Module, optimizer, loader) -> None:
+    """The file gets its name only once it is whole, so a kill cannot leave half a checkpoint."""
+    loaders = [None] * dist.get_world_size()
+    dist.all_gather_object(loaders, loader.state_dict())
     if dist.get_rank() == 0:
-        saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
-        saved["ranks"] = dist.get_world_size()
-        torch.save(saved, folder / "model.partial")
-        (folder / "model.partial").rename(folder / "model.pt")
+        saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        torch.save({**saved, "loaders": loaders, "step": step}, out / "partial")
+        (out / "partial").replace(out / f"step-{step:04}.pt")
 
 
-def main(options: argparse.Namespace) -> None:
+def main(out: Path, faulty: bool) -> None:
     dist.init_process_group("gloo")
     rank, world_size = dist.get_rank(), dist.get_world_size()
     rpc.init_rpc("evaluator" if rank == world_size - 1 else f"trainer{rank}")
-    torch.manual_seed(0)
-    model, text = LanguageModel(), Text()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    sampler = DistributedSampler(text, world_size, rank)
-    batch_size = GLOBAL_BATCH // world_size
-    loader = StatefulDataLoader(text, batch_size, sampler=sampler, num_workers=options.workers)
-
+    out.mkdir(parents=True, exist_ok=True)
+    newest = max(out.glob("step-*.pt"), default=None)
+    checkpoint = torch.load(newest) if newest else None
+    model, optimizer = build(checkpoint)
+    loader = make_loader(Text(faulty=faulty), rank, world_size)
     done = 0
-    if options.resume:
-        saved = torch.load(options.resume / "model.pt")
-        model.load_state_dict(saved["model"])
-        optimizer.load_state_dict(saved["optimizer"])
-        done = saved["step"]
-        if options.plain:
-            loader.load_state_dict(torch.load(options.resume / f"loader_rank_{rank}.pt"))
-        else:
-            state.resume(loader, state.load(options.resume), old_world_size=saved["ranks"])
+    if checkpoint:
+        state.resume(loader, checkpoint["loaders"])
+        done = checkpoint["step"]
+    if rank == 0:
+        print(f"training on {world_size} ranks, from step {done + 1}", flush=True)
 
     contract.assert_ranks_agree(model)
     ddp = DistributedDataParallel(model)
     contract.audit(ddp, optimizer).raise_if_any()
 
-    options.out.mkdir(parents=True, exist_ok=True)
-    with (options.out / f"rank_{rank}.jsonl").open("w", buffering=1) as log:
+    with (out / f"from-{done:04}-rank-{rank}-of-{world_size}.jsonl").open("w", buffering=1) as log:
         for step, (indices, rows) in enumerate(loader, done + 1):
-            with debuginfo.scope(step=step, trainer=rank):
-                if step == options.hang_at and rank == 1:
-                    time.sleep(3600)  # A file server that never answers.
-                loss = ddp(rows)
-                loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
-                entry = {"step": step, "loss": loss.item(), "samples": indices.tolist()}
+            with debuginfo.scope(step=step):
+                loss = train_step(ddp, optimizer, rows)
+                print(json.dumps([step, loss, indices.tolist()]), file=log)
                 if step % SAVE_EVERY == 0:
-                    save(options.out / f"step-{step:04}", step, model, optimizer, loader)
+                    save(out, step, model, optimizer, loader)
                     if rank == 0:
-                        entry["held_out"] = rpc.rpc_sync(
-                            "evaluator", evaluate, (model.state_dict(),)
-                        )
-                print(json.dumps(entry), file=log)
-    if rank == 0:
-        torch.save(model.state_dict(), options.out / "final.pt")
+                        print(rpc.rpc_sync("evaluator", evaluate, [model.state_dict()]), flush=True)
     rpc.shutdown()
     dist.destroy_process_group()
 
@@ -124,8 +133,7 @@ def main(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--workers", type=int, default=1)
-    parser.add_argument("--resume", type=Path, help="a checkpoint's folder")
-    parser.add_argument("--plain", action="store_true", help="resume with load_state_dict")
-    parser.add_argument("--hang-at", type=int, metavar="STEP", help="rank 1 hangs there")
-    main(parser.parse_args())
+    parser.add_argument("--replica", type=int, help="the number of this node")
+    parser.add_argument("--faulty-replica", type=int, default=-1, help="this node keeps hanging")
+    options = parser.parse_args()
+    main(options.out, faulty=options.replica == options.faulty_replica)
