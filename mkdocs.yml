@@ -27,10 +27,12 @@ plugins:
             filters: ["!^_"]
 nav:
   - index.md
-  - state: [state.md, state-trainers.md, state-streams.md, state-checkpoints.md]
-  - rpc: [rpc.md, rpc-training.md, rpc-migration.md, rpc-backends.md, rpc-internals.md]
+  - tutorial.md
+  - comparison.md
   - debuginfo: [torchkeel-run.md, debuginfo-status.md, debuginfo.md]
+  - state: [state.md, state-trainers.md, state-streams.md, state-checkpoints.md]
   - contract: [contract-watch.md, contract-audit.md, contract.md]
   - roles: [roles.md, roles-packaging.md, roles-clusters.md, roles-jobs.md]
+  - rpc: [rpc.md, rpc-training.md, rpc-migration.md, rpc-backends.md, rpc-internals.md]
   - The project: [architecture.md, benchmarks.md, limits.md, contributing.md]
   - API: [api/state.md, api/rpc.md, api/debuginfo.md, api/contract.md, api/roles.md]

@@ -28,15 +28,16 @@ def step(seconds: float) -> None:
 
 
 def used() -> float:
-    """By this rank, and its share of the launcher and of the launcher's other children."""
+    """By this rank but for gloo's threads, and its share of the launcher and its other children."""
     agent = psutil.Process().parent()
     others = [p for p in (agent, *agent.children()) if __file__ not in p.cmdline()[1:3]]
-    seconds = sum(
-        int(path.read_text().split()[0]) / 1e9
-        for process in others
-        for path in Path(f"/proc/{process.pid}/task").glob("*/schedstat")
-    )
-    return time.process_time() + seconds / dist.get_world_size()
+    return seconds_of(os.getpid()) + sum(seconds_of(p.pid) for p in others) / dist.get_world_size()
+
+
+def seconds_of(pid: int) -> float:
+    threads = Path(f"/proc/{pid}/task").iterdir()
+    counted = [thread for thread in threads if "gloo" not in (thread / "comm").read_text()]
+    return sum(int((thread / "schedstat").read_text().split()[0]) / 1e9 for thread in counted)
 
 
 step(0)

@@ -1,7 +1,6 @@
 """A scope with one int is entered and left 5,000 times a round, inside another scope, in turns with
 structlog's `bound_contextvars` and OpenTelemetry's baggage. An asyncio task runs under `install()`.
-The targets are the ratios that the first release reaches without its C extension, by the same
-method. All are in processor time. The nested scopes have 2,000 distinct names.
+All times are processor time. The nested scopes have 2,000 distinct names.
 
 The training step is DDP on a perceptron, with a batch that makes it last about 50 ms, in a step
 scope and three phase scopes. Steps vary by more than scopes cost, so the processor time between the

@@ -2,6 +2,7 @@
 setting. `ft_launcher` is that of nvidia-resiliency-ext, with its network monitor off. Start-up runs
 from the command to the first optimizer step. The cost is the processor time of a rank, and of its
 half of the launcher, in a step that sleeps 50 ms; the extra is what torchkeel-run adds to torchrun.
+gloo's own threads are left out, since their polling varies by more than any launcher costs.
 
 In the deadlock, one rank enters a barrier and the other an all-reduce. The script sets the group's
 timeout to 45 s, which is all that ends it for the other launchers; the default is 10 minutes on
@@ -76,7 +77,7 @@ def figures() -> Iterator[Figure]:
     samples = side_by_side("start", 3)
     yield Figure("From the command to the first step", "s", samples)
     yield Figure("Start-up beyond torchrun's", "s", extra(samples), target=1)
-    samples = side_by_side("steps", 2)
+    samples = side_by_side("steps", 3)
     yield Figure("Processor time of a step and its launcher", "% of 50 ms", samples)
     yield Figure("Processor time beyond torchrun's", "% of 50 ms", extra(samples), target=1)
     yield Figure("From a deadlock to new workers", "s", side_by_side("deadlock", 1), target=30)

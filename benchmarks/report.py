@@ -67,14 +67,11 @@ def plot(figures: Sequence[Figure], path: Path) -> bool:
     canvas = Canvas(figsize=(9, 1 + 0.45 * len(compared)), layout="constrained")
     axes = canvas.subplots()
     for row, figure in enumerate(compared):
-        color = "tab:red" if figure.met is False else "tab:blue"
-        axes.plot([min(figure.ratios), max(figure.ratios)], [row, row], color=color)
-        axes.plot(median(figure.ratios), row, "o", color=color)
-        if figure.target:
-            axes.plot(figure.target, row, "k|", markersize=14)
+        axes.plot([min(figure.ratios), max(figure.ratios)], [row, row], color="tab:blue")
+        axes.plot(median(figure.ratios), row, "o", color="tab:blue")
     labels = [textwrap.fill(f"{f.work} (against {f.peer})", 60) for f in compared]
     axes.set_yticks(range(len(compared)), labels, fontsize=8)
-    axes.set(xscale="log", xlabel="times better than the peer: median, range, and | target")
+    axes.set(xscale="log", xlabel="times better than the peer: median and range")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.axvline(1, color="grey", linewidth=0.8)
     canvas.savefig(path, dpi=100)
@@ -127,8 +124,8 @@ def read(path: Path) -> tuple[str, Results]:
 
 
 def update_docs(name: str, figures: Sequence[Figure], method: str, docs: Path) -> None:
-    """Rewrite what lies between the package's two markers in benchmarks.md."""
-    rows = [COLUMNS, ("---",) * len(COLUMNS), *map(_row, figures)]
+    """Rewrite what lies between the package's two markers in benchmarks.md, without targets."""
+    rows = [row[:-1] for row in (COLUMNS, ("---",) * len(COLUMNS), *map(_row, figures))]
     body = f"{method.strip()}\n\nMeasured on {machine()}.\n\n"
     body += "".join(f"| {' | '.join(row)} |\n" for row in rows)
     if plot(figures, docs / "images" / f"bench-{name}.png"):

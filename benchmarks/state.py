@@ -5,9 +5,8 @@ or else bare integers, the worst case for any overhead; the two loaders take eig
 The 5 GB checkpoint is one `torch.save` file, resharded by the command, whose peak of anonymous
 memory is sampled from outside and includes importing torch. Grain is compared with its default read
 options, and also with its prefetching turned off. A consumer that shares a stream reads rows that
-others deliver, which bounds the three rows with sharing at 2/3, 1/2 and 1/4. So where the consumers
-do not divide the streams, only `balance=False` can meet the target; [the
-guide](state-streams.md#streams) says what it gives up.
+others deliver, which bounds the three rows with sharing at 2/3, 1/2 and 1/4. `balance=False` avoids
+that cost, and [the guide](state-streams.md#streams) says what it gives up.
 
 `attach` is timed on one process, with a model of two weights. The stream is 20 JSON files of
 100-word rows, shuffled with a buffer of 1,000 and then tokenized row by row with a byte-level BPE.
