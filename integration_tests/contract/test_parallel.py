@@ -1,6 +1,7 @@
 """Transforms, the audit and state dicts on models under FSDP, DDP and tensor parallelism."""
 
 import copy
+import gc
 import re
 from pathlib import Path
 
@@ -352,6 +353,12 @@ def inside_a_wrapper(rank):
     wrapper.cycle = [wrapper]
     del wrapper
     assert "neither FSDP nor DDP" in str(audit(model))
+    hidden = DDP(model)
+    model.append(nn.Linear(2, 2, bias=False, device=rank.device))
+    gc.freeze()
+    assert list(found(model)) == list(found(hidden)) == ["added-after-ddp"]
+    with pytest.raises(ContractError, match="DDP already holds"):
+        lora(model[0])
 
 
 def test_the_wrapper_around_a_model_is_found_while_it_is_alive(ranks):

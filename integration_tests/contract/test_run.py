@@ -59,6 +59,8 @@ CARRIED = {"gradients-not-cleared": ["weight", "bias"]}
 # Each job's script, and the arguments of its `Job`.
 JOBS = {
     "never steps": ("print(__name__, __spec__, sys.argv[2:], sys.path[0])", {"flags": ("--stop",)}),
+    "need not step": ("pass", {"options": ("--ignore", "nothing-checked")}),
+    "no rank steps": ("join(); dist.destroy_process_group(); save_slowly()", {"ranks": 2}),
     "short": ("train(2, clear=False)", {}),
     "ignored": ("train(clear=False)", {"options": ("--ignore", "gradients-not-cleared")}),
     "exit 3": ("train(clear=False); sys.exit(3)", {}),
@@ -127,7 +129,9 @@ def test_every_job_ends_with_its_code_and_its_findings(results):
     """One test, so that the jobs run once however the tests are dealt to processes."""
     same = {"same-batches": ["(root)"]}
     assert {name: (result.codes, result.findings) for name, result in results.items()} == {
-        "never steps": ([0], {}),
+        "never steps": ([1], {"nothing-checked": ["(root)"]}),
+        "need not step": ([0], {}),
+        "no rank steps": ([1, 0], {"nothing-checked": ["(root)"]}),
         "short": ([1], CARRIED),
         "ignored": ([0], {}),
         "exit 3": ([3], CARRIED),
@@ -147,9 +151,9 @@ def test_every_job_ends_with_its_code_and_its_findings(results):
         "forks": ([1], same),
         "stop forks": ([1], same),
     }
-    for name, result in results.items():
+    for result in results.values():
         reports = [output.count(" optimizer step") for output in result.outputs]
-        assert reports == [name != "never steps", *[0] * len(reports[1:])], result.outputs
+        assert reports == [result.report["steps"] > 0, *[0] * len(reports[1:])], result.outputs
     output = results["never steps"].outputs[0]
     assert "__main__ None ['--stop'] /" in output
     assert "nothing was checked" in output
@@ -187,6 +191,37 @@ def test_watch_gives_every_rank_the_same_report():
     assert run_ranks(body, 2) == [[("replicas-differ", each) for each in seen]] * 2
 
 
+def test_records_from_before_a_restart_are_told_apart_whatever_the_hosts_clocks_say():
+    def body(rank):
+        import itertools
+        import time
+        from unittest import mock
+
+        import torch
+
+        from torchkeel.contract._watch import api, exchange
+
+        os.environ["TORCHELASTIC_RUN_ID"] = "job"  # Its store outlives a restart.
+        exchange.this_host = lambda: f"host {rank.index}"
+        now, codes = time.time, []
+        for skew, rate in [(3600, rank.index), (3600, 0), (-3600, rank.index)]:
+            with mock.patch("time.time", lambda skew=skew: now() + skew * rank.index):
+                api._numbers, api._IMPORTED = itertools.count(), time.time()
+                model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 2))
+                optimizer = torch.optim.SGD(model.parameters(), 0.1 + rate)
+                with api.watch(model, optimizer, steps=2) as watching:
+                    for _ in range(2):
+                        model(torch.randn(2, 4) + rank.index).sum().backward()
+                        time.sleep(0.1 * rank.index)  # So that rank 0 looks before this one posts.
+                        optimizer.step()
+                        optimizer.zero_grad()
+                codes.append([finding.code for finding in watching.report.findings])
+            torch.distributed.barrier()
+        return codes
+
+    assert run_ranks(body, 2) == [[["replicas-differ"], [], ["replicas-differ"]]] * 2
+
+
 def test_a_rank_that_is_not_watched_is_named_and_hangs_nothing():
     def body(rank):
         import torch
@@ -218,7 +253,8 @@ def test_torch_is_imported_by_the_script_alone_and_other_sitecustomizes_still_ru
         "exec(check); sys.stdout.flush(); subprocess.run([sys.executable, '-c', check])"
     )
     argv = [sys.executable, "-m", "torchkeel.contract", "run", "-m", "train"]
-    done = run_command(argv, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")})
+    done = run_command(argv, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")}, check=False)
+    assert done.returncode == 1
     assert done.stdout.splitlines() == ["site", "False 0", "site", "False 0"]
     assert done.stderr.count("nothing was checked") == 1
 

@@ -111,3 +111,11 @@ def test_bad_arguments_are_named():
         canonical_state_dict([Net()])
     with pytest.raises(ContractError, match="expected a state dict, found str"):
         load_canonical_state_dict(Net(), "model.pt")
+
+
+def test_a_loading_hook_that_raises_says_that_the_model_is_partly_loaded():
+    net, saved = Net(), Net().state_dict()
+    net.head.register_load_state_dict_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError, match="partly loaded; load it again"):
+        load_canonical_state_dict(net, saved)
+    assert net.embed.weight.equal(saved["embed.weight"])

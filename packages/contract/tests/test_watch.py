@@ -511,6 +511,18 @@ def test_a_fault_of_the_watch_is_reported_and_the_job_goes_on(monkeypatch):
         train(model, optimizer)
         assert hooks() == before
     assert "the watch failed" in str(watching.report)
+    assert [finding.code for finding in watching.report.findings] == ["nothing-checked"]
+
+
+def test_a_job_whose_optimizer_cannot_be_seen_does_not_pass(capsys):
+    model = mlp()
+    with watch(model) as watching:
+        backward(model)
+        for tensor in model.parameters():
+            tensor.data -= 0.1 * tensor.grad
+    assert "nothing was checked" in capsys.readouterr().err
+    with pytest.raises(ContractError, match=r"derives from torch\.optim\.Optimizer"):
+        watching.report.raise_if_any()
 
 
 @pytest.mark.parametrize(

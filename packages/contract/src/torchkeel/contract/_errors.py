@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class ContractError(RuntimeError):
-    """A broken promise, a refused order, a failed audit or bad input.
+    """Raised for an undeclared change, a wrong order of transforms, a finding, or bad input.
 
     Attributes:
         names: All the parameters, buffers, modules or keys concerned. The message shows a few.

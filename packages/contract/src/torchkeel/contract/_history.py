@@ -59,8 +59,13 @@ def torch_transforms(chain: list[nn.Module]) -> tuple[str, ...]:
 def applied(module: nn.Module) -> tuple[str, ...]:
     """The names of the transforms applied to this module, ours and torch's, oldest first.
 
-    It looks through wrappers, but not at submodules. torch keeps no order between its wrappers,
-    `parallelize_module`, `Module.compile` and its other transforms; wrappers come inside out.
+    It looks through wrappers, but not at submodules. torch records an order only among
+    `fully_shard`, `replicate` and `checkpoint`. Wrappers are listed from the innermost outwards.
+
+    Example:
+        >>> layer = contract.checkpoint(torch.nn.Linear(4, 4))
+        >>> contract.applied(torch.nn.DataParallel(layer))
+        ('checkpoint', 'DataParallel')
     """
     chain = layers(one_module(module, "applied"))
     pending = list(torch_transforms(chain))

@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from torchkeel.contract._errors import ContractError
-from torchkeel.contract._report import Finding, Report, counted, parse_codes
+from torchkeel.contract._report import Finding, Notes, Report, counted, parse_codes
 
-NOTHING = "nothing was checked, because no torch optimizer took a step"
+NOTHING = "nothing was checked, because no torch.optim.Optimizer took a step"
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +78,7 @@ class Verdict:
 
     def show(self) -> None:
         """On stderr, because stdout is the script's."""
-        if not (self.steps or self.report.findings):
+        if not self.steps:
             say("\n".join(self.report.unchecked))
             return
         found = counted(len(self.report.findings), "finding")
@@ -99,6 +99,13 @@ class Verdict:
             partial.replace(target)
         except OSError as error:
             say(f"error: could not write the report: {error}")
+
+
+def note_no_steps(notes: Notes) -> Notes:
+    """It is a finding, so that a job that was never seen cannot pass for a healthy one."""
+    notes.find("nothing-checked", "")
+    notes.skip(NOTHING)
+    return notes
 
 
 def say(text: str) -> None:

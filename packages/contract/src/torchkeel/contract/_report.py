@@ -36,12 +36,14 @@ Code: TypeAlias = Literal[
     "uninitialized",
     "clipped-before-unscale",
     "clipped-after-step",
+    "nothing-checked",
 ]
 
 # The cause, then the fix.
 WORDING: dict[Code, tuple[str, str]] = {
     "stale-optimizer": (
-        "the optimizer holds tensors that these have since replaced, so they never train",
+        "replaced after the optimizer was built; it still holds the old tensors, so these never "
+        "train",
         "build the optimizer last, after fully_shard, parallelize_module and to_empty",
     ),
     "not-in-optimizer": (
@@ -59,7 +61,8 @@ WORDING: dict[Code, tuple[str, str]] = {
     "added-after-fsdp": (
         "FSDP does not reduce their gradients, so the ranks drift apart; they were added after "
         "fully_shard, or are in its ignored_params",
-        "add layers and adapters before fully_shard; for ignored_params, pass before=",
+        "add layers and adapters before fully_shard; for ignored_params, pass before= to audit, "
+        "or call watch() before fully_shard",
     ),
     "replaced-after-fsdp": (
         "replaced or converted after fully_shard, so FSDP fails or goes on with its own tensors",
@@ -170,6 +173,10 @@ WORDING: dict[Code, tuple[str, str]] = {
         "gradients are clipped after the step or before the backward, so each step uses unclipped "
         "ones",
         "clip between backward() and optimizer.step()",
+    ),
+    "nothing-checked": (
+        "the watch could check no optimizer step, so it cannot say that the job is healthy",
+        "watch a run that trains, with an optimizer that derives from torch.optim.Optimizer",
     ),
 }
 

@@ -47,6 +47,11 @@ def canonical_state_dict(model: nn.Module) -> dict[str, Any]:
 
     The wrappers are DDP, `DataParallel`, `torch.compile` and checkpointing. They are known by
     type, so a submodule of yours called `module` keeps its name. Shards stay `DTensor`s.
+
+    Example:
+        >>> model = torch.nn.DataParallel(torch.nn.Linear(4, 4))
+        >>> list(model.state_dict()), list(contract.canonical_state_dict(model))
+        (['module.weight', 'module.bias'], ['weight', 'bias'])
     """
     own = one_module(model, "canonical_state_dict").state_dict()
     keys = _canonical_keys(model, own, "canonical_state_dict")
@@ -62,6 +67,12 @@ def load_canonical_state_dict(model: nn.Module, state_dict: Mapping[str, Any]) -
 
     Keys, shapes and ties are checked before anything is written. A sharded model takes its part
     of a whole tensor; no collective is run.
+
+    Example:
+        >>> plain, wrapped = torch.nn.Linear(4, 4), torch.nn.DataParallel(torch.nn.Linear(4, 4))
+        >>> contract.load_canonical_state_dict(wrapped, plain.state_dict())
+        >>> torch.equal(wrapped.module.weight.cpu(), plain.weight)
+        True
     """
     one_module(model, _LOAD)
     if not isinstance(state_dict, Mapping):
@@ -86,7 +97,11 @@ def load_canonical_state_dict(model: nn.Module, state_dict: Mapping[str, Any]) -
     if (versions := upstream.versions(state_dict)) is not None:
         inner = [node for node in walk(model) if not node.wrapper and node.name in versions]
         upstream.set_versions(values, ((node.path, dict(versions[node.name])) for node in inner))
-    model.load_state_dict(values)
+    try:
+        model.load_state_dict(values)
+    except Exception as error:  # From a module's own hook. Undoing would take a copy of the model.
+        error.add_note(f"{_LOAD}: the model may be partly loaded; load it again before you use it")
+        raise
 
 
 def _check_keys(keys: Mapping[str, str], state_dict: Mapping[str, Any]) -> None:
@@ -122,11 +137,16 @@ def _split_ties(
     targets: Mapping[str, Tensor], state_dict: Mapping[str, Any]
 ) -> Iterator[tuple[str, str]]:
     """torch would let the last of two values for a tied weight win."""
-    first: dict[int, str] = {}
+    first: dict[tuple[object, ...], str] = {}
     for name, target in targets.items():
-        other = first.setdefault(id(target), name)
+        view = () if tensors.shape(target) is None else (target.shape, _strides(target))
+        other = first.setdefault((tensors.memory(target), *view), name)
         if other != name and not _equal(state_dict[other], state_dict[name]):
             yield name, f"the model ties it to {other}, and the checkpoint gives them two values"
+
+
+def _strides(tensor: Tensor) -> tuple[int, ...]:
+    return tensor.stride() if tensor.layout == torch.strided else ()
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:

@@ -108,5 +108,10 @@ checkpoint = cast(Checkpoint, upstream.checkpoint)
 
 
 def is_fully_sharded(module: object) -> TypeIs[FSDPModule]:
-    """Whether `fully_shard` was applied to it. Type checkers then add FSDP's methods to its own."""
+    """Whether `fully_shard` was applied to it. Type checkers then add FSDP's methods to its own.
+
+    Example:
+        >>> contract.is_fully_sharded(torch.nn.Linear(4, 4))
+        False
+    """
     return isinstance(module, FSDPModule)

@@ -77,6 +77,16 @@ def check_transform(
 
     Returns:
         The outcome of each check, by its name.
+
+    Example:
+        >>> @contract.contract(allow=["requires_grad"])
+        ... def freeze_bias(module: torch.nn.Linear) -> None:
+        ...     module.bias.requires_grad_(False)
+        >>> from torchkeel.contract.testing import check_transform
+        >>> layer, x = lambda: torch.nn.Linear(4, 4), torch.randn(2, 4)
+        >>> outcomes = check_transform(freeze_bias, layer, x, compose_with=["checkpoint"])
+        >>> outcomes["deepcopy"], outcomes["after checkpoint"]
+        ('ok', 'ok')
     """
     others = [compose_with] if isinstance(compose_with, str) else list(compose_with)
     if unknown := [name for name in others if name not in _TORCH]:

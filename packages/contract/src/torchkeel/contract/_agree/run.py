@@ -39,6 +39,15 @@ def assert_ranks_agree(
         group: The ranks that should have the same model. By default, all.
         timeout: Seconds to wait for the others. Those that have not come are named.
         values: Also compare the bits of each parameter, between ranks that hold the same shard.
+
+    Example:
+        Call it on every rank. In a job of one process there is nothing to compare.
+
+        >>> model = torch.nn.Linear(4, 4)
+        >>> contract.assert_ranks_agree(model, values=True)
+        >>> contract.assert_ranks_agree(model.state_dict())
+        Traceback (most recent call last):
+        torchkeel.contract._errors.ContractError: assert_ranks_agree: expected an nn.Module ...
     """
     seconds: object = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:

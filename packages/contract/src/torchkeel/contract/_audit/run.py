@@ -42,6 +42,13 @@ def audit(
             parameters that were added later.
         plan: The plan given to `parallelize_module`. Without it, a plan that missed every layer
             shows only in torch's warning, which a filter may have dropped.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4))
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> model[0] = torch.nn.Linear(4, 4)  # too late for the optimizer
+        >>> [(f.code, f.names) for f in contract.audit(model, optimizer).findings]
+        [('stale-optimizer', ('0.weight', '0.bias'))]
     """
     if before is not None and not isinstance(before, Snapshot):
         raise ContractError(

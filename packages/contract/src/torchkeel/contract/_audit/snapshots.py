@@ -20,6 +20,7 @@ class Recorded:
     dtype: torch.dtype
     identity: int
     """The tensor's `id`. Even a weak reference would make `swap_tensors`, and so `to`, fail."""
+    memory: object
     owner: int
     """Its module's `id`."""
     under_fsdp: bool
@@ -41,10 +42,10 @@ class Snapshot:
 
     @property
     def ties(self) -> tuple[tuple[str, ...], ...]:
-        """Each group of names that share one parameter."""
+        """Each group of names that share one parameter, or one piece of memory."""
         groups = defaultdict(list)
         for recorded in self._parameters:
-            groups[recorded.identity].append(recorded.name)
+            groups[recorded.memory].append(recorded.name)
         return tuple(tuple(names) for names in groups.values() if len(names) > 1)
 
     def __repr__(self) -> str:
@@ -52,9 +53,20 @@ class Snapshot:
 
 
 def snapshot(model: nn.Module | Sequence[nn.Module]) -> Snapshot:
-    """Record the model, once its weights are tied and before it is transformed.
+    """Record a model's structure, so that `audit` can tell what later transforms broke.
 
-    The snapshot keeps no tensor or module alive.
+    Call it after you tie the weights, and before the first transform. The snapshot keeps no tensor
+    or module alive.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9))
+        >>> model[1].weight = model[0].weight
+        >>> before = contract.snapshot(model)
+        >>> before.ties
+        (('0.weight', '1.weight'),)
+        >>> model[1].weight = torch.nn.Parameter(model[1].weight.clone())
+        >>> contract.audit(model, before=before).findings[0].code
+        'untied'
     """
     inventory = take_inventory(model, "snapshot")
     to_fill = []
@@ -80,9 +92,8 @@ def _check_written(before: Snapshot, model: Inventory, notes: Notes) -> None:
 
 def _record(slot: Slot) -> Recorded:
     tensor, owner = slot.tensor, id(slot.node.module)
-    return Recorded(
-        slot.name, tensors.shape(tensor), tensor.dtype, id(tensor), owner, slot.scope.fsdp
-    )
+    shape, memory = tensors.shape(tensor), tensors.memory(tensor)
+    return Recorded(slot.name, shape, tensor.dtype, id(tensor), memory, owner, slot.scope.fsdp)
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,9 +140,11 @@ def _successors(before: Snapshot, model: Inventory) -> dict[str, list[Slot]]:
 
 def check(before: Snapshot, model: Inventory, notes: Notes) -> Past:
     now = _successors(before, model)
+    identities = {old.name: old.identity for old in before._parameters}
     for names in before.ties:
         slots = [slot for name in names for slot in now[name]]
-        if len({id(slot.tensor) for slot in slots}) > 1:
+        tie = id if len({identities[name] for name in names}) == 1 else tensors.memory
+        if len({tie(slot.tensor) for slot in slots}) > 1:
             if any(slot.tensor.requires_grad for slot in slots):
                 notes.find("untied", *(slot.name for slot in slots))
             else:

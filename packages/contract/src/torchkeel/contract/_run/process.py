@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from torchkeel.contract._imports import after_import
-from torchkeel.contract._options import NOTHING, Options, Verdict, say
-from torchkeel.contract._report import Report
+from torchkeel.contract._options import NOTHING, Options, Verdict, note_no_steps, say
+from torchkeel.contract._report import Notes, Report
 from torchkeel.contract._run import script
 
 if TYPE_CHECKING:
@@ -54,6 +54,14 @@ class Process:
     def _is_root(self) -> bool:
         return os.getpid() == self._job.root
 
+    @property
+    def _is_first(self) -> bool:
+        return self._is_root and os.environ.get("RANK", "0") == "0"
+
+    @property
+    def _children_trained(self) -> bool:
+        return any(self._folder.glob("*"))
+
     def start(self) -> None:
         # A forked rank leaves through `os._exit`, and so do scripts that would hang at exit.
         os._exit = self._exit
@@ -77,11 +85,10 @@ class Process:
         return peers or group_peers("run", self._job.started)
 
     def _publish(self, verdict: Verdict) -> None:
-        is_first = self._is_root and os.environ.get("RANK", "0") == "0"
         if not verdict.steps and verdict.report.unchecked == (NOTHING,):
-            if not is_first or any(self._folder.glob("*")):  # The ranks may be other processes.
+            if not self._is_first or self._children_trained:
                 return
-        elif self._is_root and not is_first and self._session and not self._session.exchange:
+        elif self._is_root and not self._is_first and self._session and not self._session.exchange:
             if verdict.report.findings:  # A rank with no way to reach rank 0.
                 verdict.show()
             return
@@ -149,20 +156,22 @@ class Process:
         if _would_run_again():
             say("exiting with 0 despite the findings, or the launcher would run the job again")
             return 0
+        say("the script has ended normally; exiting with 1 because of the findings")
         return 1
 
     def _close(self, code: int, stopping: bool) -> bool:
         """Returns whether this process is to exit with the job's finding."""
         if (session := self._session) is None:
-            self._publish(Verdict(Report((), (NOTHING,)), 0))
-            return self._is_root and self._merge_children()
+            ignore = self._job.options.ignore
+            self._publish(nothing := Verdict(note_no_steps(Notes()).report(ignore), 0))
+            return self._is_root and (self._merge_children() or self._fails(nothing, None))
         from torchkeel.contract._run import ending
         from torchkeel.contract._watch import session as limits
 
         patience = limits.PATIENCE if self._is_root else limits.SHORT_PATIENCE
         session.close(limits.PATIENCE_AFTER_FAILURE if code else patience)
         verdict, peers = session.verdict, session.peers
-        finding = bool(verdict and verdict.report.findings)
+        finding = verdict is not None and self._fails(verdict, peers)
         processes = session.exchange.processes if session.exchange else {}
         if not self._is_root:
             if (known := verdict or session.own) and known.steps:
@@ -179,6 +188,14 @@ class Process:
         _flush()
         carries = ending.carries_finding(peers, finding or in_children, processes, stopping)
         return carries or (in_children and not peers.on_launcher)
+
+    def _fails(self, verdict: Verdict, peers: "Peers | None") -> bool:
+        if not verdict.report.findings:
+            return False
+        if verdict.steps:
+            return True
+        # A rank that cannot wait for rank 0 must not fail, or the launcher would kill its save.
+        return not self._children_trained and (self._is_first or peers is not None)
 
     def _merge_children(self) -> bool:
         """A script may run several jobs. The JSON file then has the findings of all."""

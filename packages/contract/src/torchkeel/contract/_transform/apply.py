@@ -8,6 +8,7 @@ from torch import nn
 from torchkeel.contract import _history
 from torchkeel.contract._errors import ContractError, listed
 from torchkeel.contract._transform import conflicts, effects
+from torchkeel.contract._transform.ties import HiddenTies
 from torchkeel.contract._tree import layers, one_module, several_modules
 from torchkeel.contract._upstream.capture import Backup, Scan
 
@@ -67,8 +68,9 @@ class Declaration:
                     "a transform applies once per module"
                 )
         before = Scan(inputs)
+        ties = HiddenTies(before)
         self._refuse_half_applied(before)
-        backup = Backup(before)
+        backup = Backup(before, ties.aliased)
         if not conflicts.RESHAPING.isdisjoint(self.allowed):
             conflicts.check_before(self.label, before, backup)
         state = self.state_cls()
@@ -76,12 +78,12 @@ class Declaration:
             for chain in chains:
                 entry = (self.label, state, _history.torch_transforms(chain))
                 _history.write(chain[-1], {**_history.read(chain[-1]), self.key: entry})
-            with backup.writes, conflicts.guard(self.label, before):
+            with ties, backup.writes, conflicts.guard(self.label, before):
                 result = call(target)
             if result is None:
                 result = target
             outputs = several_modules(result, f"{self.label}: its result")
-            self._check(before, Scan(outputs), backup)
+            self._check(before, Scan(outputs), backup, ties)
         except BaseException as error:
             written = backup.writes.found()
             backup.restore()
@@ -122,18 +124,22 @@ class Declaration:
         entries = _history.read(old)
         _history.write(new, {**entries, **_history.read(new), self.key: entries[self.key]})
 
-    def _check(self, before: Scan, after: Scan, backup: Backup) -> None:
+    def _check(self, before: Scan, after: Scan, backup: Backup, ties: HiddenTies) -> None:
         if len(after.roots) != len(before.roots):
             raise ContractError(
                 f"{self.label}: expected it to return {len(before.roots)} module(s), found "
                 f"{len(after.roots)}; return one for each that it takes, or None"
             )
-        if before.is_same(after):
+        untied = [] if "ties" in self.allowed else ties.broken(after)
+        if not untied and before.is_same(after):
             return
-        if before.is_alike(after) and not conflicts.is_held(before, backup):
+        if not untied and before.is_alike(after) and not conflicts.is_held(before, backup):
             return
         old, new = effects.layout(before), effects.layout(after)
-        if broken := [c for c in effects.changes(old, new) if c.effect not in self.allowed]:
+        if (
+            broken := [c for c in effects.changes(old, new) if c.effect not in self.allowed]
+            + untied
+        ):
             needed = list(dict.fromkeys(change.effect for change in broken))
             outcome = "and was undone"
             if backup.writes.found():

@@ -26,7 +26,7 @@ _DDP = ("DDP", "DistributedDataParallel (or replicate's first forward)")
 def _refusal(label: str, does: str, holder: tuple[str, str], names: list[str]) -> ContractError:
     return ContractError(
         f"{label}: {does}, but {holder[0]} already holds {listed(names) or 'the module'} and "
-        f"would not follow; apply {label} before {holder[1]}",
+        f"would not pick up the change; apply {label} before {holder[1]}",
         names,
     )
 

@@ -68,20 +68,30 @@ def contract(
 def contract(
     state_cls: object = SimpleNamespace, *, allow: Iterable[Effect] = (), name: str | None = None
 ) -> object:
-    """Make a function into a transform that applies once per module and keeps its promises.
+    """Check that a function changes a module only in the ways that it declares.
 
-    The function takes a module or a sequence of modules first. It returns the same, replacements,
-    or None, which means the same. It gains `.state(module)` and `.is_applied(module)`.
+    The function's first argument is a module or a sequence of modules. It may change them in place
+    and return None, or return them, or return replacements. It can be applied once to each module,
+    and gains the methods `.state(module)` and `.is_applied(module)`.
 
-    If it raises, or changes what `allow` does not list, the modules are put back and it can be
-    tried again. Collectives are not undone. Nor are writes into tensors, so after one of those
-    the modules refuse every transform.
+    If it raises, or makes a change that `allow` does not list, the modules are restored and you can
+    try again. Collectives and writes into tensors cannot be undone. If a failed call wrote into a
+    module's tensors, that module refuses every later transform.
 
     Args:
         state_cls: Called with no arguments, once for each call of the transform.
         allow: The kinds of change that it may make.
         name: The key of its state, and its name in `applied`. Give one if saved models must
             outlive a move or renaming of the function.
+
+    Example:
+        >>> @contract.contract(allow=["requires_grad"])
+        ... def freeze(module: torch.nn.Module) -> None:
+        ...     module.requires_grad_(False)
+        ...     freeze.state(module).count = len(list(module.parameters()))
+        >>> layer = freeze(torch.nn.Linear(4, 4))
+        >>> freeze.is_applied(layer), freeze.state(layer).count
+        (True, 2)
     """
     allowed = effects.parse(allow)
     if name is not None and not (isinstance(name, str) and name):

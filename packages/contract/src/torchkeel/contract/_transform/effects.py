@@ -147,8 +147,12 @@ def _ties(kept: dict[str, tuple[TensorRecord, TensorRecord]]) -> Iterator[Change
             and kept[other][1 - side][1] != records[1 - side][1]
         ]
         if pairs:
-            names = list(dict.fromkeys(name for pair in pairs for name in pair))
-            yield Change("ties", names, f"{verb} {listed(f'{a} and {b}' for a, b in pairs)}")
+            yield tie_change(verb, pairs)
+
+
+def tie_change(verb: str, pairs: list[tuple[str, str]]) -> Change:
+    names = list(dict.fromkeys(name for pair in pairs for name in pair))
+    return Change("ties", names, f"{verb} {listed(f'{a} and {b}' for a, b in pairs)}")
 
 
 def _properties(kept: dict[str, tuple[TensorRecord, TensorRecord]]) -> Iterator[Change]:

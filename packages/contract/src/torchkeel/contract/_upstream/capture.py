@@ -78,6 +78,10 @@ class Scan:
                 shape = tuple(t.shape) if type(t) is nn.Parameter else tensors.shape(t)
                 self._facts.append((name, id(t), shape, t.dtype, t.requires_grad))
 
+    def aliased(self) -> list[Tensor]:
+        """The tensors whose memory something else holds too. Ask before making a backup."""
+        return [t for t in self.tensors if type(t) in _PLAIN and tensors.has_alias(t)]
+
     def is_same(self, other: "Scan") -> bool:
         return (
             self._facts == other._facts
@@ -117,7 +121,7 @@ class Scan:
 class Backup:
     """Classes, attributes, hooks, members, and each tensor's storage. It copies no tensor data."""
 
-    def __init__(self, scan: Scan) -> None:
+    def __init__(self, scan: Scan, aliased: list[Tensor]) -> None:
         self._scan = scan
         self._classes = list(map(type, scan.modules))
         self._attributes = [module.__dict__.copy() for module in scan.modules]
@@ -136,7 +140,7 @@ class Backup:
         self._kinds = list(map(type, scan.tensors))
         self._data = [tensor.data for tensor in scan.tensors]
         self._trained = [tensor.requires_grad for tensor in scan.tensors]
-        self.writes = Writes(scan.tensors, self._data)
+        self.writes = Writes(scan.tensors, self._data, aliased)
 
     def _modules(self) -> Iterator[tuple[nn.Module, type, dict[str, Any]]]:
         return zip(self._scan.modules, self._classes, self._attributes, strict=True)

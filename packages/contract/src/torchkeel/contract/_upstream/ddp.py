@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import Reducer
 from torch.distributed._composable.replicate import DDP as Replicated
 from torch.nn.parallel import DistributedDataParallel
 
-from torchkeel.contract._upstream import reading
+from torchkeel.contract._upstream import heap, reading
 from torchkeel.contract._upstream.modules import replicate
 
 KINDS = (DistributedDataParallel, Replicated)
@@ -37,10 +37,14 @@ class Replicas:
     """The wrapper's parameters that lie outside the part of it that is being looked at."""
 
 
+def _is_held_in_cpp(tensor: Any) -> bool:
+    return bool(tensor._use_count() > 1)
+
+
 def _reduced(ddp: Any, seen: dict[int, Any], count: int) -> dict[int, Tensor]:
     # torch lists the buckets only by allocating a copy of each, so try without. The reducer owns a
     # C++ reference to each of its parameters: when just `count` have one, those are they.
-    referenced = {key: tensor for key, tensor in seen.items() if tensor._use_count() > 1}
+    referenced = {key: tensor for key, tensor in seen.items() if _is_held_in_cpp(tensor)}
     if len(referenced) == count:
         return referenced
     buckets = ddp.reducer._get_zeros_like_grad_buckets()
@@ -133,7 +137,7 @@ class _Census:
     """
 
     def __init__(self) -> None:
-        self._stamp = (-1, 0)
+        self._stamp = self._thawed_at = (-1, 0)
         self._found: weakref.WeakKeyDictionary[
             nn.Module, tuple[frozenset[int], weakref.WeakSet[nn.Module]]
         ] = weakref.WeakKeyDictionary()
@@ -156,8 +160,18 @@ class _Census:
         if self._stamp != (references, len(self._found)):
             self._search()
             self._stamp = (references, len(self._found))
-        if not self._found:
-            return []
+        found = self._holding(modules, tensors)
+        # A reducer has a C++ reference to each of its parameters. If no known wrapper explains
+        # one, `gc.freeze()` may have hidden the wrapper.
+        if found or not modules or self._thawed_at == self._stamp:
+            return found
+        if any(map(_is_held_in_cpp, tensors)):
+            with heap.thawed(modules[0]):
+                self._search()
+            self._stamp = self._thawed_at = (sys.getrefcount(Reducer), len(self._found))
+        return self._holding(modules, tensors)
+
+    def _holding(self, modules: list[nn.Module], tensors: list[Tensor]) -> list[nn.Module]:
         return [
             ddp
             for ddp, (held, inside) in self._found.items()

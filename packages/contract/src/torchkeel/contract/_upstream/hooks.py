@@ -45,6 +45,7 @@ class Listener(Protocol):
     def emptied(self, module: nn.Module, recurse: bool) -> None: ...
     def ignored_by_fsdp(self, owners: list[nn.Module], ignored: set[Tensor]) -> None: ...
     def compiled(self) -> None: ...
+    def group_started(self) -> None: ...
     def group_ending(self) -> None: ...
     def failed(self, error: Exception) -> None: ...
 
@@ -185,7 +186,10 @@ def _leave_out_of_fsdp(original: Any, modules: object, ignored_params: object) -
 def _set_default_group(original: Any, group: object) -> object:
     if group is None:  # `destroy_process_group`, while the store can still be found.
         _tell("group_ending")
-    return original(group)
+    result = original(group)
+    if group is not None:
+        _tell("group_started")
+    return result
 
 
 def _has_other_hooks(original: Any) -> object:

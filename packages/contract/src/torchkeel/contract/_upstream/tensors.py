@@ -18,6 +18,7 @@ LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 # What torch's column-wise and row-wise styles accept.
 LAYERS = (nn.Linear, nn.Embedding)
 _CHUNK = 1 << 22
+_C: Any = torch._C
 
 
 def is_dtensor(value: object) -> "TypeGuard[DTensor]":
@@ -60,6 +61,22 @@ def local_parts(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor.dequantize()
     else:
         yield tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
+
+
+def has_alias(tensor: Tensor) -> bool:
+    """Whether a view, an array or a storage object holds this plain tensor's memory too."""
+    try:
+        return bool(_C._storage_Use_Count(_C._storage_address(tensor)) > 1)
+    except RuntimeError:  # It has no storage, as a sparse tensor has none.
+        return False
+
+
+def memory(tensor: Tensor) -> object:
+    """Equal for tensors that begin at one address, as a weight and its transpose do."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor)
+    if is_plain and not tensor.is_meta and tensor.numel():
+        return tensor.device, tensor.data_ptr()
+    return id(tensor)
 
 
 def is_unwritten(tensor: Tensor) -> bool:

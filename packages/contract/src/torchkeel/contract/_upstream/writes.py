@@ -1,8 +1,9 @@
-"""Tell which tensors a transform wrote into, without copying or reading them.
+"""Tell which tensors a transform wrote into, without copying them.
 
 A write moves the tensor's version counter, except one through `.data`, which has a counter of its
-own, or through NumPy, which has none. Adapters are merged through `.data` more often than not. So
-a torch function mode keeps each such alias as it is made, and those are asked too.
+own, or through NumPy or a pointer, which have none. Adapters are merged through `.data` more often
+than not. So a torch function mode keeps each such alias as it is made, and those are asked too.
+An alias from before the call cannot be found, so a tensor that has one gets a checksum.
 """
 
 import functools
@@ -13,13 +14,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from torchkeel.contract._upstream import tensors
+from torchkeel.contract._upstream import tensors, values
 
 _DATA = inspect.getattr_static(Tensor, "data")
 SET_DATA = _DATA.__set__
 _GET_DATA = _DATA.__get__
-_TO_NUMPY = (Tensor.numpy, Tensor.__array__)
-_NOTED = frozenset({"__get__", "__set__", "numpy", "__array__"})
+_EXPORTS = frozenset({"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage"})
+_NOTED = _EXPORTS | {"__get__", "__set__"}
 
 
 def _version(tensor: Tensor) -> object:
@@ -42,6 +43,13 @@ def _versions(several: Sequence[Tensor]) -> list[object]:
         return list(map(_version, several))
 
 
+def _checksum(tensor: Tensor) -> object:
+    """It is summed on the tensor's own device. The sample shows a mere change of order."""
+    if not values.local(tensor).untyped_storage().nbytes():  # Sharding libraries free it in place.
+        return None
+    return values.fingerprint(tensor), values.fingerprint(values.sample(tensor))
+
+
 def _memory(tensor: Tensor) -> set[int]:
     if tensors.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized or tensor.is_sparse:
         return set()
@@ -51,25 +59,30 @@ def _memory(tensor: Tensor) -> set[int]:
 class Writes(TorchFunctionMode):
     """Enter it around the transform. `data` has each tensor's `.data` from before."""
 
-    def __init__(self, watched: Sequence[Tensor], data: Sequence[Tensor]) -> None:
+    def __init__(
+        self, watched: Sequence[Tensor], data: Sequence[Tensor], aliased: Sequence[Tensor]
+    ) -> None:
         self._watched, self._data = watched, data
         self._versions = _versions(watched)
-        self._aliases: list[tuple[Tensor, Callable[[Tensor], object], object]] = []
+        self._aliases: list[tuple[Tensor, Callable[[Tensor], object], object]] = [
+            (tensor.data, _checksum, _checksum(tensor)) for tensor in aliased
+        ]
+        self._exported: set[tuple[object, int]] = set()
         # The version at which a tensor was given other memory. Later writes are undone with that.
         self._moved: dict[int, object] = {}
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> object:
-        if getattr(func, "__name__", "") not in _NOTED:
+        if (name := getattr(func, "__name__", "")) not in _NOTED:
             return func(*args, **(kwargs or {}))
         if func == SET_DATA and _memory(args[0]) != _memory(args[1]):
             self._moved.setdefault(id(args[0]), _version(args[0]))
         result: Any = func(*args, **(kwargs or {}))
         if func == _GET_DATA:
             self._keep(result, _version)
-        elif func in _TO_NUMPY:
-            self._keep(args[0].detach(), tensors.digest)
+        elif name in _EXPORTS and not self._held.isdisjoint(_memory(args[0])):
+            self._export(args[0].detach())
         return result
 
     @functools.cached_property
@@ -79,6 +92,12 @@ class Writes(TorchFunctionMode):
     def _keep(self, alias: Tensor, read: Callable[[Tensor], object]) -> None:
         if not self._held.isdisjoint(_memory(alias)):
             self._aliases.append((alias, read, read(alias)))
+
+    def _export(self, tensor: Tensor) -> None:
+        """Once for each tensor, since `data_ptr` is also called in loops, only to find ties."""
+        if (key := (tensors.memory(tensor), tensor.numel())) not in self._exported:
+            self._exported.add(key)
+            self._keep(tensor, _checksum)
 
     def found(self) -> set[int]:
         """The ids of the tensors whose original memory was written."""

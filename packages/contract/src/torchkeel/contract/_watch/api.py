@@ -86,12 +86,23 @@ def watch(
     not changed, and a finding raises nothing; for that, use `.report.raise_if_any()`.
 
     Args:
-        model: One model or several. By default they are found at the first step. Call `watch()`
-            before building the model, and it also sees what `to_empty` leaves unwritten.
+        model: One model or several. By default they are found at the first step. If you call
+            `watch()` before you build the model, it also sees which tensors `to_empty` leaves
+            uninitialized, and which parameters FSDP is told to ignore.
         optimizer: One optimizer or several. By default, all that step.
         steps: How many steps to watch.
         ignore: The codes of findings that are intended.
         json: A file for the report.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 2)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> watch = contract.watch(model, optimizer, steps=2)
+        >>> for _ in range(2):
+        ...     model(torch.randn(8, 4)).sum().backward()
+        ...     optimizer.step()  # with no zero_grad
+        >>> [finding.code for finding in watch.report.findings]
+        ['gradients-not-cleared']
     """
     options = _options.parse(steps, json, ignore, "watch")
     models = [] if model is None else list(stages(model, "watch").values())

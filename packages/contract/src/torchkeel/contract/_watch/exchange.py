@@ -40,7 +40,7 @@ class Peers:
     on_launcher: bool
     """The store is the launcher's, and so outlives every rank."""
     since: float
-    """Older entries are those of an earlier attempt, since torchrun's store outlives restarts."""
+    """When this attempt began, or 0 for a store that is new. torchrun's outlives restarts."""
     _connect: Callable[[], Store]
     _store: Store | None = None
 
@@ -49,6 +49,15 @@ class Peers:
         if self._store is None:
             self._store = self._connect()
         return self._store
+
+    def forget(self) -> None:
+        """Delete what this rank's predecessor left, before the job's first collective.
+
+        An entry's time shows that it is old only on the host that wrote it, since clocks differ.
+        """
+        keys = [f"{kind}/{self.rank}" for kind in ("record", "informed", "ended")]
+        for key in keys if self.rank else [*keys, "verdict"]:
+            self.store.delete_key(key)
 
     def put(self, key: str, value: object) -> None:
         self.store.set(key, json.dumps([time.time(), this_host(), os.getpid(), value]))
@@ -61,8 +70,11 @@ class Peers:
         entries = zip(
             keys, map(json.loads, self.store.multi_get(keys) if keys else ()), strict=True
         )
+        here = this_host()
         return {
-            key: (host, pid, value) for key, (at, host, pid, value) in entries if at >= self.since
+            key: (host, pid, value)
+            for key, (at, host, pid, value) in entries
+            if host != here or at >= self.since
         }
 
     def keys(self, kind: str) -> list[str]:

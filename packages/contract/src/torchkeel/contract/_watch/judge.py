@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Sequence
 
 from torchkeel.contract._agree.run import structural_difference
 from torchkeel.contract._agree.store_exchange import on_ranks
-from torchkeel.contract._options import NOTHING, Verdict
+from torchkeel.contract._options import Verdict, note_no_steps
 from torchkeel.contract._report import Code, Notes
 from torchkeel.contract._watch.inputs import Batch
 from torchkeel.contract._watch.record import Record
@@ -22,7 +22,7 @@ def judge(records: dict[int, Record], absent: Sequence[int], ignore: Container[s
     notes = Notes()
     steps = max(record.local.steps for record in records.values())
     if not steps:
-        notes.skip(NOTHING)
+        note_no_steps(notes)
     for record in records.values():
         notes.update(record.local.notes)
     local = [record.local for record in records.values()]

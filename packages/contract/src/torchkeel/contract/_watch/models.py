@@ -3,21 +3,12 @@
 import gc
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, compress, repeat, starmap, tee
-from typing import Any
 
 from torch import Tensor, nn
 
 from torchkeel.contract._inventory import Inventory, take_inventory
 from torchkeel.contract._tree import layers
-from torchkeel.contract._upstream import fsdp, modules
-
-
-def instances(cls: type) -> list[Any]:
-    # One call into C, so that no other thread runs while all objects are held: it could be filling
-    # a tuple, which fails if someone else has a reference. `isinstance` would wake lazy proxies.
-    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-    return list(compress(objects, map(issubclass, map(type, again), repeat(cls))))
+from torchkeel.contract._upstream import fsdp, heap, modules
 
 
 def find(
@@ -40,8 +31,8 @@ def find(
     if not all(shares):
         del found
         gc.collect()  # A model that the script has dropped can linger in a cycle.
-    heap = {id(module): module for module in instances(nn.Module)}
-    return _outermost(optimized, {**heap, **built, **ran}, ran)
+    alive = {id(module): module for module in heap.instances(nn.Module)}
+    return _outermost(optimized, {**alive, **built, **ran}, ran)
 
 
 def _outermost(

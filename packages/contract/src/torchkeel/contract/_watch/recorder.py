@@ -24,10 +24,11 @@ class Recorder:
         steps: int,
         given: tuple[Sequence[nn.Module], Sequence[Any]],
         finish: Callable[[], None],
+        group_started: Callable[[], None],
         group_ending: Callable[[], None],
     ) -> None:
         self._last_step, (self._models, self._optimizers) = steps, given
-        self._finish, self.group_ending = finish, group_ending
+        self._finish, self.group_started, self.group_ending = finish, group_started, group_ending
         self.evidence = Evidence()
         self._ran: weakref.WeakValueDictionary[int, nn.Module] = self.evidence.ran
         self._built: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()

@@ -1,5 +1,6 @@
 """One watch, from its hooks to its verdict."""
 
+import contextlib
 import os
 import sys
 import threading
@@ -54,8 +55,9 @@ class Session:
         self._most_patience = PATIENCE
         self._lock = threading.RLock()
         self._recorder: Recorder | None = Recorder(
-            options.steps, given, self._last_step, self._group_ending
+            options.steps, given, self._last_step, self._forget, self._group_ending
         )
+        self._forget()
         _sessions.add(self)
         hooks.add(self._recorder)
 
@@ -92,6 +94,7 @@ class Session:
         except Exception as error:  # A fault of the watch must not end the job.
             record = Record()
             record.local.steps = recorder.evidence.steps.count
+            record.local.notes.find("nothing-checked", "")
             record.local.notes.skip(f"everything: the watch failed ({listed([repr(error)])})")
             return record
 
@@ -109,6 +112,11 @@ class Session:
         self._most_patience = SHORT_PATIENCE
         self.close(None)
         self._after_last_step()
+
+    def _forget(self) -> None:
+        with contextlib.suppress(RuntimeError):  # A lost store is reported with the verdict.
+            if (peers := self._find_peers()) and peers.since:
+                peers.forget()
 
     def _group_ending(self) -> None:
         patience = PATIENCE_AFTER_FAILURE if sys.exc_info()[0] else PATIENCE

@@ -11,8 +11,7 @@ from torchkeel.contract._errors import listed
 from torchkeel.contract._inventory import Inventory
 from torchkeel.contract._report import Code, Notes
 from torchkeel.contract._tree import Node, join
-from torchkeel.contract._upstream import modules, values
-from torchkeel.contract._watch import models
+from torchkeel.contract._upstream import heap, modules, values
 from torchkeel.contract._watch.evidence import Evidence
 from torchkeel.contract._watch.record import Local, Record
 
@@ -104,7 +103,7 @@ def _audit(evidence: Evidence, held: list[Tensor], notes: Notes) -> None:
 
 
 def _explain_unoptimized(evidence: Evidence, tensors: dict[str, Tensor], audit: Notes) -> None:
-    others = [each for each in models.instances(Optimizer) if "param_groups" in vars(each)]
+    others = [each for each in heap.instances(Optimizer) if "param_groups" in vars(each)]
     waiting = set(map(id, optimizers.held_by(others)))
     for code in ("stale-optimizer", "not-in-optimizer"):
         for name in list(audit.found.get(code, ())):

@@ -1,0 +1,102 @@
+"""Ties that reach outside the transformed layer, or that consist of shared memory."""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+from packages.contract.tests.models import Net
+from torchkeel.contract import ContractError, audit, contract, load_canonical_state_dict, snapshot
+
+
+def renew(layer):
+    layer.weight = nn.Parameter(layer.weight.detach().clone())
+
+
+def swap(layer):
+    return nn.Linear(4, 6, bias=False)
+
+
+def trains_as_one(net):
+    before = net.head.weight.detach().clone()
+    net.embed.weight.detach().add_(1)
+    return not net.head.weight.equal(before)
+
+
+def sharing_memory():
+    """As `load_state_dict(assign=True)` leaves a tied model."""
+    net = Net()
+    net.head.weight = nn.Parameter(net.embed.weight.detach())
+    return net
+
+
+@pytest.mark.parametrize("change", [renew, swap])
+def test_a_transform_of_one_layer_may_not_untie_it_from_another(change):
+    net = Net()
+    with pytest.raises(ContractError, match=r"untied weight and embed\.weight\n.*\['ties'\]"):
+        contract(change)(net.head)
+    assert trains_as_one(net)
+    net.head = contract(allow=["ties"])(change)(net.head)
+    assert not trains_as_one(net)
+
+
+def test_the_other_layer_is_found_in_a_frozen_heap_which_stays_frozen():
+    net = Net()
+    gc.freeze()
+    try:
+        with pytest.raises(ContractError, match="untied"):
+            contract(renew)(net.head)
+        assert not any(each is net for each in gc.get_referrers(Net))
+    finally:
+        gc.unfreeze()
+
+
+def test_an_optimizer_or_a_layer_that_was_swapped_out_is_no_tie():
+    net = Net()
+    former, optimizer = net.module[0], torch.optim.SGD(net.parameters())
+    net.module[0] = nn.Linear(4, 4)
+    net.module[0].weight = former.weight
+    contract(renew)(net.module[0])
+    assert net.module[0].weight is not former.weight
+    assert any(former.weight is tensor for tensor in optimizer.param_groups[0]["params"])
+
+
+def test_an_outer_transform_may_tie_again_what_an_inner_one_unties():
+    def outer(net, tie):
+        contract(renew)(net.head)
+        if tie:
+            net.embed.weight = net.head.weight
+
+    with pytest.raises(ContractError, match="outer: made changes"):
+        contract(outer)(Net(), tie=False)
+    assert trains_as_one(contract(outer)(Net(), tie=True))
+
+
+@pytest.mark.parametrize("change", [lambda net: renew(net.head), nn.Module.double, nn.Module.eval])
+def test_shared_memory_is_a_tie_for_the_decorator_and_the_audit(change):
+    plain, net = sharing_memory(), sharing_memory()
+    before = snapshot(plain)
+    change(plain)
+    codes = [finding.code for finding in audit(plain, before=before).findings]
+    transform = contract(allow=["dtypes"])(lambda module: change(module))
+    if trains_as_one(plain):
+        assert (codes, transform(net)) == ([], net)
+        return
+    assert codes == ["untied"]
+    with pytest.raises(ContractError, match=r"untied embed\.weight and head\.weight"):
+        transform(net)
+    assert trains_as_one(net)
+
+
+def test_views_of_one_flat_buffer_are_no_tie():
+    net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    nn.utils.vector_to_parameters(torch.randn(12), net.parameters())
+    assert snapshot(net).ties == ()
+    assert contract(allow=["dtypes"])(nn.Module.double)(net)[1].weight.dtype == torch.float64
+
+
+def test_two_values_for_one_piece_of_memory_are_not_loaded():
+    net = sharing_memory()
+    with pytest.raises(ContractError, match="gives them two values"):
+        load_canonical_state_dict(net, {**net.state_dict(), "head.weight": torch.zeros(6, 4)})
