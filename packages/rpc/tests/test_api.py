@@ -14,6 +14,7 @@ from packages.rpc.tests.helper import Box, echo, eventually, throw, whoami
 from torchkeel import rpc
 from torchkeel.rpc import testing
 from torchkeel.rpc._core import agent, current, shutdown
+from torchkeel.rpc._core.future import wait_all
 
 variable = contextvars.ContextVar("variable", default="unset")
 
@@ -349,3 +350,12 @@ def test_a_stop_iteration_while_an_answer_is_read_ends_no_loop(cluster):
     for call in (rpc.rpc_sync, lambda *args: rpc.rpc_async(*args).wait()):
         with pytest.raises(RuntimeError, match="unpickling the answer of worker 'worker1'"):
             call(1, Unreadable)
+
+
+def test_wait_all_mixes_torchs_futures_with_ours_and_raises_the_first_error_at_once(cluster):
+    theirs = torch.futures.Future()
+    ours = rpc.rpc_async(1, echo, (1,))
+    ours.then(lambda _: theirs.set_result(2))
+    assert wait_all([ours, theirs]) == [1, 2]
+    with pytest.raises(KeyError):
+        wait_all([torch.futures.Future(), rpc.rpc_async(1, {}.pop, (0,))])

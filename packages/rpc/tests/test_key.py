@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -44,3 +45,12 @@ def test_a_readable_or_empty_key_is_refused(file, monkeypatch):
     monkeypatch.setenv(key.VARIABLE, "")
     with pytest.raises(rpc.InitError, match="expected a secret"):
         key.find(None)
+
+
+def test_a_key_file_of_the_first_release_gives_the_key_that_it_gave_then(file):
+    """The file was made for this test, and guards nothing."""
+    file.parent.mkdir()
+    file.write_bytes((Path(__file__).parent / "data/released-key-file.txt").read_bytes())
+    file.chmod(0o600)
+    expected = "c6fc2fe5a7f2dd37026c2a10235ec37e08668167a7f5a9e16afaa7111b24e0a3"
+    assert key.find(None).hex() == expected

@@ -1,7 +1,10 @@
+import copy
 import gc
+import pickle
 import random
 
 import pytest
+import torch
 
 from packages.rpc.tests.helper import Box, echo, eventually, throw
 from torchkeel import rpc
@@ -107,3 +110,23 @@ def test_a_proxy_passes_on_any_keyword(cluster):
     assert table.remote().copy().to_here() == {"name": 1, "timeout": 2, "self": 3}
     with pytest.raises(rpc.RpcError, match="only on the owner, worker 'worker1'"):
         table.local_value()
+
+
+def test_an_rref_tells_its_owner_and_is_its_own_copy(cluster):
+    far, near = rpc.remote(1, list), rpc.RRef([])
+    assert far._get_future().wait() is None
+    assert (far.owner().name, far.is_owner(), near.is_owner()) == ("worker1", False, True)
+    assert (repr(far)[:8], repr(near)[:9]) == ("UserRRef", "OwnerRRef")
+    assert (far._get_type(blocking=False).wait(), far._get_type()) == (list, list)
+    assert [rpc.rpc_sync(n, rpc.RRef.confirmed_by_owner, (far,)) for n in (0, 1, 2)] == [True] * 3
+    assert copy.copy(far) is far
+    with pytest.raises(rpc.RpcError, match="travels only in a call"):
+        pickle.dumps(far)
+
+
+def test_backward_without_a_context_works_only_on_the_owner(cluster):
+    x = torch.tensor(3.0, requires_grad=True)
+    rpc.RRef(x * x).backward()
+    assert x.grad == 6
+    with pytest.raises(rpc.RpcError, match="needs an autograd context id"):
+        rpc.remote(1, torch.neg, (x,)).backward()

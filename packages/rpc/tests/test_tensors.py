@@ -16,7 +16,7 @@ DTYPES = {v for v in vars(torch).values() if isinstance(v, torch.dtype) and ".q"
 @pytest.fixture(scope="module")
 def trip():
     with testing.Cluster(2):
-        # Alone a tensor may take the shortcut; in a list it is pickled.
+        # Alone a tensor may take the fast serializer; in a list it is pickled.
         yield lambda value: [rpc.rpc_sync(1, echo, (value,)), *rpc.rpc_sync(1, echo, ([value],))]
 
 

@@ -35,12 +35,23 @@ def init_rpc(
     Args:
         name: Unique in the group: letters, digits, `_`, `-` and `:`, fewer than 128.
         backend: One of `list_backends()`. None and torch's `BackendType.TENSORPIPE` mean `socket`.
-        rank: Unique in the group. With neither rank nor world size, `RANK` and `WORLD_SIZE` count.
+        rank: Unique in the group. If this and `world_size` are left out, both are read from
+            the environment.
         world_size: The number of workers. A rank without it joins a dynamic group.
         rpc_backend_options: An `RpcBackendOptions`, or torch's options object.
 
     Raises:
-        InitError: With the rank at fault and the cause. Nothing is left behind; retry at will.
+        InitError: With the rank at fault and the cause. You can call `init_rpc` again afterwards.
+
+    Example:
+        >>> import pathlib, secrets
+        >>> options = rpc.RpcBackendOptions(
+        ...     init_method=pathlib.Path("store").absolute().as_uri(), key=secrets.token_hex(32)
+        ... )
+        >>> rpc.init_rpc("trainer", rank=0, world_size=1, rpc_backend_options=options)
+        >>> rpc.rpc_sync("trainer", max, args=(1, 2))
+        2
+        >>> rpc.shutdown()
     """
     options = _options.adopt(rpc_backend_options, backend)
     Launch(name, backend, options, training.attach).run(rank, world_size)
@@ -52,12 +63,23 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     Args:
         graceful: First serve calls until every live worker is in `shutdown` and no call is in
             flight. In a dynamic group, finish only the calls that this worker makes or serves.
-        timeout: Seconds to wait for that; 0 means for as long as the others are alive. Then a
-            function that nobody awaits any more gets `rpc_timeout`, but at least 30 s.
+        timeout: Seconds to wait for that; 0 means for as long as the others are alive. With 0, a
+            function whose call has timed out gets `rpc_timeout` to finish, but at least 30 s.
 
     Raises:
         RpcTimeoutError: The time ran out, or such a function still runs. The worker has stopped
             all the same.
+
+    Example:
+        >>> import pathlib, secrets
+        >>> options = rpc.RpcBackendOptions(
+        ...     init_method=pathlib.Path("store").absolute().as_uri(), key=secrets.token_hex(32)
+        ... )
+        >>> rpc.init_rpc("trainer", rank=0, world_size=1, rpc_backend_options=options)
+        >>> future = rpc.rpc_async("trainer", max, args=(1, 2))
+        >>> rpc.shutdown()
+        >>> future.done()
+        True
     """
     agent = current.agent()
     seconds = 0 if timeout == -1 else _options.seconds("timeout", timeout)
@@ -97,12 +119,17 @@ def rpc_sync(
 ) -> Any:
     """Run `func(*args, **kwargs)` on the worker `to`, and return its result.
 
-    What it raises is raised here with the same type, the worker's name and the remote traceback.
-    `timeout` is in seconds; -1 means `get_rpc_timeout()`, and 0 no limit.
+    If it raises, you get the same exception type with the worker's name and remote traceback.
+    `timeout` is in seconds; -1 means `get_rpc_timeout()`, and 0 means no limit.
 
     Raises:
         RpcTimeoutError: No answer came in time. The function is not interrupted.
         PeerLostError: The worker is gone.
+
+    Example:
+        >>> with rpc.testing.Cluster(["trainer", "server"]):
+        ...     rpc.rpc_sync("server", torch.add, args=(torch.ones(2), 1))
+        tensor([2., 2.])
     """
     agent, callee, args = _address(to, func, args)
     return agent.caller.call(callee, func, args, kwargs, timeout)
@@ -115,10 +142,16 @@ def rpc_async(
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = -1.0,
 ) -> torch.futures.Future[Any]:
-    """As `rpc_sync`, but return a future at once. It can also be awaited.
+    """Like `rpc_sync`, but return a future at once. You can also `await` the future.
 
     The callee sees the arguments as they are now. Calls may run in any order, and in parallel.
-    If that worker has yet to start 64 MiB of earlier calls, this first waits, up to the timeout.
+    If 64 MiB of your calls are already queued for that worker, this waits, up to the timeout.
+
+    Example:
+        >>> with rpc.testing.Cluster(["trainer", "server"]):
+        ...     future = rpc.rpc_async("server", torch.add, args=(torch.ones(2), 1))
+        ...     future.wait()
+        tensor([2., 2.])
     """
     agent, callee, args = _address(to, func, args)
     return collected(agent.caller.start(callee, func, args, kwargs, timeout))
@@ -131,13 +164,26 @@ def remote(
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = -1.0,
 ) -> RRef[T]:
-    """As `rpc_async`, but leave the result on that worker, and return a reference to it."""
+    """Like `rpc_async`, but leave the result on that worker and return a reference to it.
+
+    Example:
+        >>> with rpc.testing.Cluster(["trainer", "server"]):
+        ...     value = rpc.remote("server", torch.ones, args=(2,))
+        ...     value.owner_name(), value.to_here()
+        ('server', tensor([1., 1.]))
+    """
     agent, callee, args = _address(to, func, args)
     return rref.create(agent, callee, func, args, kwargs, timeout)
 
 
 def get_worker_info(worker_name: str | int | None = None) -> WorkerInfo:
-    """The name and rank of that worker, or of this one."""
+    """The name and rank of that worker, or of this one.
+
+    Example:
+        >>> with rpc.testing.Cluster(["trainer", "server"]):
+        ...     rpc.get_worker_info().name, rpc.get_worker_info("server").id
+        ('trainer', 1)
+    """
     agent = current.agent()
     contact = agent.endpoint.me if worker_name is None else agent.endpoint.peers.find(worker_name)
     if contact.lost and agent.dynamic:
@@ -146,13 +192,24 @@ def get_worker_info(worker_name: str | int | None = None) -> WorkerInfo:
 
 
 def get_rpc_timeout() -> float:
-    """The seconds that a call may take unless it says otherwise."""
+    """The default timeout of a call, in seconds.
+
+    Example:
+        >>> with rpc.testing.Cluster(["trainer", "server"]):
+        ...     rpc.get_rpc_timeout()
+        60.0
+    """
     return current.agent().endpoint.rpc_timeout
 
 
 def list_workers() -> list[WorkerInfo]:
-    """The workers not known to be lost, this one included, by rank.
+    """List the workers by rank, including this one, and leaving out those known to be lost.
 
-    In a fixed group, a worker learns of a loss only if it has had dealings with that peer.
+    In a fixed group, a worker notices a loss only if it has communicated with that peer.
+
+    Example:
+        >>> with rpc.testing.Cluster(["trainer", "server"]):
+        ...     [worker.name for worker in rpc.list_workers()]
+        ['trainer', 'server']
     """
     return [contact.info for contact in current.agent().endpoint.peers.members()]

@@ -85,6 +85,10 @@ class RpcBackendOptions:
         device_maps: For each callee's name, the device on which it gets each of our devices.
         devices: Accepted for torch's sake; every device can be used without it.
         backend_options: Settings that only the chosen backend knows.
+
+    Example:
+        >>> rpc.RpcBackendOptions(rpc_timeout=300, heartbeat_timeout=20).rpc_timeout
+        300.0
     """
 
     def __init__(

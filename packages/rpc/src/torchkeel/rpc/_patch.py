@@ -45,6 +45,12 @@ def patch_torch() -> None:
     Call it in each process, before `from torch.distributed.rpc import ...`; a module imported as
     a whole is patched in place. Modules that torch lacks are supplied. It cannot be undone, and a
     second call does nothing.
+
+    Example:
+        >>> rpc.patch_torch()
+        >>> from torch.distributed.rpc import rpc_sync
+        >>> rpc_sync is rpc.rpc_sync
+        True
     """
     global _patched
     with _lock:

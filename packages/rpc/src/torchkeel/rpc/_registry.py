@@ -29,6 +29,14 @@ def register_backend(name: str, factory: Factory) -> None:
 
     Raises:
         ValueError: The name is taken or malformed.
+
+    Example:
+        >>> class Mine(rpc.Backend):
+        ...     def send(self, peer, message): ...
+        ...     def close(self): ...
+        >>> rpc.register_backend("mine", Mine)
+        >>> rpc.is_backend_registered("mine")
+        True
     """
     if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name, re.ASCII):
         raise ValueError(f"backend name: expected letters, digits, '_', '.' or '-', found {name!r}")
@@ -41,12 +49,22 @@ def register_backend(name: str, factory: Factory) -> None:
 
 
 def is_backend_registered(name: str) -> bool:
-    """Whether `init_rpc` knows this name. A plug-in counts even if it would fail to load."""
+    """Whether `init_rpc` knows this name. A plug-in counts even if it would fail to load.
+
+    Example:
+        >>> rpc.is_backend_registered("socket")
+        True
+    """
     return canonical(name) in list_backends()
 
 
 def list_backends() -> list[str]:
-    """The names of all backends, sorted: built in, registered and installed."""
+    """The names of all backends, sorted: built in, registered and installed.
+
+    Example:
+        >>> rpc.list_backends()
+        ['inproc', ...'process_group', ...'socket'...]
+    """
     plug_ins = (point.name.lower() for point in importlib.metadata.entry_points(group=GROUP))
     return sorted({*_BUILT_IN, *_registered, *plug_ins})
 

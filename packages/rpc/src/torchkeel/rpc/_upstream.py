@@ -9,11 +9,13 @@ import datetime
 import functools
 import gc
 import sys
+import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 from torch.nn.parallel import DistributedDataParallel
 
 _Future = torch._C.Future
@@ -168,6 +170,41 @@ def ddp_parameters(module: Any) -> tuple[Sequence[torch.Tensor], Sequence[torch.
 
 def has_accumulation_hooks(leaf: torch.Tensor) -> bool:
     return bool(leaf._post_accumulate_grad_hooks) or "_in_backward_optimizers" in leaf.__dict__
+
+
+def has_python_hooks(node: Any) -> bool:
+    """torch cannot list a node's hooks, but a new hook's handle leads to the table of all."""
+    for register in (node.register_hook, node.register_prehook):
+        with register(_do_nothing) as handle:
+            hooks = list(handle.hooks_dict_ref().values())
+        if len(hooks) > 1 and not all(map(_is_ours, hooks)):  # Another thread's pass may add some.
+            return True
+    return False
+
+
+def _do_nothing(*_: object) -> None:
+    pass
+
+
+def _is_ours(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torchkeel.rpc.")
+
+
+def in_transform() -> bool:
+    """Whether forward-mode AD or a transform of `torch.func` is active."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return True
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def is_recomputing() -> bool:
+    """Whether activation checkpointing is running its function again, for backward."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame in frames)
 
 
 def any_is_fsdp(leaves: Collection[torch.Tensor]) -> bool:

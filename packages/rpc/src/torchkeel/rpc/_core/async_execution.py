@@ -15,6 +15,14 @@ def async_execution(fn: Callable[P, R]) -> Callable[P, R]:
     """Mark a function that returns a `torch.futures.Future`: its caller gets the future's value.
 
     No thread is held meanwhile. Put it below `@staticmethod` or `@classmethod`.
+
+    Example:
+        >>> @rpc.functions.async_execution
+        ... def forward_to_server(x):
+        ...     return rpc.rpc_async("server", torch.neg, args=(x,))
+        >>> with rpc.testing.Cluster(["trainer", "relay", "server"]):
+        ...     rpc.rpc_sync("relay", forward_to_server, args=(torch.ones(1),))
+        tensor([-1.])
     """
 
     @functools.wraps(fn)

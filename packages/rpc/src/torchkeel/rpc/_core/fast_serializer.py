@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torchkeel.rpc import _upstream
 from torchkeel.rpc._core import tensors
 from torchkeel.rpc._core.attachments import Attachments, Reference
 from torchkeel.rpc._interrupts import from_signal_handler
@@ -62,6 +63,8 @@ def _replace_objects(items: list[Any], attachments: Attachments) -> bool:
             if not fits or id(item) in places:  # One object twice must stay one.
                 return False
             places[id(item)] = place
+    if _upstream.in_transform():
+        return False
     for place in places.values():
         if type(item := items[place]) is Tensor:
             table = attachments.table = attachments.table or tensors.TableWriter()

@@ -13,7 +13,7 @@ import pickle
 import struct
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
@@ -85,6 +85,19 @@ def _refuse_torchscript(value: object) -> NoReturn:
     raise RpcError(NO_TORCHSCRIPT.format(f"a {type(value).__name__}"))
 
 
+def _own_parameters(module: torch.nn.Module) -> Iterator[Tensor | None]:
+    """Those that it has registered, and those that it keeps in plain lists or dicts."""
+    yield from vars(module).get("_parameters", {}).values()
+    stack, seen = list(vars(module).values()), set()
+    while stack:
+        value = stack.pop()
+        if isinstance(value, torch.nn.Parameter):
+            yield value
+        elif isinstance(value, (list, tuple, set, dict)) and id(value) not in seen:
+            seen.add(id(value))
+            stack += value.values() if isinstance(value, dict) else value
+
+
 class _Reducers:
     """Those that need one message's attachments."""
 
@@ -98,7 +111,7 @@ class _Reducers:
         if kind in reducers:
             return reducers[kind]
         if issubclass(kind, Tensor):
-            return self._tensor
+            return self._untransformed if _upstream.in_transform() else self._tensor
         if kind is np.ndarray:
             return _reduce_array
         if issubclass(kind, Reference):
@@ -117,8 +130,16 @@ class _Reducers:
 
     def _module(self, module: torch.nn.Module) -> Any:
         """As in torch, a module arrives as a copy, whose gradients stay with the copy."""
-        self._in_modules.update(map(id, vars(module).get("_parameters", {}).values()))
+        self._in_modules.update(map(id, _own_parameters(module)))
         return copyreg.dispatch_table.get(type(module), _ORDINARY)(module)
+
+    def _untransformed(self, tensor: Tensor) -> Any:
+        if _upstream.is_transformed(tensor):
+            raise RpcError(
+                "torch.func and forward-mode AD cannot follow a tensor to another worker; apply "
+                "them inside the remote function, or use autograd.context and autograd.backward"
+            )
+        return self._tensor(tensor)
 
     def _tensor(self, tensor: Tensor) -> Any:
         kind, attachments, grad = type(tensor), self._attachments, tensor.requires_grad
@@ -134,6 +155,7 @@ class _Reducers:
         if grad and linker is not None:
             if id(tensor) in self._in_modules:
                 link = COPY
+                linker.sending_copy(tensor)
             else:
                 link = linker.sending(tensor)
                 self.linked.add(id(tensor))

@@ -20,6 +20,11 @@ class context:  # torch's name
     """`with context() as context_id:` records the calls made inside, for `backward`.
 
     The context follows calls to any depth. Leaving it frees it on every worker that it reached.
+
+    Example:
+        >>> with rpc.testing.Cluster(2), rpc.autograd.context():
+        ...     rpc.rpc_sync("worker1", torch.neg, args=(torch.ones(1, requires_grad=True),))
+        tensor([-1.], grad_fn=<ReceiveBackward>)
     """
 
     def __enter__(self) -> int:
@@ -54,6 +59,14 @@ def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = Fals
 
     Gradients accumulate in the context, not in `.grad`. An error on another worker is raised here
     with its type and that worker's name.
+
+    Example:
+        >>> x = torch.tensor(3.0, requires_grad=True)
+        >>> with rpc.testing.Cluster(2), rpc.autograd.context() as context_id:
+        ...     loss = rpc.rpc_sync("worker1", torch.square, args=(x,))
+        ...     rpc.autograd.backward(context_id, [loss])
+        ...     rpc.autograd.get_gradients(context_id)[x]
+        tensor(6.)
     """
     if not isinstance(roots, Sequence) or not all(isinstance(root, Tensor) for root in roots):
         raise TypeError(
@@ -64,7 +77,15 @@ def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = Fals
 
 
 def get_gradients(context_id: int) -> dict[Tensor, Tensor]:
-    """This worker's leaf tensors, each with the gradient that it has gathered in the context."""
+    """Map this worker's leaf tensors to the gradients that they have in the context.
+
+    Example:
+        >>> x = torch.tensor(3.0, requires_grad=True)
+        >>> with rpc.testing.Cluster(2), rpc.autograd.context() as context_id:
+        ...     rpc.autograd.backward(context_id, [2 * x])
+        ...     rpc.autograd.get_gradients(context_id)[x], x.grad
+        (tensor(2.), None)
+    """
     return contexts().get(context_id).gradients.copy()
 
 

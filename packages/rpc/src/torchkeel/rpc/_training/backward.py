@@ -24,14 +24,14 @@ from torch import Tensor
 
 from torchkeel.rpc import _upstream
 from torchkeel.rpc._core import current
-from torchkeel.rpc._core.clock import FOREVER, log
+from torchkeel.rpc._core.clock import FOREVER
 from torchkeel.rpc._core.failure import Failure, as_runtime_error
 from torchkeel.rpc._core.future import Future, wait_all
 from torchkeel.rpc._core.peers import Contact
 from torchkeel.rpc._core.threads import making_room
 from torchkeel.rpc._errors import PeerLostError, RpcError
 from torchkeel.rpc._interrupts import from_signal_handler
-from torchkeel.rpc._training import links, reducers
+from torchkeel.rpc._training import copies, links, reducers
 from torchkeel.rpc._training.context import Context, Origin
 from torchkeel.rpc._training.contexts import contexts
 
@@ -53,6 +53,7 @@ class Part:
         self._links: set[int] = set()
         self._nodes: set[Any] = set()
         self._leaves: list[Tensor] = []
+        self._hooked: list[Tensor] = []
         self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._inbox: Gradients = {}
         self._failure: Failure | None = None
@@ -64,7 +65,7 @@ class Part:
     def replicated(self) -> set[Tensor]:
         """The parameters that DDP will reduce. Ask only once all links are known."""
         if self._replicated is None:
-            self._replicated = reducers.replicated(self._leaves)
+            self._replicated = reducers.replicated(self._leaves, self._hooked)
         return self._replicated
 
     def reach(self, roots: Sequence[Tensor], numbers: Sequence[int]) -> list[Origin]:
@@ -90,10 +91,10 @@ class Part:
                     stack.append(child)
             elif (leaf := getattr(node, "variable", None)) is not None and leaf.requires_grad:
                 self._leaves.append(leaf)
+                if _upstream.has_python_hooks(node):
+                    self._hooked.append(leaf)
                 if context.received_leaves and leaf in context.received_leaves:
                     found.append(context.received_leaves[leaf])
-                elif context.copies and leaf in context.copies:
-                    _warn_of_copy(str(context.endpoint.me), str(context.copies[leaf]))
         return found
 
     def _send(self, link: int) -> tuple[Tensor, Contact]:
@@ -103,6 +104,8 @@ class Part:
 
     def run(self, retain_graph: bool) -> None:
         context = self.context
+        if context.copies:
+            copies.tell_senders(context, self._leaves)
         if not self._links <= self._inbox.keys():
             latest = max(self._links)
             for node in self._nodes:
@@ -110,7 +113,7 @@ class Part:
                     _upstream.set_priority(node, priority + _ABOVE_LINKS)
         starts = [(root, torch.ones_like(root)) for root in self._roots]
         starts += [(self._send(link)[0], links.UNUSED) for link in self._links]
-        replicated, outer = self.replicated(), getattr(links.running, "part", None)
+        replicated, outer = self.replicated(), links.running.part
         was_multithreaded = torch.autograd.is_multithreading_enabled()
         hooks = [
             leaf.register_hook(functools.partial(self._give_if_running, origin))
@@ -139,7 +142,7 @@ class Part:
         taken: dict[Tensor, Tensor | None] = {}
 
         def take(leaf: Tensor, gradients: tuple[Tensor | None]) -> tuple[None] | None:
-            if getattr(links.running, "part", None) is not self:
+            if links.running.part is not self:
                 return None
             taken[leaf] = gradients[0]
             return (None,)
@@ -179,7 +182,7 @@ class Part:
             self._flush()
 
     def _give_if_running(self, origin: Origin, gradient: Tensor | None) -> None:
-        if getattr(links.running, "part", None) is self:
+        if links.running.part is self:
             self.give(origin, gradient)
 
     def _flush(self) -> None:
@@ -226,17 +229,6 @@ class Part:
             self.abort(contact.error())
             self.context.parts.pop(self.id, None)
         self._news.put(None)
-
-
-@functools.cache
-def _warn_of_copy(receiver: str, sender: str) -> None:
-    log.warning(
-        "%s: backward reached a module that came from %s. It is a copy, so the original gets no "
-        "gradient. To train the original, pass its parameters themselves or use RemoteModule; if "
-        "you mean not to, call requires_grad_(False) on the copy",
-        receiver,
-        sender,
-    )
 
 
 def _spread(gradients: Gradients) -> Iterable[Any]:

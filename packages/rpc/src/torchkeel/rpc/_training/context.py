@@ -50,6 +50,9 @@ class Context:
         self.received_leaves: dict[Tensor, Origin] = {}
         self.copies: dict[Tensor, Contact] = {}
         """The parameters of modules that arrived whole, and their senders."""
+        self.originals: set[Tensor] = set()
+        """The parameters of modules that were sent whole."""
+        self.copy_has_gradient = False
         self.gradients: dict[Tensor, Tensor] = {}
         self.parts: dict[Any, RunningPass] = {}
         self.callees: dict[Contact, int] = {}
@@ -86,6 +89,7 @@ class Context:
         for part in parts.values():
             part.abort(RpcError(f"autograd context {self.id} was closed during backward"))
         self.sends, self.received_leaves, self.copies, self.gradients = {}, {}, {}, {}
+        self.originals = set()
         for callee in list(self.callees):
             if (calls := self.callees.pop(callee, None)) is not None:
                 self.endpoint.notify_soon(callee, RELEASE, self.id, self.endpoint.me.key, calls)

@@ -15,13 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchkeel.rpc import _upstream
 from torchkeel.rpc._core import current
 from torchkeel.rpc._core.endpoint import Endpoint
 from torchkeel.rpc._core.peers import Contact
 from torchkeel.rpc._errors import RpcError
 from torchkeel.rpc._training import local_grad, reducers
 from torchkeel.rpc._training.context import RELEASE, Context, active
-from torchkeel.rpc._training.links import Linker
+from torchkeel.rpc._training.links import Linker, running
 
 
 class _TorchHooks:
@@ -115,6 +116,11 @@ class Contexts:
             torch.autograd.graph.increment_version(tensors)
 
     def linker_for(self, to: Contact) -> Linker | None:
+        if running.part is not None and _upstream.is_recomputing():
+            raise RpcError(
+                f"activation checkpointing would repeat a call to {to}, without restoring that "
+                "worker's state or random numbers; move the call out of the checkpointed function"
+            )
         context = active.get()
         if context is None or context.closed or context.endpoint is not self._endpoint:
             return None

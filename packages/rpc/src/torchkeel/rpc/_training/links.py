@@ -25,8 +25,13 @@ with torch.inference_mode(False):
     UNUSED = torch.zeros((), device=_CPU)
     """The gradient of a `Send`'s handle."""
 
-running = threading.local()
-"""`running.part` is the backward pass that this thread's engine is in."""
+
+class _Running(threading.local):
+    part: Any = None
+    """The backward pass that this thread's engine is in."""
+
+
+running = _Running()
 
 
 class Send(torch.autograd.Function):
@@ -53,7 +58,7 @@ class Receive(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None, None]:
-        part = getattr(running, "part", None)
+        part = running.part
         if part is None or part.context.id != ctx.origin.context_id:
             raise ctx.origin.foreign()
         part.give(ctx.origin, gradient)
@@ -85,6 +90,9 @@ class Linker:
         context.sends[link] = (handle, self._other)
         # If nothing has come in yet, nothing can lie upstream on another worker.
         return link if context.has_received else -link
+
+    def sending_copy(self, tensor: Tensor) -> None:
+        self._context.originals.add(tensor)
 
     def received(self, tensor: Tensor, link: int, leaf: bool) -> Tensor:
         context = self._context

@@ -15,6 +15,7 @@ from torchkeel.rpc._core.peers import Contact
 from torchkeel.rpc._core.rref import RRef
 from torchkeel.rpc._errors import RpcError
 from torchkeel.rpc._interrupts import from_signal_handler
+from torchkeel.rpc._training import copies
 from torchkeel.rpc._training.context import active
 from torchkeel.rpc._training.contexts import contexts
 
@@ -50,6 +51,8 @@ class _Local:
     def step(self, context_id: int, oldest: bool) -> None:
         table = contexts()
         context = table.get(context_id)
+        if context.copy_has_gradient:
+            copies.check_step(context, (parameter for parameter, _ in self._pairs))
         with _stepping:
             addresses, changed = [], []
             for parameter, twin in self._pairs:
@@ -111,6 +114,15 @@ class DistributedOptimizer:
     Args:
         optimizer_class: Any class of `torch.optim`, or one like them.
         params_rref: RRefs to parameters, local or remote.
+
+    Example:
+        >>> with rpc.testing.Cluster(2), rpc.autograd.context() as context_id:
+        ...     weight = rpc.remote("worker1", torch.ones, (1,), {"requires_grad": True})
+        ...     optimizer = rpc.DistributedOptimizer(torch.optim.SGD, [weight], lr=0.25)
+        ...     rpc.autograd.backward(context_id, [weight.to_here().sum()])
+        ...     optimizer.step(context_id)
+        ...     weight.to_here().item()
+        0.75
     """
 
     def __init__(

@@ -45,8 +45,11 @@ def watching() -> Iterator[None]:
         yield
 
 
-def replicated(leaves: Collection[Tensor]) -> set[Tensor]:
-    """The parameters of each DDP module that these leaves touch. Raises for other reducers."""
+def replicated(leaves: Collection[Tensor], hooked: Collection[Tensor]) -> set[Tensor]:
+    """The parameters of each DDP module that these leaves touch. Raises for other reducers.
+
+    `hooked` are the leaves with a hook on their `AccumulateGrad` node, as Horovod adds.
+    """
     found: set[Tensor] = set()
     if _replicas:
         reached = set(leaves)
@@ -59,8 +62,8 @@ def replicated(leaves: Collection[Tensor]) -> set[Tensor]:
             found.update(parameters)
     if _upstream.any_is_fsdp(leaves):
         _refuse("FSDP", f"use DistributedDataParallel, or {_OUTSIDE}")
-    for leaf in leaves:
-        if _upstream.has_accumulation_hooks(leaf) and leaf not in found:
+    for leaf in (*hooked, *filter(_upstream.has_accumulation_hooks, leaves)):
+        if leaf not in found:
             what = "a hook or optimizer that runs when a gradient is accumulated"
             _refuse(what, f"use Tensor.register_hook, or {_OUTSIDE}")
     return found

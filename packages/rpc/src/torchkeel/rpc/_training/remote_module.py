@@ -19,15 +19,21 @@ from torchkeel.rpc._errors import RpcError
 
 
 class RemoteModule(nn.Module):
-    """Makes `module_cls(*args, **kwargs)` on another worker. Calling this calls that.
+    """Creates `module_cls(*args, **kwargs)` on another worker, and forwards calls to it.
 
     It can be a child of a local module, and an argument of a call. Its parameters stay on their
-    worker, so the parent's `parameters()` lacks them. What would skip them, such as the parent's
-    `state_dict()`, `requires_grad_()` or `to()`, raises.
+    worker, so the parent's `parameters()` does not include them. Methods that would silently skip
+    them raise, such as the parent's `state_dict()`, `requires_grad_()` and `to()`.
 
     Args:
         remote_device: `"NAME"`, `"NAME/DEVICE"` or `"rank:N/DEVICE"`; the CPU by default.
         module_cls: Anything that returns an `nn.Module`.
+
+    Example:
+        >>> with rpc.testing.Cluster(["trainer", "server"]):
+        ...     layer = rpc.RemoteModule("server/cpu", torch.nn.Linear, args=(4, 2))
+        ...     layer(torch.ones(3, 4)).shape
+        torch.Size([3, 2])
     """
 
     def __init__(

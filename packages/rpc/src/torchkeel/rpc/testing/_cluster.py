@@ -25,7 +25,7 @@ class Cluster:
     """`with Cluster(3) as cluster:` starts `worker0` to `worker2` as threads of this process.
 
     The block, and any thread started by hand, acts as the first worker. Values are copied between
-    workers as ever, but module-level variables are shared.
+    workers as usual, but module-level variables are shared.
 
     Args:
         workers: How many, or their names.
@@ -34,6 +34,13 @@ class Cluster:
         seed: For those draws. Threads still race, so a run is not repeated exactly.
         dynamic: Make it a dynamic group, so that `add` works.
         options: For every worker; its `init_method` is ignored.
+
+    Example:
+        >>> with rpc.testing.Cluster(2) as cluster:
+        ...     cluster.kill("worker1")
+        ...     rpc.rpc_sync("worker1", max, args=(1, 2))
+        Traceback (most recent call last):
+        torchkeel.rpc...PeerLostError: ...worker1...
     """
 
     def __init__(
