@@ -107,6 +107,8 @@ def test_workers_that_are_already_running_are_refused():
         list(loader)
         with pytest.raises(DebugInfoError, match="before its first epoch"):
             bind_loader(loader)
+        with install(), pytest.warns(match="workers get no new values"):
+            assert len(list(loader)) == 2
 
     run_ranks(body, 1, process_group=False)
 

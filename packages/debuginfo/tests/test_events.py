@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from packages.debuginfo.tests.helper import command
+from packages.debuginfo.tests.helper import command, process, status, write_view
 
 STORED = Path(__file__).with_name("data") / "events.jsonl"
 
@@ -32,3 +32,14 @@ def test_events_of_a_newer_format_are_refused(tmp_path):
     done = command("report", tmp_path)
     assert (done.exit_code, done.stdout) == (2, "")
     assert "expected format 1, found 2; upgrade" in done.stderr
+
+
+def test_status_gives_the_launchers_verdict_on_workers_that_it_has_since_stopped(tmp_path):
+    stopped = {"state": "terminated", "attempt": 0, "changed": 1000}
+    ranks = [process(0, 2, **stopped), process(1, 2, id="014935d05376", **stopped)]
+    write_view(tmp_path / "view.json", ranks)
+    assert status(tmp_path)["verdict"] == "terminated"
+    (tmp_path / "events.jsonl").write_text(STORED.read_text())
+    view = status(tmp_path)
+    assert view["verdict"] == "stalled"
+    assert [(s["rank"], s["cause"]) for s in view["suspects"]] == [(1, "own-code")]

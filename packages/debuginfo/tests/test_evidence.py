@@ -7,16 +7,18 @@ import os
 import pickle
 import threading
 import time
+import types
 from pathlib import Path
 
 import pytest
 import torch
 
-from packages.debuginfo.tests.helper import command, python, status, suspects, wait_until
+from packages.debuginfo.tests.helper import command, group, python, status, suspects, wait_until
 from torchkeel import debuginfo
-from torchkeel.debuginfo import _stacks, record, scope
+from torchkeel.debuginfo import _machine, _stacks, record, scope
 from torchkeel.debuginfo._record import collectives, file
 from torchkeel.debuginfo._record.activity import Activity
+from torchkeel.debuginfo._status import records
 
 DATA = Path(__file__).with_name("data")
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
@@ -278,3 +280,26 @@ def entry(name, collective, p2p=0, retired=False):
 def test_nccl_entries_that_are_never_retired_are_not_taken_for_waits(entries, queue, unfinished):
     found = collectives._unfinished_on_nccl(entries, {0: queue})
     assert [each["profiling_name"].removeprefix("nccl:") for each in found] == unfinished
+
+
+def test_more_groups_than_a_record_holds_are_cut_visibly(tmp_path, monkeypatch):
+    def sample(self, still_for):
+        self.groups = [group(1, "0", str(name)) for name in range(500)]
+
+    monkeypatch.setattr(collectives.Collectives, "sample", sample)
+    with record(tmp_path):
+        process = only(tmp_path)
+    assert process["groups_cut"]
+    assert 50 < len(process["groups"]) < 500
+    assert process["groups"][0]["name"] == "0"
+
+
+def test_a_live_record_from_a_host_whose_clock_is_behind_is_not_called_silent(
+    tmp_path, monkeypatch
+):
+    an_hour_ahead = types.SimpleNamespace(time=lambda: time.time() + 3600, sleep=time.sleep)
+    with record(tmp_path):
+        monkeypatch.setattr(records, "time", an_hour_ahead)
+        monkeypatch.setattr(_machine, "identity", lambda namespace: "another host")
+        view = status(tmp_path, "--stalled-after=600")
+    assert (view["verdict"], view["processes"][0]["remote"]) == ("healthy", True)

@@ -94,6 +94,31 @@ def test_masks_and_sums_that_overflow_are_no_finding():
         model["mask"](big)
 
 
+@pytest.mark.filterwarnings("ignore:.*(beta|prototype|invariant):UserWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_sparse_csr,
+        lambda x: x.to(torch.float8_e5m2),
+        lambda x: torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged),
+    ],
+    ids=["sparse", "csr", "float8", "nested"],
+)
+def test_a_nan_is_found_in_tensors_that_are_not_dense_floats(convert):
+    model = Apply(lambda value: convert(torch.full((2, 2), value)))
+    with instrument(model):
+        model(1.0)
+        with pytest.raises(NonFiniteError, match="first NaN in forward"):
+            model(float("nan"))
+
+
+def test_a_tensor_that_cannot_be_checked_is_reported_and_the_model_runs():
+    model = Apply(torch.sin)
+    with instrument(model), pytest.warns(match="cannot be checked"):
+        assert torch.vmap(model)(torch.zeros(2)).tolist() == [0, 0]
+
+
 def test_results_and_gradients_do_not_change():
     model, x = Block(), torch.randn(3, 4)
     plain = copy.deepcopy(model)

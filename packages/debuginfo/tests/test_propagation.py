@@ -66,6 +66,23 @@ def test_a_value_that_cannot_be_pickled_stays_behind_with_a_warning():
     assert pickle.loads(data)() == {"a": b"1"}
 
 
+class Unloadable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def test_a_value_that_cannot_be_unpickled_is_left_out_with_a_warning():
+    with scope(a=1, unloadable=Unloadable()):
+        data = pickle.dumps(bind(seen))
+    with pytest.warns(match="'unloadable'"):
+        assert pickle.loads(data)() == {"a": 1}
+
+
+def test_values_from_another_release_are_left_out_with_a_warning():
+    with pytest.warns(match="upgrade"), transfer.restore(pickle.dumps((1, {"a": 1}))):
+        assert seen() == {}
+
+
 def test_the_propagator_sends_nothing_for_nothing_and_hides_the_callee_threads_values():
     assert transfer.capture() is None
     with scope(a=1):

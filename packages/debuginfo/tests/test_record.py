@@ -488,6 +488,15 @@ def test_a_saved_view_reads_like_the_records(ranks, tmp_path_factory, encoding):
     assert status(file) == original
 
 
+def test_a_view_can_come_through_a_pipe(ranks, tmp_path):
+    original = status(tmp_path)
+    os.mkfifo(pipe := tmp_path / ".pipe")
+    writer = threading.Thread(target=pipe.write_text, args=(json.dumps(original),), daemon=True)
+    writer.start()
+    assert status(pipe) == original
+    writer.join()
+
+
 def test_a_record_of_format_1_still_opens():
     view = status(Path(__file__).with_name("data") / "format-1.debuginfo")
     (process,) = view["processes"]

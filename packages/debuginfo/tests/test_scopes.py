@@ -134,6 +134,21 @@ def test_a_bad_declaration_is_refused(name, kind):
         Key(name, kind)
 
 
+@pytest.mark.parametrize(
+    "call", [scope(a=1), bind, peek, debuginfo.bind_loader, debuginfo.record, debuginfo.status]
+)
+def test_an_argument_of_the_wrong_kind_is_named(call):
+    with pytest.raises(DebugInfoError, match=r"expected .*, found (int|3)"):
+        call(3)
+
+
+def test_keys_of_one_name_are_equal_and_a_snapshot_pickles():
+    assert {COUNT, Key("scopes.count", int)} == {COUNT} != {LABEL}
+    assert repr(COUNT) == "Key('scopes.count', int)"
+    with COUNT.scope(1):
+        assert pickle.loads(pickle.dumps(current())) == {"scopes.count": 1}
+
+
 def test_pop_and_peek_want_their_key_on_top():
     push(COUNT, 1)
     push(LABEL, "x")
@@ -220,6 +235,22 @@ def test_decorated_coroutines_and_async_generators_keep_their_scopes():
 
     assert asyncio.run(main()) == ({"a": 1, "b": 2}, {"b": 2})
     assert closed == [{"a": 1, "b": 2}]
+
+
+def test_an_error_thrown_into_a_decorated_async_generator_arrives_in_its_scope():
+    @scope(a=1)
+    async def tokens():
+        try:
+            yield
+        except KeyError:
+            yield dict(current())
+
+    async def main():
+        async with contextlib.aclosing(tokens()) as stream:
+            await anext(stream)
+            return await stream.athrow(KeyError()), dict(current())
+
+    assert asyncio.run(main()) == ({"a": 1}, {})
 
 
 def test_a_plain_generator_that_ends_late_takes_only_its_own_scope():

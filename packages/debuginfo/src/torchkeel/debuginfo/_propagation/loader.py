@@ -187,7 +187,7 @@ def _restart_idle_workers(loader: Any) -> None:
         raise BadInputError(
             "bind_loader: state_dict() has started the workers without this epoch's values, and "
             "starting them again would change the order; give the loader a DistributedSampler or "
-            "a sampler with a state_dict, or call state_dict() only after the epoch has begun"
+            "a sampler with a state_dict, or iterate the loader without bind_loader"
         )
     generator = loader.generator or torch.default_generator
     before = generator.get_state()  # Starting draws a seed, which must not shift the job's.
