@@ -1,4 +1,4 @@
-"""Play the cluster: start nodes under torchkeel-run, and strike them. It never restarts a worker."""
+"""Play the cluster: start nodes under torchkeel-run and strike them, but restart no worker."""
 
 import contextlib
 import json

@@ -82,7 +82,8 @@ class Agent(LocalElasticAgent):
         for rounds_left in reversed(range(_MOST_ROUNDS if elastic.is_dynamic(handler) else 1)):
             elastic.forget_the_workers_store(handler)
             try:
-                return super()._rendezvous(group)
+                super()._rendezvous(group)
+                return
             except dist.DistStoreError:
                 if not rounds_left:
                     raise
