@@ -29,7 +29,8 @@ def attach(
     change. Call it once on every rank before training, and for an `Accelerator` before `prepare`.
     The position in the data goes into the trainer's own checkpoints, which still load without
     torchkeel. A set-up that cannot be resized warns when training starts, and raises `StateError`
-    if you resize it.
+    if you resize it. For a `transformers.Trainer`, `resume_from_checkpoint=True` then takes the
+    newest complete checkpoint, or starts afresh if the job has none yet.
 
     Args:
         trainer: A `transformers.Trainer`, a `lightning.Trainer` or an `accelerate.Accelerator`.

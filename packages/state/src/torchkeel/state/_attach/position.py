@@ -2,6 +2,7 @@
 
 import io
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -89,6 +90,15 @@ class Saved:
     """What one trainer needs beyond that."""
     rng: Rng = field(default_factory=Rng.current)
 
+    @property
+    def needs_the_others(self) -> bool:
+        """Of the first process: whether a resume takes the files of other processes too."""
+        return self.processes > 1 and any(
+            "all" not in cursor and (loader.fixed or cursor.get("readers", 1) > 1)
+            for loader in self.loaders
+            if (cursor := loader.position.cursor) is not None
+        )
+
     def to_bytes(self) -> bytes:
         content = {
             "format": _FORMAT,
@@ -141,6 +151,21 @@ def write(folder: str | os.PathLike[str], process: int, saved: Saved) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_bytes(saved.to_bytes())
     partial.replace(path)
+
+
+def exists(folder: str | os.PathLike[str], process: int) -> bool:
+    return _path(folder, process).exists()
+
+
+def all_arrive(folder: str | os.PathLike[str], processes: int, patience: float = 10) -> bool:
+    """Wait briefly for the file of every process."""
+    deadline = time.monotonic() + patience
+    for process in range(processes):
+        while not exists(folder, process):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+    return True
 
 
 def read(folder: str | os.PathLike[str], trust: bool) -> Checkpoint | None:

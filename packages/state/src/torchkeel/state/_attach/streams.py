@@ -1,5 +1,6 @@
 """An iterable dataset under `attach`: an `ElasticStream` over copies of the user's dataset."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -261,14 +262,16 @@ class StreamSource(Source):
         if layout.in_turns and world_size > 1:
             size = self.batch_size
             stream.turn = Slots(world_size * size, rank * size, (rank + 1) * size)
-        return StatefulDataLoader(
-            stream,
-            self._batch_size,
-            drop_last=stock.drop_last,
-            generator=generator,
-            worker_init_fn=workers.Init(None, saved),
-            **loader_options(stock),
-        )
+        with warnings.catch_warnings():  # torchdata warns in each loader, and this one is ours.
+            warnings.filterwarnings("ignore", ".*set_vital")
+            return StatefulDataLoader(
+                stream,
+                self._batch_size,
+                drop_last=stock.drop_last,
+                generator=generator,
+                worker_init_fn=workers.Init(None, saved),
+                **loader_options(stock),
+            )
 
     def _steps(
         self, loader: Any, shared: dict[str, Any], saved: workers.Workers, carried: Values

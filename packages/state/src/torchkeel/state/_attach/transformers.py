@@ -20,6 +20,7 @@ from torchkeel.state._attach.hooks import wrap
 from torchkeel.state._attach.loaders import FedLoader, own_source
 from torchkeel.state._attach.options import Options
 from torchkeel.state._attach.position import Checkpoint, Position, Saved
+from torchkeel.state._attach.transformers_checkpoints import STATE_FILE, newest_complete
 from torchkeel.state._attach.transformers_stock import adopt
 from torchkeel.state._errors import StateError
 from torchkeel.state._upstream import replaced
@@ -64,6 +65,7 @@ class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
         self._trainer, self._options = trainer, options
         self._run: _Run | None = None
         for name in (
+            "train",
             "_inner_training_loop",
             "get_train_dataloader",
             "set_initial_training_values",
@@ -75,6 +77,19 @@ class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
             wrap(trainer, name, getattr(self, f"_{name.lstrip('_')}"))
         # First, so that the other callbacks see the corrected epoch and last step.
         trainer.callback_handler.callbacks.insert(0, self)
+
+    def _train(self, stock: Any, *args: Any, **options: Any) -> Any:
+        if (args[0] if args else options.get("resume_from_checkpoint")) is True:
+            limits, trust = self._trainer.args, self._options.trust
+            by_steps = limits.save_strategy == "steps" and limits.save_steps >= 1
+            first_save = limits.save_steps if by_steps else None
+            folder = prepared.processes(self._trainer.accelerator).from_first(
+                lambda: newest_complete(limits.output_dir, first_save, trust)
+            )
+            if args:
+                return stock(folder, *args[1:], **options)
+            options["resume_from_checkpoint"] = folder
+        return stock(*args, **options)
 
     def _inner_training_loop(self, stock: Any, *args: Any, **options: Any) -> Any:
         trainer = self._trainer
@@ -141,7 +156,7 @@ class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
         run.ticks = schedule.Ticks(None if run.length is None else per_epoch, samples)
         if run.folder is None:
             return values
-        state = json.loads(Path(run.folder, "trainer_state.json").read_text(encoding="utf-8"))
+        state = json.loads(Path(run.folder, STATE_FILE).read_text(encoding="utf-8"))
         text = self._restore(run, run.folder, state)
         log_resume(args.process_index, f"{text}, at step {state['global_step']}")
         if run.length is not None:
@@ -271,11 +286,20 @@ class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
 
         # All ranks pass here with the folder, before it is uploaded or older ones are deleted.
         def save_model(output_dir: str, *args: Any, **options: Any) -> None:
+            if limits.should_save:  # An earlier save's file would mark this one as complete.
+                Path(output_dir, STATE_FILE).unlink(missing_ok=True)
             save_stock(output_dir, *args, **options)
             paced = schedule.record(trainer.lr_scheduler, run.ticks)
             saved = Saved(trainer.accelerator.num_processes, (run.feed.saved(),), [paced])
-            position.write(output_dir, trainer.args.process_index, saved)
+            position.write(output_dir, limits.process_index, saved)
+            # If a rank hangs before its save, the last complete checkpoint must not be deleted.
+            at_risk = limits.should_save and limits.save_total_limit and saved.needs_the_others
+            if at_risk and not position.all_arrive(output_dir, saved.processes):
+                limits.save_total_limit += 1
 
-        save_stock = trainer.save_model
-        with replaced(trainer, "save_model", save_model):
+        save_stock, limits = trainer.save_model, trainer.args
+        with (
+            replaced(trainer, "save_model", save_model),
+            replaced(limits, "save_total_limit", limits.save_total_limit),
+        ):
             return stock(*args, **options)
