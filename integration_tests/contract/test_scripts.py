@@ -124,7 +124,7 @@ def check(script, table, imports):
                 any(result.codes[1:]),
                 result.report["steps"],
                 result.states == plain.states,
-                sum(output.count("torchkeel-contract:") for output in result.outputs),
+                sum(output.count(" optimizer steps") for output in result.outputs),
                 "watch failed" in result.unchecked,
             )
             if found != (set(codes.split()), int(bool(fault)), False, 6, not fault, 1, False):

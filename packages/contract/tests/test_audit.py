@@ -307,3 +307,18 @@ def test_one_process_agrees_with_itself_unless_it_should_have_peers(monkeypatch)
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ContractError, match="call init_process_group first"):
         assert_ranks_agree(Net())
+
+
+def test_a_module_that_contains_its_own_ancestor_is_audited_once():
+    model = nn.Sequential(nn.Linear(2, 2))
+    model[0].owner = model
+    assert found(model, SGD([model[0].weight])) == {"not-in-optimizer": ("0.bias",)}
+
+
+def test_what_changed_since_the_snapshot_is_listed_as_unchecked():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2, bias=False))
+    before = snapshot(model)
+    model[0].bias = None
+    model[1].half()
+    notes = audit(model, SGD(model.parameters()), before=before).unchecked
+    assert [note.partition(":")[0] for note in notes] == ["0.bias", "1.weight"]

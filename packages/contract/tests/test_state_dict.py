@@ -119,3 +119,10 @@ def test_a_loading_hook_that_raises_says_that_the_model_is_partly_loaded():
     with pytest.raises(ZeroDivisionError, match="partly loaded; load it again"):
         load_canonical_state_dict(net, saved)
     assert net.embed.weight.equal(saved["embed.weight"])
+
+
+def test_a_tensor_on_a_wrapper_may_not_take_the_name_of_one_inside_it():
+    wrapper = nn.DataParallel(nn.Linear(2, 2))
+    wrapper.register_buffer("bias", torch.zeros(2))
+    with pytest.raises(ContractError, match=r"bias, module\.bias would have one canonical name"):
+        canonical_state_dict(wrapper)

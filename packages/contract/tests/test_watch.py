@@ -540,3 +540,17 @@ def test_bad_input_is_named_and_leaves_no_hook(options, message):
     with pytest.raises(ContractError, match=message):
         watch(**options)
     assert hooks() == before
+
+
+def test_a_large_tensor_that_the_script_updates_by_hand_is_no_finding():
+    model = nn.Sequential(nn.Linear(4, 8192), nn.Linear(8192, 2))
+    optimizer, weight = SGD([model[0].bias, *model[1].parameters()], 1e-4), model[0].weight
+    for rate, expected in ((0, {"not-in-optimizer": ("0.weight",)}), (1e-2, {})):
+
+        def by_hand(rate=rate):
+            weight.data -= rate * weight.grad
+            weight.grad = None
+
+        with watch(model, optimizer, steps=3) as watching:
+            train(model, optimizer, 3, after=by_hand)
+        assert found(watching) == expected
