@@ -321,6 +321,9 @@ def test_no_value_reaches_another_request_under_load():
         sys.setswitchinterval(interval)
 
 
+NAMES = [*"abcdefghi", None]
+
+
 def switching_request(name, switch, found):
     """It lets the others run inside its scope, and again after it."""
     with scope(request=name) if name else contextlib.nullcontext():
@@ -331,7 +334,7 @@ def switching_request(name, switch, found):
 
 
 def check_switching(found):
-    assert len(found) == 6
+    assert len(found) == 2 * len(NAMES)
     assert [cpp.get("request") for _, cpp in found] == [name for name, _ in found]
     assert torch_tls.saved() is None
 
@@ -346,7 +349,7 @@ def test_cpp_follows_trios_tasks():
 
     async def main():
         async with trio.open_nursery() as nursery:
-            for name in ("a", "b", None):
+            for name in NAMES:
                 nursery.start_soon(request, name)
 
     with scope(service="s"):
@@ -358,7 +361,7 @@ def test_cpp_follows_trios_tasks():
 def test_cpp_follows_greenlets_and_another_tracer_still_runs():
     greenlet = pytest.importorskip("greenlet")
     found, events, hub = [], [], greenlet.getcurrent()
-    requests = [switching_request(name, hub.switch, found) for name in ("a", "b", None)]
+    requests = [switching_request(name, hub.switch, found) for name in NAMES]
     before = greenlet.settrace(lambda event, _: events.append(event))
     try:
         tasks = [greenlet.greenlet(lambda r=request: list(r)) for request in requests]
@@ -367,4 +370,4 @@ def test_cpp_follows_greenlets_and_another_tracer_still_runs():
     finally:
         greenlet.settrace(before)
     check_switching(found)
-    assert len(events) == 18
+    assert len(events) == 6 * len(NAMES)

@@ -6,6 +6,7 @@ operations with their sizes and stacks.
 """
 
 import json
+import os
 import pickle
 from typing import Any
 
@@ -22,6 +23,13 @@ COMMUNICATING_CALLS = frozenset(
 """DDP's own calls into C++ that wait for the other ranks."""
 NEW_GROUP_HELPER = "_new_process_group_helper"
 """It connects a group, whose `group_name` and `global_ranks_in_group` are its arguments."""
+
+
+def turn_on_flight_recorder() -> None:
+    """In torch 2.10 it is off by default. torch reads this as it makes its first process group."""
+    chosen = os.environ.keys() & {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"}
+    if not chosen and torch.__version__ < "2.13":
+        os.putenv("TORCH_FR_BUFFER_SIZE", "2000")
 
 
 def process_groups() -> list[Any]:

@@ -4,7 +4,7 @@ import os
 import threading
 from pathlib import Path
 
-from torchkeel.debuginfo import _startup
+from torchkeel.debuginfo import _c10d, _startup
 from torchkeel.debuginfo._errors import WrongTypeError
 from torchkeel.debuginfo._handle import Handle
 from torchkeel.debuginfo._record.exits import ExitWatch
@@ -24,6 +24,7 @@ class _Process:
 
     def record(self, directory: Path, user: object) -> Handle:
         if self._exits is None:
+            _c10d.turn_on_flight_recorder()
             self._exits = ExitWatch(self.fail, self._stop, self._vanish)
             os.register_at_fork(
                 before=self._before_fork,
