@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import struct
 import sys
 import tempfile
 import venv
@@ -226,3 +227,20 @@ def test_a_user_gets_hard_links_or_else_copies(tmp_path, monkeypatch, same_disk)
     checkout.check_out(taken, tmp_path / "job")
     copy = tmp_path / "job/a/b.py"
     assert (copy.read_text(), copy.samefile(taken.path / "a/b.py")) == ("1", same_disk)
+
+
+def test_a_project_with_an_access_control_list_gets_a_private_job_folder():
+    # The owning group may not read, but user 12345 may, so the mode shows r-x for the group.
+    entries = [(1, 7, -1), (2, 5, 12345), (4, 0, -1), (16, 5, -1), (32, 0, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    with tempfile.TemporaryDirectory() as name:
+        top = Path(name)
+        code = write_tree(top / "code", {"keys/a.py": "1"})
+        top.chmod(0o755)
+        checkout.check_out(snapshot(code), top / "before")
+        try:
+            os.setxattr(code / "keys", "system.posix_acl_access", acl)
+        except OSError:
+            pytest.skip("this file system has no access control lists")
+        checkout.check_out(snapshot(code), top / "after")
+        assert [(top / job).stat().st_mode & 0o050 for job in ("before", "after")] == [0o050, 0]

@@ -42,4 +42,14 @@ def access_of(
                 groups.add(info.st_gid)
             else:
                 modes[""] &= ~stat.S_IRWXG
+    closed = (parent for parent in source.parents if not parent.stat().st_mode & stat.S_IXOTH)
+    if any(map(_has_acl, [*map(str, closed), *(f"{source}/{path}" for path in folders)])):
+        modes[""] = stat.S_IRWXU  # With a list, the mode no longer tells who may read.
     return Access(modes, tuple(sorted(groups)))
+
+
+def _has_acl(folder: str) -> bool:
+    try:
+        return "system.posix_acl_access" in os.listxattr(folder)
+    except (OSError, AttributeError):  # not on this file system, or not on Linux
+        return False
