@@ -556,3 +556,19 @@ def test_an_accelerator_that_evaluates_and_saves_on_rank_0_alone(tmp_path):
     options = {"env": LAUNCHED, "start_method": "fork"}
     runs = [run_ranks(evaluates, world, tmp_path, world == 3, **options) for world in (2, 3)]
     assert sorted(itertools.chain(*runs[0], *runs[1])) == list(range(36))
+
+
+def test_a_stock_accelerate_checkpoint_skips_as_in_stock_only_on_the_same_ranks(job):
+    job = job("accelerate", options={"use_seedable_sampler": True, "skip": "method"})
+    head = job.but(attach=None).run(3)
+    assert "on other ranks" in job.but(world=3).run(resume=True, fails=True).error
+    assert_whole(job, head, job.run(resume=True))
+
+
+def test_a_stock_lightning_checkpoint_of_a_stream_resumes_only_as_it_was(job):
+    job = job(
+        "lightning", data="stream", world=1, attach={"old_world_size": 1, "old_batch_size": 6}
+    )
+    head = job.but(attach=None).run(3)
+    assert "before attach()" in job.but(batch=4).run(resume=True, fails=True).error
+    assert_whole(job, head, job.run(resume=True))

@@ -210,7 +210,7 @@ def test_ranks_at_different_steps_are_named():
 
 def test_ranks_that_are_no_prefix_are_refused():
     states = [*Job().states(2)[:3], Job(batch=7).states(2)[3]]
-    with pytest.raises(StateError, match="not a prefix"):
+    with pytest.raises(StateError, match="unequal shares"):
         reshard_told(states, world_size=2)
 
 
@@ -262,7 +262,7 @@ def test_a_sampler_with_an_order_of_its_own_keeps_its_ranks_but_not_its_batches(
         return [StatefulDataLoader(range(40), batch, sampler=s, collate_fn=as_is) for s in samplers]
 
     head, states = advance(loaders(2, 4), 2)
-    with pytest.raises(StateError, match="Contiguous may deal to 4 ranks in another order"):
+    with pytest.raises(StateError, match="Contiguous may use another order"):
         resume(loaders(4, 4)[0], states)
     new = loaders(2, 3)
     assert [resume(each, states, sampler="repeatable").samples_consumed for each in new] == [16, 16]

@@ -4,6 +4,7 @@ import collections
 import datetime
 import os
 import pickle
+import random
 import subprocess
 import sys
 import threading
@@ -32,6 +33,7 @@ from torchkeel.state import (
     save,
     verify,
 )
+from torchkeel.state._attach import generators
 from torchkeel.state._streams.fingerprint import BLANK, fingerprint
 
 DATA = range(100)
@@ -182,6 +184,21 @@ def test_a_dataset_that_fails_on_its_own_state_is_replayed(caplog):
     tail, _ = advance(resumed(elastic(Fails, 2), saved), None)
     assert sorted(all_rows(head + tail)) == list(range(120))
     assert "failed on its own state" in caplog.text
+
+
+def test_every_kind_of_generator_that_a_dataset_owns_is_found_and_restored():
+    def draw():
+        return [*(each.random() for each in dice), torch.rand((), generator=dataset.own).item()]
+
+    dice = [random.Random(), np.random.default_rng(), np.random.RandomState()]
+    dataset = SimpleNamespace(own=torch.Generator(), inner={"dice": dice}, module=random)
+    found = generators.owned_by(dataset)
+    assert len(found) == 4
+    before, expected = list(map(generators.state_of, found)), draw()
+    generators.restore(found, before[1:])  # Another dataset's are left alone.
+    assert draw() != expected
+    generators.restore(found, before)
+    assert draw() == expected
 
 
 def test_buffered_rows_may_be_only_of_the_classes_that_the_stream_gives():
