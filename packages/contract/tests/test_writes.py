@@ -82,7 +82,8 @@ def test_a_write_through_an_alias_from_before_the_call_is_noticed(width, alias, 
 
 def test_a_tensor_whose_memory_was_freed_in_place_is_not_read():
     layer = nn.Linear(256, 256)
-    layer.weight.untyped_storage().resize_(0)
+    alias = layer.weight.data
+    alias.untyped_storage().resize_(0)
     assert merge.is_applied(merge(layer, lambda _: None, False))
 
 

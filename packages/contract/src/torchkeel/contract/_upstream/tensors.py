@@ -64,11 +64,15 @@ def local_parts(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def has_alias(tensor: Tensor) -> bool:
-    """Whether a view, an array or a storage object holds this plain tensor's memory too."""
+    """Whether another tensor or an array holds this plain tensor's memory too."""
     try:
-        return bool(_C._storage_Use_Count(_C._storage_address(tensor)) > 1)
+        if _C._storage_Use_Count(_C._storage_address(tensor)) == 1:
+            return False
     except RuntimeError:  # It has no storage, as a sparse tensor has none.
         return False
+    # The Python object of the storage is one more holder, and all that safetensors loads has one.
+    storage = tensor.untyped_storage()
+    return bool(_C._storage_Use_Count(storage._cdata) > 2)
 
 
 def memory(tensor: Tensor) -> object:
