@@ -137,7 +137,9 @@ def test_each_step_of_the_tutorial_does_what_the_page_says(reader):
     assert rows(reader.next_block()) == list(range(12, 18))
 
     reader.edit()
-    assert rows(reader.next_block()) == list(range(30))
+    assert rows(reader.next_block()) == list(range(24))
+    reader.kill_a_save(9)
+    assert rows(reader.next_block()) == list(range(24, 30))
 
     report = reader.next_block(code=1)
     still = unchanged(reader.weights(6))
