@@ -80,8 +80,10 @@ class Cluster:
             heads = [head(path) for path in self.folder.glob("history-[0-9]*.jsonl")]
             newest = max((each["attempt"] for each in heads if each), default=0)
             born = [each for each in heads if each and each["attempt"] == newest]
+            nodes = {each["node"] for each in born if each["time"] > since}
             return (
-                {each["node"] for each in born if each["time"] > since} == {*self.members(frozen)}
+                nodes
+                and nodes == {*self.members(frozen)}
                 and any(self.folder.glob(f"step-*-{newest:03}/.metadata"))
                 and [newest]
             )
@@ -101,7 +103,8 @@ class Cluster:
         members = self.members()
         if action == "join":
             return len(members) < self.shape.most
-        return not action.endswith("node") or members != [STORE_HOST]
+        # If all nodes were replaced at once, the attempts would be numbered from 0 again.
+        return not action.endswith("node") or len(members) > 1
 
     def strike(self, action, phase):
         """A fault in a restart comes after a kill, which counts as a fault too."""
@@ -110,13 +113,7 @@ class Cluster:
         if action == "join":
             self.note("fault", action=action, phase=phase, node=self.add_a_node())
         elif phase == "rendezvous":
-            victim = self.rng.choice([node for node in self.members() if node != STORE_HOST])
-            self.order("kill", "training")
-            events = self.folder / victim / "events.jsonl"
-            self.wait_for(lambda: restarted(events, since), "a restart")
-            time.sleep(self.rng.uniform(0, 1.5))
-            self.note("fault", action=action, phase=phase, node=victim)
-            self.agents[victim].process.kill()
+            self.kill_a_node_in_a_restart(since)
         else:
             order, node = self.order(action, phase)
             if phase in ("start", "load"):
@@ -132,6 +129,17 @@ class Cluster:
                     process.send_signal(signal.SIGCONT)
             attempt = self.recover(since)
         self.count_what_is_left(before=attempt)
+
+    def kill_a_node_in_a_restart(self, since):
+        members = self.members()
+        victim = self.rng.choice([node for node in members if node != STORE_HOST])
+        self.order("kill", "training")
+        events = self.folder / victim / "events.jsonl"
+        [restart] = self.wait_for(lambda: restarts(events, since), "a restart")
+        if len(members) - bool(restart["left_out"]) > 1:
+            time.sleep(self.rng.uniform(0, 1.5))
+            self.note("fault", action="kill node", phase="rendezvous", node=victim)
+            self.agents[victim].process.kill()
 
     def processes(self):
         everything = psutil.process_iter(["environ", "cmdline"])
@@ -164,8 +172,8 @@ def head(path):
     return json.loads(line) if line.endswith("\n") else None
 
 
-def restarted(events, since):
-    return any(e["event"] == "restart" and e["time"] > since for e in read_lines(events))
+def restarts(events, since):
+    return [e for e in read_lines(events) if e["event"] == "restart" and e["time"] > since]
 
 
 def run(folder, shape, faults, seed):

@@ -144,6 +144,33 @@ def test_a_node_that_joins_costs_no_restart(tmp_path):
     assert kinds(tmp_path / "records")[-3:] == ["restart", "start", "finish"]
 
 
+@faults
+def test_a_node_that_slept_through_a_restart_blames_nobody_and_joins_again(tmp_path):
+    meeting = ["--nnodes=1:3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    meeting += ["--rdzv-id=job", "--local-addr=127.0.0.1"]
+
+    def node(is_host):
+        conf = f"--rdzv-conf=is_host={is_host},last_call_timeout=5"
+        return start(tmp_path, *meeting, conf, script=["steps=100000", "until=stop"])
+
+    def wait_for_a_start_on(nodes):
+        known = len(events(tmp_path / "records"))
+        news = lambda: events(tmp_path / "records")[known:]  # noqa: E731
+        wait_until(lambda: any(event.get("nodes") == nodes for event in news()), "a start", 200)
+
+    with node(1) as host, node(0) as sleeper:
+        wait_for_a_start_on(2)
+        sleeper.process.send_signal(signal.SIGSTOP)
+        with node(0) as newcomer:
+            wait_for_a_start_on(2)
+            sleeper.process.send_signal(signal.SIGCONT)
+            wait_for_a_start_on(3)
+            (tmp_path / "stop").touch()
+            host.wait(), sleeper.wait(), newcomer.wait()
+    assert "failure" not in kinds(tmp_path / "records")
+    assert [result["world_size"] for result in results(tmp_path)] == [3, 3, 3]
+
+
 @pytest.fixture
 def hosts():
     """Two network namespaces with a wire between them, and a function that cuts it."""

@@ -180,17 +180,16 @@ class Agent(LocalElasticAgent):
         workers.stop(self._pids(), lambda: elastic.exit_codes(self._pcontext))
 
     def _restart_workers(self, worker_group: WorkerGroup) -> None:
-        self._close_the_watch()
-        if self._decision is not None:
-            self._stop_quickly()
-        else:  # Nodes have joined, or the watch has failed. Scripts may save on SIGTERM.
-            failed = worker_group.state != WorkerState.HEALTHY
+        failed = worker_group.state != WorkerState.HEALTHY
+        reason = "a worker has failed" if failed else "nodes have joined"
+        notice = Notice("end", [f"restarting, since {reason}"], "restart", {"reason": reason})
+        self._close_the_watch(None if failed else notice)
+        if self._decision is None:  # The watch has failed.
             self._history.restarts += failed
-            reason = "a worker has failed" if failed else "nodes have joined"
-            self._tell(
-                Notice("end", [f"restarting, since {reason}"], "restart", {"reason": reason})
-            )
+            self._tell(notice)
             self._log.timeline.enter("restarting")
+        elif not self._decision.gently:
+            self._stop_quickly()
         super()._restart_workers(worker_group)
 
     def _stop_workers(self, worker_group: WorkerGroup, *args: Any, **options: Any) -> None:
@@ -208,9 +207,9 @@ class Agent(LocalElasticAgent):
         if self._decision is None:  # Otherwise all nodes are known to have finished.
             super()._exit_barrier()  # type: ignore[no-untyped-call]
 
-    def _close_the_watch(self) -> None:
+    def _close_the_watch(self, restart: Notice | None = None) -> None:
         if self._watch is not None:
-            self._watch.close()
+            self._watch.close(restart)
             self._history = self._watch.history
 
     def _tell(self, notice: Notice) -> None:

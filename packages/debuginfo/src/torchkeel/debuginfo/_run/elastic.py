@@ -11,8 +11,6 @@ from torch._C._distributed_c10d import PrefixStore, TCPStore
 from torch.distributed.elastic.rendezvous import RendezvousError, dynamic_rendezvous
 from torch.distributed.launcher import api
 
-_ABANDONED_AFTER = 60.0
-
 
 @contextlib.contextmanager
 def agent_made_by(make: Callable[..., object]) -> Iterator[None]:
@@ -81,10 +79,10 @@ def leave(handler: Any) -> None:
 
 
 def wait_for_the_end(handler: Any) -> None:
-    """Until the other nodes have closed the rendezvous, or have all gone."""
-    seen = time.monotonic()
+    """Until the other nodes have closed the rendezvous, or none has come for its join timeout."""
+    seen, patience = time.monotonic(), handler.settings.timeout.join.total_seconds()
     with contextlib.suppress(RendezvousError):
-        while not handler.is_closed() and time.monotonic() < seen + _ABANDONED_AFTER:
+        while not handler.is_closed() and time.monotonic() < seen + patience:
             if handler._state_holder.state.last_heartbeats:
                 seen = time.monotonic()
             time.sleep(1)

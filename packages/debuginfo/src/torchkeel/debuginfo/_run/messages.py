@@ -56,6 +56,8 @@ class Decision:
     present: int = 1
     """How many nodes have not vanished."""
     last_words: list[str] = field(default_factory=list)
+    gently: bool = False
+    """Nothing has failed, so the workers get torchrun's time to save on SIGTERM."""
 
 
 @dataclass(frozen=True, slots=True)

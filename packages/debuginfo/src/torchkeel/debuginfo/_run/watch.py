@@ -38,6 +38,7 @@ class Watch:
         self._began = self._last_turn = time.monotonic()
         self._reader: threading.Thread | None = None
         self._wake, self._closing = threading.Event(), False
+        self._restart: Notice | None = None
         self.decision: Decision | None = None
         self.last_words: list[str] = []
         self.lost_the_store = False
@@ -57,9 +58,13 @@ class Watch:
     def wake(self) -> None:
         self._wake.set()
 
-    def close(self) -> None:
-        """Listen one last time: another node may already have acted on a decision."""
-        self._closing = True
+    def close(self, restart: Notice | None = None) -> None:
+        """Listen one last time: another node may already have acted on a decision.
+
+        If none has, `restart` becomes the decision. Without one, a node that was frozen meanwhile
+        would wake up in this attempt, and take the others for vanished.
+        """
+        self._restart, self._closing = restart, True
         self._wake.set()
         self._thread.join(2)
 
@@ -112,6 +117,9 @@ class Watch:
                 exchange.publish_view(view)
                 if exchange.is_judge():
                     exchange.publish(self._consider(exchange.views()))
+            elif self._restart is not None:
+                decision = Decision("restart", gently=True)
+                exchange.publish(Bulletin(self.history, [self._restart], decision=decision))
             bulletin = exchange.latest()
         except dist.DistError:
             return self._lose_the_store()
