@@ -29,7 +29,8 @@ def modules(package):
 def without_an_example(package):
     public = {name: getattr(package, name) for name in package.__all__}
     functions = {name: each for name, each in public.items() if inspect.isfunction(each)}
-    return [name for name, each in functions.items() if ">>> " not in (each.__doc__ or "")]
+    ours = {n: each for n, each in functions.items() if each.__module__.startswith("torchkeel")}
+    return [name for name, each in ours.items() if ">>> " not in (each.__doc__ or "")]
 
 
 def main(name, trainers):

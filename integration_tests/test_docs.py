@@ -1,4 +1,4 @@
-"""The Python blocks of each page run, in order, as one script in an empty folder.
+"""The examples run: those in docstrings, and each page's Python blocks as one script.
 
 A fragment that cannot run alone follows a line `<!-- not run: the reason -->`.
 """
@@ -27,3 +27,18 @@ def test_the_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text(SCRIPTS[page])
     done = run_command([sys.executable, "example.py"], cwd=tmp_path, check=False)
     assert done.returncode == 0, done.stderr
+
+
+def run_the_docstrings(*arguments):
+    command = [sys.executable, "-m", "integration_tests.docstrings", *arguments]
+    return run_command(command, cwd=ROOT).stdout
+
+
+@pytest.mark.parametrize("name", sorted(folder.name for folder in ROOT.glob("packages/*")))
+def test_each_public_function_has_an_example_that_runs(name):
+    assert run_the_docstrings(name).endswith("without an example:\n")
+
+
+@pytest.mark.trainers
+def test_the_examples_with_a_trainer_run():
+    assert "0 failed" in run_the_docstrings("state", "--trainers")
