@@ -250,6 +250,29 @@ def test_a_shuffle_after_the_split_and_random_content_are_not(make):
     assert sorted(row if type(row) is int else row[0] for row in found) == list(range(120))
 
 
+class Files:
+    """Each of its files has 12 rows."""
+
+    def __init__(self, count, shuffles, rank, world):
+        self.count, self.shuffles, self.rank, self.world = count, shuffles, rank, world
+
+    def __iter__(self):
+        def maybe(when, items):
+            return random.sample(items, len(items)) if self.shuffles == when else items
+
+        for file in maybe("after", maybe("before", range(self.count))[self.rank :: self.world]):
+            yield from maybe("within", range(12 * file, 12 * file + 12))
+
+
+@pytest.mark.parametrize("count", [3, 30])
+def test_a_global_shuffle_of_files_is_refused_only_before_their_split(count):
+    with pytest.raises(StateError, match="before it splits"):
+        advance(elastic(partial(Files, count, "before"), 3), 1)
+    for when in ("after", "within"):
+        found = all_rows(advance(elastic(partial(Files, count, when), 3), None)[0])
+        assert sorted(found) == list(range(12 * count))
+
+
 class ShuffledWhenBuilt(Counting):
     def __init__(self, *place, seed=None):
         if seed is not None:

@@ -1,5 +1,6 @@
 """Short readings that test what a dataset cannot be asked."""
 
+import time
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ from torchkeel.state._streams.running import Recipe, Running, describe
 ROWS = 8
 _GAPS = (1, 6, 13)
 _OVERLAP_ROWS = 512
+_SEEDS, _SEARCH_SECONDS = 128, 2.0
 
 
 def beginning(
@@ -42,10 +44,13 @@ def first_reading(recipe: Recipe, origin: Origin) -> list[int]:
         rows += running.fingerprints(ROWS - 1)
         after = running.rng.pack()
     own_seeds = origin.world_size > 1 and recipe.trainers_seeding is None
-    if (
-        own_seeds
-        and before != after
-        and _shuffles_then_splits(recipe, origin, at_first_row == after)
+    if not own_seeds or before == after:
+        return rows
+    only_at_start = at_first_row == after
+    # The search for files can take seconds, so one stream does it for all.
+    searches = only_at_start and origin.rank == origin.worker == 0
+    if _shuffles_then_splits(recipe, origin, only_at_start) or (
+        searches and _shuffles_then_splits_files(recipe, origin)
     ):
         raise StateError(
             "the dataset shuffles with a global generator before it splits its rows among the "
@@ -72,6 +77,32 @@ def _shuffles_then_splits(recipe: Recipe, origin: Origin, draws_only_at_start: b
         # A shuffle buffer draws for each row, as augmentation does, but gives the same rows.
         a, b = (beginning(recipe, whole, rng=rng, rows=_OVERLAP_ROWS) for rng in rngs)
         return len(set(a)) == len(a) and not set(a[::2]).isdisjoint(b[1::2])
+    return False
+
+
+def _shuffles_then_splits_files(recipe: Recipe, origin: Origin) -> bool:
+    """Whether two ranks, which begin differently under one seed, can begin alike under two.
+
+    By the birthday bound, 128 seeds find that among a few thousand files.
+    """
+    whole = Origin(0, 1, 0, min(origin.num_workers, 1))
+    halves = [whole._replace(rank=rank, world_size=2) for rank in range(2)]
+    seen: tuple[set[tuple[int, ...]], ...] = set(), set()
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    with suppress(Exception):
+        for seed in range(_SEEDS):
+            first, second = (tuple(beginning(recipe, h, rng=Rng.seeded(seed))) for h in halves)
+            if first == second or len(set(first)) < 2:
+                return False
+            # After a split, a shuffle orders one rank's files differently from all files.
+            if seed < 2 and first[0] != beginning(recipe, whole, rng=Rng.seeded(seed), rows=1)[0]:
+                return False
+            if first in seen[1] or second in seen[0]:
+                return True
+            seen[0].add(first)
+            seen[1].add(second)
+            if time.monotonic() > deadline:
+                break
     return False
 
 
