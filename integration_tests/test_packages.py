@@ -66,6 +66,13 @@ def test_the_metadata_and_the_readme_have_one_shape(folder):
 
 
 @each_package
+def test_unit_tests_need_only_their_own_package(folder):
+    source = "".join(path.read_text() for path in (folder / "tests").rglob("*.py"))
+    ours = r"(?:(?:torchkeel|packages)(?:\.| import )|(?=integration_tests))(\w+)"
+    assert set(re.findall(rf"^\s*(?:from|import) {ours}", source, re.M)) == {folder.name}
+
+
+@each_package
 def test_variables_and_loggers_are_named_after_their_package(folder):
     source = "".join(path.read_text() for path in (folder / "src").rglob("*.py"))
     assert set(re.findall(r"TORCHKEEL_([A-Z]+)", source)) <= {folder.name.upper()}

@@ -86,6 +86,8 @@ def first_error(members: Sequence[Process]) -> list[Suspect]:
     first = min(failed, key=lambda process: process.ended or 0)
     also = sum(p.error == first.error for p in failed) - 1
     reason = f"raised the first uncaught exception, {first.error}"
+    if (first.error or "").startswith(("SystemExit", "exit code")):
+        reason = f"was the first to exit with an error, {first.error}"
     if also:
         reason += f" (so did {also} more)"
     if rivals := [p for p in failed if p.host != first.host and p.error != first.error]:
