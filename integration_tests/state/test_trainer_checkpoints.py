@@ -1,0 +1,52 @@
+"""After `attach`, `resume_from_checkpoint=True` is right whenever the last job was killed."""
+
+import functools
+
+import pytest
+
+from integration_tests.state.test_attach import NO_DISPATCH, assert_whole
+from integration_tests.state.training import Job
+from torchkeel.state._attach import position
+
+pytestmark = [pytest.mark.trainers, pytest.mark.filterwarnings("ignore")]
+
+
+@pytest.fixture
+def job(tmp_path):
+    return lambda trainer, **options: Job(trainer, tmp_path / "run", **options)
+
+
+@pytest.mark.parametrize(
+    "cut", ["trainer_state.json", "rng_state_1.pth", "torchkeel_position_1.pt"]
+)
+def test_trainer_skips_a_checkpoint_that_a_kill_left_half_written(job, cut):
+    job = job("transformers", data="stream", options=NO_DISPATCH["transformers"])
+    first = job.run(3, resume=True)
+    assert "starts afresh" in first.log[0]
+    job.run(5, resume=True)
+    file = job.folder / "checkpoint-5" / cut
+    file.unlink() if "position" in cut else file.write_bytes(file.read_bytes()[:20])
+    rest = job.run(resume=True)
+    assert "skipped" in rest.log[0]
+    assert_whole(job, first, rest)
+
+
+def test_trainer_starts_afresh_after_a_kill_in_its_first_save_and_not_after_a_later_one(job):
+    job = job("transformers", options={"save_strategy": "steps", "save_steps": 10})
+    (job.folder / "checkpoint-20").mkdir(parents=True)
+    assert "none of its checkpoints is complete" in job.run(resume=True, fails=True).error
+    (job.folder / "checkpoint-20").rename(job.folder / "checkpoint-10")
+    assert_whole(job, job.run(resume=True))
+
+
+def test_trainer_keeps_the_last_complete_checkpoint_while_a_rank_has_not_saved(job, monkeypatch):
+    options = {**NO_DISPATCH["transformers"], "save_total_limit": 1}
+    job = job("transformers", data="stream", options=options)
+    first, write = job.run(3), position.write
+    with monkeypatch.context() as patch:  # The ranks are forked.
+        patch.setattr(position, "write", lambda to, rank, saved: rank or write(to, rank, saved))
+        patch.setattr(position, "all_arrive", functools.partial(position.all_arrive, patience=0))
+        job.run(5, resume=True)
+    second = job.run(6, resume=True)
+    assert [folder.name for folder in job.folder.glob("checkpoint-*")] == ["checkpoint-6"]
+    assert_whole(job, first, second, job.run(resume=True))
