@@ -16,9 +16,7 @@ def job(tmp_path):
     return lambda trainer, **options: Job(trainer, tmp_path / "run", **options)
 
 
-@pytest.mark.parametrize(
-    "cut", ["trainer_state.json", "rng_state_1.pth", "torchkeel_position_1.pt"]
-)
+@pytest.mark.parametrize("cut", ["trainer_state.json", "torchkeel_position_1.pt"])
 def test_trainer_skips_a_checkpoint_that_a_kill_left_half_written(job, cut):
     job = job("transformers", data="stream", options=NO_DISPATCH["transformers"])
     first = job.run(3, resume=True)
@@ -29,6 +27,18 @@ def test_trainer_skips_a_checkpoint_that_a_kill_left_half_written(job, cut):
     rest = job.run(resume=True)
     assert "skipped" in rest.log[0]
     assert_whole(job, first, rest)
+
+
+def test_a_torn_file_of_random_states_does_not_cost_the_only_checkpoint(job):
+    first = (job := job("transformers")).run(3)
+    (job.folder / "checkpoint-3/rng_state_1.pth").write_bytes(b"PK")
+    assert_whole(job, first, job.run(resume=True))
+
+
+def test_a_finished_save_that_cannot_be_used_is_refused_and_not_trained_over(job):
+    (job := job("transformers", data="stream", options=NO_DISPATCH["transformers"])).run(3)
+    (job.folder / "checkpoint-3/torchkeel_position_1.pt").unlink()
+    assert "none of its checkpoints is complete" in job.run(resume=True, fails=True).error
 
 
 def test_trainer_starts_afresh_after_a_kill_in_its_first_save_and_not_after_a_later_one(job):

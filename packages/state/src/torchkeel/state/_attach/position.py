@@ -157,15 +157,19 @@ def exists(folder: str | os.PathLike[str], process: int) -> bool:
     return _path(folder, process).exists()
 
 
-def all_arrive(folder: str | os.PathLike[str], processes: int, patience: float = 10) -> bool:
-    """Wait briefly for the file of every process."""
+def all_arrive(
+    folder: str | os.PathLike[str], processes: int, trust: bool, patience: float = 10
+) -> bool:
+    """Wait briefly for the file of every process. One of an earlier save does not count."""
     deadline = time.monotonic() + patience
-    for process in range(processes):
-        while not exists(folder, process):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.02)
-    return True
+    while not all(exists(folder, process) for process in range(processes)):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    try:
+        return None not in (read(folder, trust) or [None])
+    except StateError:  # A resume will say why. It is no reason to fail a save.
+        return False
 
 
 def read(folder: str | os.PathLike[str], trust: bool) -> Checkpoint | None:

@@ -20,7 +20,11 @@ from torchkeel.state._attach.hooks import wrap
 from torchkeel.state._attach.loaders import FedLoader, own_source
 from torchkeel.state._attach.options import Options
 from torchkeel.state._attach.position import Checkpoint, Position, Saved
-from torchkeel.state._attach.transformers_checkpoints import STATE_FILE, newest_complete
+from torchkeel.state._attach.transformers_checkpoints import (
+    STATE_FILE,
+    has_a_torn_rng_file,
+    newest_complete,
+)
 from torchkeel.state._attach.transformers_stock import adopt
 from torchkeel.state._errors import StateError
 from torchkeel.state._upstream import replaced
@@ -56,6 +60,7 @@ class _Run:
         self.folder = folder
         self.checkpoint: Checkpoint | None = None
         self.schedule: dict[str, Any] | None = None
+        self.last_saved: str | None = None
         self.epoch = 0
         self.began = False
 
@@ -237,7 +242,8 @@ class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
 
     def _resume(self, run: _Run) -> None:
         trainer, process = self._trainer, self._trainer.args.process_index
-        trainer._load_rng_state(run.folder)
+        if run.folder and not has_a_torn_rng_file(run.folder, process):
+            trainer._load_rng_state(run.folder)
         # Stock finds no file when the ranks change to one or from one.
         if run.checkpoint and process < len(run.checkpoint) and (own := run.checkpoint[process]):
             own.rng.swap_in()
@@ -286,18 +292,20 @@ class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
 
         # All ranks pass here with the folder, before it is uploaded or older ones are deleted.
         def save_model(output_dir: str, *args: Any, **options: Any) -> None:
-            if limits.should_save:  # An earlier save's file would mark this one as complete.
+            # An earlier attempt's file would mark this save as complete.
+            if limits.should_save and output_dir not in (run.folder, run.last_saved):
                 Path(output_dir, STATE_FILE).unlink(missing_ok=True)
+            run.last_saved = output_dir
             save_stock(output_dir, *args, **options)
             paced = schedule.record(trainer.lr_scheduler, run.ticks)
             saved = Saved(trainer.accelerator.num_processes, (run.feed.saved(),), [paced])
             position.write(output_dir, limits.process_index, saved)
             # If a rank hangs before its save, the last complete checkpoint must not be deleted.
             at_risk = limits.should_save and limits.save_total_limit and saved.needs_the_others
-            if at_risk and not position.all_arrive(output_dir, saved.processes):
+            if at_risk and not position.all_arrive(output_dir, saved.processes, trust):
                 limits.save_total_limit += 1
 
-        save_stock, limits = trainer.save_model, trainer.args
+        save_stock, limits, trust = trainer.save_model, trainer.args, self._options.trust
         with (
             replaced(trainer, "save_model", save_model),
             replaced(limits, "save_total_limit", limits.save_total_limit),

@@ -26,7 +26,7 @@ def newest_complete(output: str, first_save: float | None, trust: bool) -> str |
         if not (fault := _fault_of(folder, trust)):
             return str(folder)
         logger.warning("torchkeel: skipped %s, since %s", folder, fault)
-    if len(found) > 1 or (found and first_save and found[0][0] > first_save):
+    if found and not (len(found) == 1 and _is_the_first_save(*found[0], first_save)):
         raise StateError(
             f"the job had trained for {found[0][0]} steps, and none of its checkpoints is complete",
             "save to a file system that all ranks share, or delete them to start afresh",
@@ -36,13 +36,28 @@ def newest_complete(output: str, first_save: float | None, trust: bool) -> str |
     return None
 
 
-def _fault_of(folder: Path, trust: bool) -> str | None:
+def has_a_torn_rng_file(folder: str, process: int) -> bool:
+    """Rank 0 may have finished, and deleted older checkpoints, when this process was killed."""
+    file = Path(folder, f"rng_state_{process}.pth")
+    return file.exists() and not zipfile.is_zipfile(file)
+
+
+def _is_the_first_save(step: int, folder: Path, first_save: float | None) -> bool:
+    # Older checkpoints are deleted only after a save has finished.
+    return step <= first_save if first_save else not _has_finished(folder)
+
+
+def _has_finished(folder: Path) -> bool:
     try:
         json.loads((folder / STATE_FILE).read_bytes())
     except (FileNotFoundError, ValueError):
+        return False
+    return True
+
+
+def _fault_of(folder: Path, trust: bool) -> str | None:
+    if not _has_finished(folder):
         return "its save did not finish"
-    if not all(map(zipfile.is_zipfile, folder.glob("rng_state*.pth"))):
-        return "a rank's save did not finish"
     saved = position.read(folder, trust) if position.exists(folder, 0) else None
     if saved and saved[0] and saved[0].needs_the_others and None in saved:
         return f"it lacks the position of rank {list(saved).index(None)}"
