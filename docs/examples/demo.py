@@ -5,6 +5,8 @@ result is compared with an uninterrupted run, and with what stock torchdata woul
 demo exits with 1 unless the job's result is exact.
 """
 
+import json
+import linecache
 import os
 import re
 import secrets
@@ -82,6 +84,12 @@ def run_the_job() -> None:
         sys.exit(f"The job is {status.state}. Its logs are in {OUT / 'logs'}")
 
 
+def named_lines() -> set[str]:
+    events = map(json.loads, (OUT / "records" / "events.jsonl").read_text().splitlines())
+    suspects = [suspect for event in events for suspect in event.get("suspects", ())]
+    return {linecache.getline(s["file"] or "", s["line"] or 0).strip() for s in suspects}
+
+
 def main() -> int:
     warnings.filterwarnings("ignore", ".*set_vital")  # torchdata calls it in every loader.
     shutil.rmtree(OUT, ignore_errors=True)
@@ -90,6 +98,8 @@ def main() -> int:
     resized_at, ranks = comparison.attempts(OUT / "run")[-1]
     if ranks == NODES:
         sys.exit("The job should have gone on without the faulty node.")
+    if named_lines() != {"time.sleep(3600)  # A disk that stops answering."}:
+        sys.exit(f"The log should have named the line that hangs, and named {named_lines()}.")
     console.print("The job has finished. Comparing it with an uninterrupted run.", style="bold")
     job, checkpoint = comparison.logged(OUT / "run"), OUT / "run" / f"step-{resized_at:04}.pt"
     runs = {

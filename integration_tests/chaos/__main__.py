@@ -28,6 +28,7 @@ FAULTS = [
     *[("join", "training")] * 3,
     *[("kill", "start"), ("kill", "load"), ("kill node", "rendezvous")],
 ]
+LEAST_FAULTS = 100
 SLOW = ("hang", "load")
 """It takes five minutes, so only one job gets it."""
 
@@ -73,6 +74,8 @@ def main():
     with ThreadPoolExecutor(options.jobs) as pool:
         verdicts = list(pool.map(lambda name: one_job(name, options.seed, out), names))
     show(verdicts)
+    if not options.only and sum(verdict.faults.total() for verdict in verdicts) < LEAST_FAULTS:
+        sys.exit(f"fewer than {LEAST_FAULTS} faults were struck")
     return int(any(verdict.problems for verdict in verdicts))
 
 

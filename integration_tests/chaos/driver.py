@@ -153,11 +153,9 @@ class Cluster:
                 self.note("left", pid=process.pid, command=process.info["cmdline"])
 
     def finish(self):
-        members = self.members()
         (self.folder / "end").touch()
-        for name in dict.fromkeys([*members, STORE_HOST]):
-            code = self.agents[name].wait(RECOVERY, check=False).returncode
-            self.note("exit", node=name, code=code)
+        for name, agent in self.agents.items():
+            self.note("exit", node=name, code=agent.wait(RECOVERY, check=False).returncode)
         psutil.wait_procs(self.processes(), timeout=5)
         self.count_what_is_left()
 

@@ -84,6 +84,8 @@ def first(history):
 
 
 def is_victim(fault, worker, at):
+    if worker is None:  # It never started, which only its node's death in a restart explains.
+        return fault["phase"] == "rendezvous" and 0 <= at - fault["time"] < 60
     if fault["time"] > at or fault["action"] == "join" or fault["node"] != worker["node"]:
         return False
     if fault["phase"] == "rendezvous":
@@ -96,13 +98,27 @@ def check_suspects(history, verdict):
     faults, named = history.of("fault"), []
     workers = {(note["attempt"], note["rank"]): note for note in history.of("born")}
     for event in history.events:
+        left_out = (event.get("left_out") or {"ranks": []})["ranks"]
         for suspect in event.get("suspects", ()):
-            # A rank that never started is rightly missed.
-            if worker := workers.get((event["attempt"], suspect["rank"])):
-                causes = [fault for fault in faults if is_victim(fault, worker, event["time"])]
-                verdict.object("innocent ranks named", int(not causes), f"{event['id']}: {suspect}")
-                named += causes
+            worker = workers.get((event["attempt"], suspect["rank"]))
+            causes = [fault for fault in faults if is_victim(fault, worker, event["time"])]
+            verdict.object("innocent ranks named", int(not causes), f"{event['id']}: {suspect}")
+            named += causes
+        if left_out:
+            node = workers[event["attempt"], left_out[0]]["node"]
+            strikes = sum(fault["node"] == node and fault["action"] != "join" for fault in faults)
+            verdict.object("innocent nodes left out", int(strikes < 2), node)
     verdict.faults.update((fault["action"], fault["phase"], fault in named) for fault in faults)
+    # A node's replacement may restart the job before the node has been missed.
+    unnamed = [f for f in faults if f not in named and not f["action"].endswith(("node", "join"))]
+    verdict.object("faulty ranks not named", len(unnamed), unnamed)
+
+
+def check_agents(history, verdict):
+    ended = ("kill node", "preempt node")
+    struck = {fault["node"] for fault in history.of("fault") if fault["action"] in ended}
+    failed = [note for note in history.of("exit") if note["code"] and note["node"] not in struck]
+    verdict.object("agents failed", len(failed), failed)
 
 
 def check(history):
@@ -112,8 +128,7 @@ def check(history):
     else:
         check_samples(history, verdict)
     check_suspects(history, verdict)
-    failed = [note for note in history.of("exit") if note["code"]]
-    verdict.object("agents failed", len(failed), failed)
+    check_agents(history, verdict)
     verdict.object("processes left", len(history.of("left")), history.of("left"))
     verdict.totals["attempts"] += len({note["attempt"] for note in history.of("born")})
     return verdict

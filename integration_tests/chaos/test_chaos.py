@@ -24,6 +24,14 @@ def blame_another_rank(history):
     suspect["rank"] = int(not suspect["rank"])
 
 
+def name_nobody(history):
+    history.events.clear()
+
+
+def crash_an_agent(history):
+    history.notes.append({"kind": "exit", "node": driver.STORE_HOST, "code": 1})
+
+
 def leave_a_process(history):
     history.notes.append({"kind": "left", "pid": 1})
 
@@ -43,6 +51,8 @@ def test_a_job_that_is_killed_in_a_save_and_resized_trains_on_every_sample_once(
         (repeat_samples, "samples repeated"),
         (miss_an_update, "wrong weights"),
         (blame_another_rank, "innocent ranks named"),
+        (name_nobody, "faulty ranks not named"),
+        (crash_an_agent, "agents failed"),
         (leave_a_process, "processes left"),
     ]:
         falsify(false := copy.deepcopy(history))
