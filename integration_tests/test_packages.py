@@ -60,7 +60,7 @@ def test_the_metadata_and_the_readme_have_one_shape(folder):
     assert (folder / "LICENSE").read_text() == (folder.parents[1] / "LICENSE").read_text()
     readme = (folder / "README.md").read_text()
     assert readme.startswith(f"# {ours['name']}\n")
-    assert f"pip install ./packages/{folder.name} " in readme
+    assert f"pip install ./packages/{folder.name}" in readme
     assert f"docs/{folder.name}.md" in readme
     assert "PyPI" in readme
 
