@@ -180,9 +180,11 @@ def test_a_rerun_without_a_package_notices_edited_settings_but_not_output(
 ):
     monkeypatch.chdir(write_tree(code, dict.fromkeys(("ds.json", "from_env.ini"), "1")))
     write_tree(code, {"conf/model.yaml": "1", "go.sh": "echo 1 > scores.json"})
-    subprocess.run("git init -q; git add conf", shell=True, check=True)
+    write_tree(code, {".vscode/settings.json": "1"})
+    subprocess.run("git init -q; git add -f conf .vscode", shell=True, check=True)
     words = ["sh", "go.sh", "--deepspeed=ds.json", "--output_file", "scores.json"]
     first = launch("--set=sh.env.SETTINGS=from_env.ini", "utils.sh", *words)
+    (code / ".vscode/settings.json").write_text("2")
     command("rerun", first)
     (code / edited).write_text("2")
     assert f"{edited} has changed since" in command("rerun", first, code=2).stderr
@@ -207,6 +209,15 @@ def test_a_slurm_job_is_asked_for_and_cancelled_only_on_its_own_cluster(monkeypa
     assert "has no logs" in command("logs", handle).stderr
     assert "CANCELLED" in command("cancel", handle).stdout
     assert Path("cancelled").exists()
+
+
+def test_a_failing_scontrol_is_not_asked_for_each_job(monkeypatch):
+    answer(sbatch="echo 7", squeue="echo 7+0 RUNNING", scontrol="echo ClusterName = east")
+    run(single("true"), scheduler="slurm")
+    answer(scontrol="echo >> asked; exit 1")
+    monkeypatch.setenv("SLURM_CONF", "down")
+    assert [jobs()[0]["state"] for _ in range(4)] == ["RUNNING"] * 4
+    assert Path("asked").read_text().count("\n") <= 2  # A new period may begin in between.
 
 
 def test_a_kubernetes_job_is_cancelled_only_on_its_own_cluster(monkeypatch):

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import pickle
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -293,6 +294,40 @@ def test_a_secret_that_a_cluster_would_show_is_refused_unless_allowed(scheduler,
     assert request(apply(app, str(refusal.value).rpartition(" set ")[2]), scheduler, **cfg)
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "is_refused"),
+    [
+        ("moe-token-dispatcher-type", "alltoall_seq", False),
+        ("json-keys", "text_document", False),
+        ("eot_token", "<|endoftext|>", False),
+        ("token_budget", "10000000000", False),
+        ("data_key", "llama3_8b_fp16_v2", False),
+        ("s3_key", "runs/3f2a9c1d7e5b4a60/train.parquet", False),
+        ("hf_token_env", "HUGGING_FACE_HUB_TOKEN", False),
+        ("private_key", "keys/id_ed25519", False),
+        ("api_key", "openai_api.txt", False),
+        ("password", "correct-horse-battery", True),
+        ("secret_access_key", "wJalr/K7MDENG/bPxRfiCY3a9Kq", True),
+        ("wandb_key", "3f2a9c1d7e5b4a603f2a9c1d7e5b4a60", True),
+        ("token", "123e4567-e89b-12d3-a456-426614174000", True),
+        ("model", "hf_abcdefghijklmnopqrst", True),
+        ("db", "postgres://me:correct-horse@db/a.main", True),
+    ],
+)
+def test_only_a_clear_sign_of_a_secret_refuses_a_job(name, value, is_refused):
+    in_variable = single("run")
+    in_variable.roles[0].env[name.upper().replace("-", "_")] = value
+    words = ["--sep_key", "observations", f"--{name}", value]
+    in_script = single("sh", "-c", shlex.join(["run", *words]))
+    for app in (single("run", *words), single("run", f"{name}={value}"), in_script, in_variable):
+        if is_refused:
+            with pytest.raises(OverrideError, match=f"(?i){name}.*allow_visible_secrets") as error:
+                pods(apply(app))
+            assert "horse" not in str(error.value)
+        else:
+            assert value in str(pods(apply(app)))
+
+
 def test_a_pod_may_refer_to_a_secret():
     layers = ["t.pod.containers.0.envFrom+={secretRef: {name: hugging-face-1}}"]
     layers += ["t.args=[--max_tokens, '100000000', --sort_key, length_in_tokens]"]
@@ -317,7 +352,9 @@ def test_a_macro_that_would_not_expand_is_refused(layer):
     ("script", "fits"),
     [
         ("torchrun --nnodes=2 \\\n  t.py", False),
-        ("cat <<EOF\nhi\nEOF\ntorchrun --standalone t.py", False),
+        ("cat <<EOF\nhi\nEOF\ntorchrun t.py", False),
+        ("torchrun --standalone t.py --shard $SHARD", True),
+        ("if [ $N = 1 ]; then torchrun --standalone t.py; else bash inner.sh; fi", False),
         ("python -m torch.distributed.run --nproc_per_node 8 t.py", False),
         ("bash inner.sh", False),
         ("# bash inner.sh\necho torchrun", True),

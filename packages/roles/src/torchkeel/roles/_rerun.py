@@ -107,7 +107,8 @@ def _check_unchanged(job: Job, app: specs.AppDef) -> None:
     except Invalid as problem:
         raise OverrideError(
             f"the code of job {job.id} is gone: it ran without --package, and {problem}; "
-            "submit it anew, with --package DIR"
+            "submit it anew with `torchkeel-roles run` or `roles.run`, and package it so that it "
+            "can be rerun after an edit"
         ) from None
     note = f"job {job.id} was not packaged, so it runs the live files of {folder}"
     log.warning("%s", printable(note))
@@ -120,7 +121,8 @@ def _config_files(folder: Path, command: str, app: specs.AppDef) -> list[str]:
     top = top_of(folder)
     tracked = Repository(top, folder).tracked if top else None
     outputs = {name for output in _OUTPUT.findall(text) for name in _CONFIG.findall(output)}
-    return sorted({*_CONFIG.findall(text), *filter(_CONFIG.fullmatch, tracked or ())} - outputs)
+    visible = (name for name in tracked or () if "/." not in f"/{name}")
+    return sorted({*_CONFIG.findall(text), *filter(_CONFIG.fullmatch, visible)} - outputs)
 
 
 def _code_in(root: Path) -> Iterator[Path]:

@@ -9,28 +9,35 @@ import importlib
 import os
 import re
 import subprocess
+import time
 
 from torchkeel.roles._errors import OverrideError
 from torchkeel.roles._jobs.records import Job
+
+_TIMEOUT, _ASK_EVERY = 5.0, 600.0
 
 
 def current_cluster(scheduler: str) -> str | None:
     """None if the scheduler has no such name, or does not tell it now."""
     with contextlib.suppress(Exception):
         if scheduler == "slurm":
-            return _slurm_cluster(os.environ.get("PATH"), os.environ.get("SLURM_CONF"))
+            period = time.monotonic() // _ASK_EVERY
+            return _slurm_cluster(os.environ.get("PATH"), os.environ.get("SLURM_CONF"), period)
         if scheduler.startswith("kubernetes"):
             config = importlib.import_module("kubernetes.config")
             return str(config.list_kube_config_contexts()[1]["context"]["cluster"])
     return None
 
 
-@functools.cache
-def _slurm_cluster(*_environment: str | None) -> str:
-    """Cached, since `wait` asks every two seconds. A failure raises, and so is not cached."""
-    command = ["scontrol", "show", "config"]
-    text = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
-    return str(re.findall(r"(?m)^ClusterName\s*=\s*(\S+)", text)[0])
+@functools.lru_cache(maxsize=1)
+def _slurm_cluster(*_valid_for: object) -> str | None:
+    """A failure is cached too, since `ls` asks for each job, and `wait` every two seconds."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError, IndexError):
+        text = subprocess.check_output(
+            ["scontrol", "show", "config"], stderr=subprocess.DEVNULL, text=True, timeout=_TIMEOUT
+        )
+        return str(re.findall(r"(?m)^ClusterName\s*=\s*(\S+)", text)[0])
+    return None
 
 
 def check_cluster(job: Job) -> None:

@@ -24,11 +24,14 @@ def check_size(command: Command, role: specs.Role, folder: Path) -> None:
     calls = [(name, call) for name, text in texts.items() for call in _calls(text)]
     if not calls or any("PET_NNODES" in text for text in (command.script, *texts.values())):
         return
+    if all(_is_standalone(call) for _, call in calls):  # replicas that are meant to be independent
+        return
     if not any(_can_fit(call, role.num_replicas) for _, call in calls):
         raise Invalid(
             f"{calls[0][0]} starts torchrun for another number of nodes than {role.num_replicas}, "
             "and a script file is not edited; let it take --nnodes from a variable that you set "
-            "with env.NAME, or make torchrun the role's own command"
+            "with env.NAME, make torchrun the role's own command, or pass it --standalone if the "
+            "replicas are independent"
         )
 
 
@@ -55,11 +58,17 @@ def _calls(text: str) -> Iterator[Command]:
                 yield call
 
 
+def _is_standalone(call: Command) -> bool:
+    with contextlib.suppress(Invalid):
+        return torchrun.option(call, "standalone") is not None
+    return False
+
+
 def _can_fit(call: Command, nodes: int) -> bool:
+    if _is_standalone(call):
+        return nodes == 1
     try:
         nnodes = torchrun.option(call, "nnodes")
-        if torchrun.option(call, "standalone") is not None:
-            return nodes == 1
     except Invalid:  # such as options that a variable holds
         return True
     bounds = re.fullmatch(r"(?:([0-9]+):)?([0-9]+)", nnodes or "1")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torchx import specs
 
 from torchkeel.roles._errors import OverrideError
-from torchkeel.roles._values.secrets import hide, secrets_in
+from torchkeel.roles._values.secrets import certain_secrets_in, hide, secrets_in
 
 _ON_THIS_MACHINE = ("local", "docker")
 _ALLOW = "allow_visible_secrets"
@@ -17,9 +17,12 @@ def check_secrets(role: specs.Role, scheduler: str, variables: Mapping[str, str]
         return
     anyway = f"to submit it anyway, set {role.name}.metadata.{_ALLOW}=true"
     command = [role.entrypoint, *map(str, role.args)]
-    known = secrets_in([variables, command])
-    if any(secret in word for secret in known for word in command):
-        shown = " ".join(hide(command, known=known)).partition("<hidden>")[0][-30:]
+    known = certain_secrets_in([variables, command])
+    places = [(at, word.find(s)) for at, word in enumerate(command) for s in known if s in word]
+    if places:
+        at, start = min(places)
+        before = [*command[:at], command[at][:start]]
+        shown = " ".join(hide(before, known=secrets_in([variables, command])))[-30:]
         raise OverrideError(
             f"the command holds a secret after {shown.strip()!r}, and other users of a node can "
             f"read it with ps; let the program read it from a variable or a file, or {anyway}",

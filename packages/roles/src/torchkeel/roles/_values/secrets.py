@@ -52,6 +52,17 @@ _TELLTALE = re.compile(
 # What would not stand elsewhere by chance, as a short word or the path of a key's file would.
 _DISTINCTIVE = re.compile(r"(?![/~.])(?:.{12,}|(?=.*[0-9]).{8,})", re.DOTALL)
 
+# For `certain_secrets_in`: names that mean nothing else, and values that are or are not secrets.
+_STRONG_NAME = re.compile(
+    r"(passw(or)?d|passphrase|(?<![a-z])pwd?|secret|authorization|credentials?"
+    r"|(api|access|secret|private|account).?key|(hf|hub|access|auth|api).?token)$",
+    re.IGNORECASE,
+)
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_CHANGE = re.compile(r"[0-9](?=[A-Za-z])|[A-Za-z](?=[0-9])|[a-z](?=[A-Z])")
+_PATH = re.compile(r"(?:\w+://)?[\w.${}=-]*(?:/[\w.${}=-]*)+")
+_FILE = re.compile(r"[\w.-]+\.(?:txt|json|ya?ml|toml|ini|cfg|env|pem|key)|.*/.*\.[a-z]{2,8}")
+
 
 def is_secret(name: str) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
@@ -68,6 +79,31 @@ def secrets_in(value: Any) -> set[str]:
 
     map_text(value, collect)
     return set(filter(_DISTINCTIVE.fullmatch, found))
+
+
+def certain_secrets_in(value: Any) -> set[str]:
+    """Those sure enough to refuse a job for. `--eot_token` and `--json-keys` are only hidden."""
+    found: set[str] = set()
+
+    def collect(text: str, name: str) -> str:
+        found.update(_TELLTALE.findall(text))
+        for start, end in spans(text, name):
+            before = re.findall(r"[\w.-]+", text[:start]) or [name]
+            if _is_certain(before[-1], text[start:end]):
+                found.add(text[start:end])
+        return text
+
+    map_text(value, collect)
+    return set(filter(_DISTINCTIVE.fullmatch, found))
+
+
+def _is_certain(name: str, value: str) -> bool:
+    if _FILE.fullmatch(value):
+        return False
+    words = re.findall(r"[A-Za-z0-9]{12,}", value)
+    if _UUID.search(value) or any(len(_CHANGE.findall(word)) >= 5 for word in words):
+        return True  # it looks random
+    return bool(_STRONG_NAME.search(name)) and not _PATH.fullmatch(value)
 
 
 def spans(text: str, name: str = "", known: Collection[str] = ()) -> list[tuple[int, int]]:
