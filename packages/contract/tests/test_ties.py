@@ -1,7 +1,5 @@
 """Ties that reach outside the transformed layer, or that consist of shared memory."""
 
-import gc
-
 import pytest
 import torch
 from torch import nn
@@ -12,10 +10,6 @@ from torchkeel.contract import ContractError, audit, contract, load_canonical_st
 
 def renew(layer):
     layer.weight = nn.Parameter(layer.weight.detach().clone())
-
-
-def swap(layer):
-    return nn.Linear(4, 6, bias=False)
 
 
 def trains_as_one(net):
@@ -31,35 +25,11 @@ def sharing_memory():
     return net
 
 
-@pytest.mark.parametrize("change", [renew, swap])
-def test_a_transform_of_one_layer_may_not_untie_it_from_another(change):
+def test_the_audit_finds_a_tie_that_a_transform_of_one_layer_broke():
     net = Net()
-    with pytest.raises(ContractError, match=r"untied weight and embed\.weight\n.*\['ties'\]"):
-        contract(change)(net.head)
-    assert trains_as_one(net)
-    net.head = contract(allow=["ties"])(change)(net.head)
-    assert not trains_as_one(net)
-
-
-def test_the_other_layer_is_found_in_a_frozen_heap_which_stays_frozen():
-    net = Net()
-    gc.freeze()
-    try:
-        with pytest.raises(ContractError, match="untied"):
-            contract(renew)(net.head)
-        assert not any(each is net for each in gc.get_referrers(Net))
-    finally:
-        gc.unfreeze()
-
-
-def test_an_optimizer_or_a_layer_that_was_swapped_out_is_no_tie():
-    net = Net()
-    former, optimizer = net.module[0], torch.optim.SGD(net.parameters())
-    net.module[0] = nn.Linear(4, 4)
-    net.module[0].weight = former.weight
-    contract(renew)(net.module[0])
-    assert net.module[0].weight is not former.weight
-    assert any(former.weight is tensor for tensor in optimizer.param_groups[0]["params"])
+    before = snapshot(net)
+    contract(renew)(net.head)
+    assert [finding.code for finding in audit(net, before=before).findings] == ["untied"]
 
 
 def test_an_outer_transform_may_tie_again_what_an_inner_one_unties():
@@ -94,6 +64,13 @@ def test_views_of_one_flat_buffer_are_no_tie():
     nn.utils.vector_to_parameters(torch.randn(12), net.parameters())
     assert snapshot(net).ties == ()
     assert contract(allow=["dtypes"])(nn.Module.double)(net)[1].weight.dtype == torch.float64
+
+
+def test_parameters_whose_memory_was_freed_in_place_are_no_tie():
+    net = nn.ParameterList(torch.ones(4)[start:] for start in (0, 0, 1, 1))
+    for parameter in net:
+        parameter.untyped_storage().resize_(0)
+    assert snapshot(net).ties == ()
 
 
 def test_two_values_for_one_piece_of_memory_are_not_loaded():

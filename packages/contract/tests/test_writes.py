@@ -80,6 +80,16 @@ def test_a_write_through_an_alias_from_before_the_call_is_noticed(width, alias, 
     assert hasattr(caught.value, "__notes__") == (not layer.weight.equal(was))
 
 
+@pytest.mark.parametrize("dtype", ["float4_e2m1fn_x2", "uint4", "bits8", "bits16"])
+@pytest.mark.parametrize("width", [4, 512])
+def test_a_write_into_a_packed_dtype_is_noticed_through_an_earlier_alias(dtype, width):
+    layer, raw = nn.Linear(2, 2), torch.zeros(width, width, dtype=torch.uint8)
+    layer.register_buffer("packed", raw.view(getattr(torch, dtype)).t())
+    assert merge.is_applied(merge(nn.Sequential(layer), lambda _: None, False))
+    with pytest.raises(KeyError, match=r"writes into packed"):
+        merge(layer, lambda _: raw.numpy().fill(1), True)
+
+
 def test_a_tensor_whose_memory_was_freed_in_place_is_not_read():
     layer = nn.Linear(256, 256)
     alias = layer.weight.data

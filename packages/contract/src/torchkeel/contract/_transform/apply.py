@@ -78,7 +78,7 @@ class Declaration:
             for chain in chains:
                 entry = (self.label, state, _history.torch_transforms(chain))
                 _history.write(chain[-1], {**_history.read(chain[-1]), self.key: entry})
-            with ties, backup.writes, conflicts.guard(self.label, before):
+            with backup.writes, conflicts.guard(self.label, before):
                 result = call(target)
             if result is None:
                 result = target

@@ -78,7 +78,7 @@ def has_alias(tensor: Tensor) -> bool:
 def memory(tensor: Tensor) -> object:
     """Equal for tensors that begin at one address, as a weight and its transpose do."""
     is_plain = type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor)
-    if is_plain and not tensor.is_meta and tensor.numel():
+    if is_plain and not tensor.is_meta and tensor.numel() and tensor.untyped_storage().nbytes():
         return tensor.device, tensor.data_ptr()
     return id(tensor)
 

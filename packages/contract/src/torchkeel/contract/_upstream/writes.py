@@ -11,6 +11,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -21,6 +22,8 @@ SET_DATA = _DATA.__set__
 _GET_DATA = _DATA.__get__
 _EXPORTS = frozenset({"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage"})
 _NOTED = _EXPORTS | {"__get__", "__set__"}
+# torch can neither copy nor convert some narrow dtypes, such as uint4, so their bits are read.
+_BITS = {1: torch.uint8, 2: torch.int16}
 
 
 def _version(tensor: Tensor) -> object:
@@ -45,9 +48,12 @@ def _versions(several: Sequence[Tensor]) -> list[object]:
 
 def _checksum(tensor: Tensor) -> object:
     """It is summed on the tensor's own device. The sample shows a mere change of order."""
-    if not values.local(tensor).untyped_storage().nbytes():  # Sharding libraries free it in place.
+    data = values.local(tensor).detach()
+    if not data.untyped_storage().nbytes():  # Sharding libraries free it in place.
         return None
-    return values.fingerprint(tensor), values.fingerprint(values.sample(tensor))
+    if bits := _BITS.get(data.itemsize):
+        data = data.resolve_neg().view(bits)
+    return values.fingerprint(data), values.fingerprint(values.sample(data))
 
 
 def _memory(tensor: Tensor) -> set[int]:
