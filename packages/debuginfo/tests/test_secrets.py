@@ -137,6 +137,24 @@ def test_the_traceback_of_an_uncaught_exception_does_not_show_it(error, capsys):
     assert capsys.readouterr().err == "ValueError: another\n"
 
 
+def test_what_a_hook_prints_is_out_before_the_hook_ends(monkeypatch, capsys):
+    secret, seen = "first-half\nsecond-half", []
+
+    def hook(kind, error, traceback):
+        for character in f"died of {error}\n":
+            sys.stderr.write(character)
+        seen.append(capsys.readouterr().err)  # All that `os._exit` would leave.
+        print("bye", end="", file=sys.stderr, flush=True)
+        seen.append(capsys.readouterr().err)
+
+    monkeypatch.setattr(sys, "excepthook", hook)
+    monkeypatch.setattr(threading, "excepthook", threading.__excepthook__)
+    with pytest.raises(OSError, match="half") as caught, TOKEN.scope(secret):
+        raise OSError(secret)
+    sys.excepthook(OSError, caught.value, None)
+    assert seen == ["died of <secret>\n<secret>\n", "bye"]
+
+
 def test_a_logged_traceback_does_not_show_it(error):
     log, handler = logging.Logger("secrets"), logging.StreamHandler(written := io.StringIO())
     handler.addFilter(LogFilter())

@@ -6,14 +6,13 @@ exception itself is never edited, because code may depend on its arguments.
 
 import contextlib
 import functools
-import io
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torchkeel.debuginfo._core.frame import Frame
-from torchkeel.debuginfo._core.secrets import hide, texts_in
+from torchkeel.debuginfo._core.secrets import SHORTEST_PART, hide, texts_in
 from torchkeel.debuginfo._text import pairs, without_markup
 
 _PREFIX = "debuginfo: "
@@ -80,16 +79,44 @@ def _hide_secrets_if_uncaught() -> None:
 def _print_without_secrets(hook: Callable[..., object], *arguments: Any) -> None:
     """`sys` passes the kind, the error and the traceback. `threading` passes them as one tuple."""
     error = arguments[1] if len(arguments) > 1 else arguments[0].exc_value
-    if not (secrets := secrets_of(error)):
+    if not (secrets := secrets_of(error)) or sys.stderr is None:
         hook(*arguments)
         return
-    printed = io.StringIO()
-    try:
-        with _printing, contextlib.redirect_stderr(printed):
-            hook(*arguments)
-    finally:
-        with _printing:
-            print(hide(printed.getvalue(), secrets), end="", file=sys.stderr, flush=True)
+    with _printing:
+        stream: Any = _Filtered(sys.stderr, secrets)
+        try:
+            with contextlib.redirect_stderr(stream):
+                hook(*arguments)
+        finally:
+            stream.flush()
+
+
+class _Filtered:
+    """Passes each line on at once, because a hook may end with `os._exit`."""
+
+    def __init__(self, stream: Any, secrets: frozenset[str]) -> None:
+        self._stream, self._unfinished, self._lock = stream, "", threading.RLock()
+        # A secret of several lines, such as a private key, may be written one line at a time.
+        lines = (line.strip() for secret in secrets for line in secret.splitlines())
+        self._secrets = secrets.union(line for line in lines if len(line) >= SHORTEST_PART)
+
+    def write(self, text: str) -> int:
+        with self._lock:
+            lines, end, self._unfinished = (self._unfinished + text).rpartition("\n")
+            self._stream.write(hide(lines + end, self._secrets))
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def flush(self) -> None:
+        with self._lock:
+            rest, self._unfinished = self._unfinished, ""
+            self._stream.write(hide(rest, self._secrets))
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 _printing = threading.RLock()

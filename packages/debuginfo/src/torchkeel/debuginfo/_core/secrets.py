@@ -10,7 +10,7 @@ from urllib.parse import quote, quote_plus
 import torch
 
 SECRET = "<secret>"
-_SHORTEST_PART, _MOST_PARTS, _DEEPEST = 4, 100, 3
+SHORTEST_PART, _MOST_PARTS, _DEEPEST = 4, 100, 3
 
 secret_names: set[str] = set()
 """It only grows: a name that was secret anywhere is secret wherever its value arrives."""
@@ -21,7 +21,7 @@ def spellings(secret: object) -> set[str]:
     texts = set()
     for text in texts_in(secret):
         # A field such as "eu" or a number such as 7 is in too much else.
-        if len(text) >= _SHORTEST_PART or (text and isinstance(secret, str | bytes)):
+        if len(text) >= SHORTEST_PART or (text and isinstance(secret, str | bytes)):
             data = text.encode("utf-8", "backslashreplace")
             texts |= {text, json.dumps(text)[1:-1], repr(data)[2:-1]}
             texts |= {quote(data), quote(data, safe=""), quote_plus(data)}
