@@ -84,6 +84,16 @@ def test_a_tensor_that_a_transform_tracks_is_refused(function):
             call(forward_ad.make_dual(x, x))
 
 
+@pytest.mark.parametrize("shape", [(2,), (8192, 2)])
+def test_a_tensor_is_received_under_vmap_but_refused_under_grad(shape):
+    def scale(v):
+        return (v * rpc.rpc_sync(1, torch.ones, (shape,))).mean()
+
+    with pytest.raises(rpc.RpcError, match="make the call before the transform"):
+        torch.func.grad(scale)(torch.ones(2))
+    assert torch.func.vmap(scale)(torch.ones(3, 2)).tolist() == [1, 1, 1]
+
+
 class Unregistered(nn.Module):
     def __init__(self):
         super().__init__()

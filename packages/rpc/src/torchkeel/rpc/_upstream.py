@@ -195,6 +195,11 @@ def in_transform() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
+def wraps_new_tensors() -> bool:
+    """`torch.func.grad` and its kin do, which leaves no storage to fill. `vmap` does not."""
+    return torch._C._are_functorch_transforms_active() and is_transformed(torch.empty(0))
+
+
 def is_transformed(tensor: torch.Tensor) -> bool:
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return True

@@ -6,6 +6,7 @@ A body is that of `fast_serializer`, or a pickle, or a table of tensors and then
 from __future__ import annotations
 
 import copyreg
+import gc
 import io
 import marshal
 import operator
@@ -95,7 +96,8 @@ def _own_parameters(module: torch.nn.Module) -> Iterator[Tensor | None]:
             yield value
         elif isinstance(value, (list, tuple, set, dict)) and id(value) not in seen:
             seen.add(id(value))
-            stack += value.values() if isinstance(value, dict) else value
+            # Skip a vocabulary's entries in C. What is not tracked cannot lead to a parameter.
+            stack += filter(gc.is_tracked, value.values() if isinstance(value, dict) else value)
 
 
 class _Reducers:

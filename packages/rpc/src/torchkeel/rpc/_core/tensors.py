@@ -124,6 +124,11 @@ def _check_bounds(tensor: Tensor, total: int) -> None:
 
 
 def read_table(table: Table, buffers: Sequence[Any]) -> list[Tensor]:
+    if _upstream.wraps_new_tensors():
+        raise RpcError(
+            "a tensor cannot be received inside a transform of torch.func; make the "
+            "call before the transform, or apply the transform inside the remote function"
+        )
     views, storages, devices = table
     tensors: list[Tensor] = []
     first_users: list[Tensor] = []
