@@ -218,6 +218,18 @@ def test_a_plain_load_of_a_state_without_a_position_is_refused(workers):
         iter(loader)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_subclass_refuses_it_too(workers):
+    class Logged(ElasticStream):
+        def __iter__(self):
+            return super().__iter__()
+
+    [loader] = stock(lambda *_: Logged(Stateless, rank=0, world_size=1), 1, workers)
+    loader.load_state_dict(advance(stock(Stateless, 1, workers), 3)[1][0])
+    with pytest.raises(StateError, match=r"restore it with resume\(loader, states\)"):
+        iter(loader)
+
+
 class Strided:
     """Splits what `rows()` gives among the ranks."""
 
@@ -248,6 +260,18 @@ def test_a_global_shuffle_before_the_split_by_rank_is_refused(rows):
 def test_a_shuffle_after_the_split_and_random_content_are_not(make):
     found = all_rows(advance(elastic(make, 3), None)[0])
     assert sorted(row if type(row) is int else row[0] for row in found) == list(range(120))
+
+
+@pytest.mark.parametrize("kind", [GloballyShuffled, Noisy])
+@pytest.mark.parametrize("rank", [0, 5])
+def test_no_build_is_larger_than_a_ranks_own_part(kind, rank):
+    def make(rank, world):
+        worlds.add(world)
+        return kind(rank, world)
+
+    worlds = set()
+    assert list(ElasticStream(make, rank=rank, world_size=8))
+    assert worlds == ({8} if rank else {8, 16})
 
 
 class Files:

@@ -117,18 +117,20 @@ def _hooked_iterator(loader: Any, state: Any, hook: Callable[..., Any]) -> Any:
     return iterator
 
 
-def is_loading_no_position() -> bool:
+def is_loading_no_position(dataset: object) -> bool:
     """In a dataset's `__iter__`: whether torchdata is loading a state with nothing for it.
 
     torchdata then calls no method of the dataset, so only its own frame shows this.
     """
     frame: Any = sys._getframe(1)
-    for _ in range(3):  # Through the fetcher's `__init__` and `create_fetcher`.
-        frame = frame and frame.f_back
-    if not (frame and frame.f_globals.get("__name__", "").startswith("torchdata.")):
-        return False
-    name = {"load_state_dict": "state_dict", "_worker_loop": "worker_state"}
-    state = frame.f_locals.get(name.get(frame.f_code.co_name))
+    while frame and not frame.f_globals.get("__name__", "").startswith("torchdata."):
+        frame = frame.f_back
+    name, local = (frame.f_code.co_name, frame.f_locals) if frame else ("", {})
+    state = None
+    if name == "load_state_dict" and getattr(local.get("self"), "_dataset", None) is dataset:
+        state = local.get("state_dict")
+    elif name == "_worker_loop" and local.get("dataset") is dataset:
+        state = local.get("worker_state")
     return state is not None and (state["fetcher_state"] or {}).get("dataset_iter_state") is None
 
 

@@ -64,6 +64,13 @@ class Source:
     def restore(self, later_epochs: dict[str, Any]) -> None:
         """Go on drawing orders as the saved run would have."""
 
+    def between_epochs(self, saved: dict[str, Any] | None) -> dict[str, Any] | None:
+        """`workers` for a save after an epoch's last batch. The script may have reseeded since."""
+        return saved
+
+    def restore_between_epochs(self, saved: dict[str, Any] | None) -> None:
+        """At once, so that the script can still reseed its dataset for the next epoch."""
+
     def goes_on(self) -> bool:
         """After a pass was cut short: whether the dataset's next one would continue it."""
         return False
@@ -142,6 +149,8 @@ class Feed:
     def saved(self) -> SavedLoader:
         source, ranks = self.source, self.ranks
         position = self.trained
+        if position.cursor is None and position is self.delivered and not self._ahead:
+            position = replace(position, workers=source.between_epochs(position.workers))
         if position.cursor and not source.fixed:
             if source.kind == "stream" and position.cursor is self._old_cursor:
                 # No step has been taken since the resume, so the old ranks' streams still stand.
@@ -183,6 +192,8 @@ class Feed:
                 position = Position(position.epoch + 1, total=position.total)
         if first.kind == source.kind:
             source.restore((own if source.fixed else first).later_epochs)
+            if position.cursor is None:
+                source.restore_between_epochs(position.workers)
         self.start_at(position, positions)
         self._old_positions, self._old_cursor = positions, position.cursor
         return self.describe(len(saved), first.batch_size)

@@ -18,7 +18,6 @@ from torchkeel.state._attach.hooks import wrap
 from torchkeel.state._attach.lightning_loaders import source_for
 from torchkeel.state._attach.lightning_stock import BATCHES, adopt, stock_progress
 from torchkeel.state._attach.loaders import FedLoader, mean_length, own_source
-from torchkeel.state._attach.map_style import MapSource
 from torchkeel.state._attach.options import Options
 from torchkeel.state._attach.position import Saved
 from torchkeel.state._errors import StateError
@@ -45,16 +44,10 @@ class _Loader(FedLoader):
     hooks: "_Hooks"
 
     def __iter__(self) -> Iterator[Any]:
-        # Lightning starts the loader before we can restore it, and before it sets the epoch.
+        # Lightning starts the loader before we can restore it.
         if self.hooks.awaits_position:
             return iter(())
-        epoch = self.hooks.trainer.current_epoch
-        if isinstance(source := self.feed.source, MapSource):
-            outer: Any = source.shuffling.sampler
-            for sampler in (outer, getattr(outer, "sampler", outer)):
-                if hasattr(sampler, "set_epoch"):
-                    sampler.set_epoch(epoch)
-        return self.batches(epoch)
+        return self.batches(self.hooks.trainer.current_epoch)
 
     # With these Lightning knows that the loader resumes. The state goes under our own key.
     def state_dict(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch.utils import data
 from torchdata.stateful_dataloader import sampler as stateful
 
-from torchkeel.state._attach import workers
+from torchkeel.state._attach import generators, set_epoch, workers
 from torchkeel.state._attach.feed import (
     Source,
     Steps,
@@ -132,6 +132,8 @@ class MapSource(Source):
         self._loader: Any = None
         self._shifted = False
         """Whether the loader's workers stand in for others, which holds for one pass."""
+        self._rows: dict[str, Any] | None = None
+        """The dataset as its readers have it. Persistent workers keep their first copy."""
 
     @property
     def _size(self) -> int | None:
@@ -186,11 +188,15 @@ class MapSource(Source):
 
     def open(self, start: Position, ranks: Sequence[Position | None]) -> Steps:
         stock = self._stock
+        if rows := (start.cursor or {}).get("rows"):
+            # Ranks may order their rows apart, and the cursor is the first one's.
+            set_epoch.bring_back(stock.dataset, rows, not self._dealing.ranks.rank)
         workers_live_on = stock.persistent_workers and (self._loader is not None or self._restored)
         generator = draw_base_seed(stock, advance=start.cursor is None and not workers_live_on)
         saved = workers_at(start, stock, generator)
         if self._loader is None or self._shifted or saved["next"] or not stock.persistent_workers:
             self._shifted = bool(saved["next"])
+            self._rows = rows or set_epoch.noted(stock.dataset, start.epoch)
             role = "batch_sampler" if stock.batch_sampler is not None else "sampler"
             self._loader = data.DataLoader(
                 stock.dataset,
@@ -207,7 +213,7 @@ class MapSource(Source):
         if stock.num_workers:
             batches = workers.unpacked(batches, saved, self.note_workers)
         else:
-            restored = start.workers if ranks else None
+            restored = start.workers if ranks and start.cursor else None
             batches = workers.without_workers(batches, stock.dataset, restored, self.note_workers)
         return ((batch, orders[0]) for batch in batches)
 
@@ -218,7 +224,9 @@ class MapSource(Source):
             # All ranks draw, to use their generators as stock does, but rank 0's order counts.
             drawn = self._draw(start.epoch)
             order = self._dealing.ranks.from_first(lambda: drawn)
-        orders.append(order)
+        if not self._stock.num_workers:  # Lightning's hooks run between `iter` and here.
+            self._rows = set_epoch.noted(self._stock.dataset, start.epoch)
+        orders.append(order | {"rows": self._rows} if self._rows else order)
         indices, length = order["indices"], order["length"]
         self._note_padding(Position(samples=start.samples, cursor=order))
         permuted = None if order["seed"] is None else torch_order(length, order["seed"], 0)
@@ -262,6 +270,15 @@ class MapSource(Source):
                 holder.generator = (holder.generator or torch.Generator()).set_state(state)
             elif name in later_epochs and behaves_as(holder, data.RandomSampler):
                 holder.generator = None  # The old job drew from the global one.
+
+    def between_epochs(self, saved: workers.Workers | None) -> workers.Workers | None:
+        if not saved or saved["rngs"]:
+            return saved
+        return workers.of_this_process(generators.owned_by(self._stock.dataset))
+
+    def restore_between_epochs(self, saved: workers.Workers | None) -> None:
+        if not self._stock.num_workers:
+            workers.restore_in_this_process(self._stock.dataset, saved)
 
     def take_over(self, earlier: Source, resumed: bool) -> None:
         if resumed:  # The kind of order stays. A new loader has generators of its own, as in stock.

@@ -19,6 +19,7 @@ from torchkeel.state._attach.streams import Layout, StreamSource
 from torchkeel.state._errors import StateError
 from torchkeel.state._live import behaves_as
 from torchkeel.state._lockstep import Ranks
+from torchkeel.state._upstream import replaced
 
 upstream, utils = accelerate.data_loader, accelerate.utils
 
@@ -72,7 +73,7 @@ def _shard(stream: Any, rank: int, world_size: int) -> Any:
 def _stream_source(original: Any, prepared: Any, readers: Ranks, check_rows: bool) -> Source:
     base = prepared.base_dataloader
     in_turns = isinstance(base.dataset, upstream.IterableDatasetShard)
-    layout = Layout(readers, readers, _shard, in_turns)
+    layout = Layout(readers, readers, _shard, in_turns, sets_epoch=True)
     return StreamSource(original, layout, base.batch_size, length_of(base), check_rows)
 
 
@@ -126,6 +127,12 @@ class _Dispatched(Source):
 
     def restore(self, later_epochs: dict[str, Any]) -> None:
         self.inner.restore(later_epochs)
+
+    def between_epochs(self, saved: dict[str, Any] | None) -> dict[str, Any] | None:
+        return self.inner.between_epochs(saved)
+
+    def restore_between_epochs(self, saved: dict[str, Any] | None) -> None:
+        self.inner.restore_between_epochs(saved)
 
     def goes_on(self) -> bool:
         return self._ranks.from_first(self.inner.goes_on)
@@ -276,6 +283,15 @@ class _Fed:
             self.catches_up_to = 0
         yield from self._pass(ends_epoch=True)
 
+    def _stock_pass(self) -> Iterator[Any]:
+        """Accelerate's pass without its `set_epoch`, which we called before we began to read."""
+        batches = super().__iter__()  # type: ignore[misc]
+        with replaced(self, "set_epoch", lambda _: None):
+            first = list(islice(batches, 1))
+        if first:
+            yield first.pop()
+            yield from batches
+
     def _pass(self, ends_epoch: bool) -> Iterator[Any]:
         feed, stock = self.feed, super()
         matters = self.is_open or feed.restored is not None
@@ -285,7 +301,9 @@ class _Fed:
         stock.set_epoch(epoch)  # type: ignore[attr-defined]
         if isinstance(dataset := self.original_dataset, IterableDataset):
             if hasattr(dataset, "set_epoch"):
-                dataset.set_epoch(epoch)
+                # Accelerate has passed it on, unless it reads a shard in the dataset's place.
+                if self.dataset is not dataset is not getattr(self.dataset, "dataset", None):
+                    dataset.set_epoch(epoch)
             elif isinstance(self.dataset, upstream.IterableDatasetShard) and isinstance(
                 generator := getattr(dataset, "generator", None), torch.Generator
             ):
@@ -302,7 +320,7 @@ class _Fed:
         self.base_dataloader.batches = chain.from_iterable(batches) if dispatches else batches
         self.is_open = True
         try:
-            for batch in stock.__iter__():  # type: ignore[attr-defined]
+            for batch in self._stock_pass():
                 if self.before_delivery:
                     self.before_delivery(feed)
                 if not feed.ahead:  # A rank that rank 0 reads for.

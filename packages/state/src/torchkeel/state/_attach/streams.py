@@ -21,6 +21,7 @@ from torchkeel.state._attach.feed import (
     workers_at,
 )
 from torchkeel.state._attach.position import Position
+from torchkeel.state._attach.set_epoch import epochs_of, restore_epochs
 from torchkeel.state._lockstep import Lockstep, Ranks
 from torchkeel.state._schema.job import Shape, read_job
 from torchkeel.state._schema.stream import Origin, Share, Slots
@@ -60,11 +61,11 @@ class _Builder:
     def take_back(self, dataset: Any) -> None:
         """Undo what was read of the user's object, and lend it again."""
         if dataset is self._dataset and self.unread is not None:
-            epochs = _epochs_of(dataset) if hasattr(dataset, "set_epoch") else {}
+            epochs = epochs_of(dataset) if hasattr(dataset, "set_epoch") else {}
             vars(dataset).clear()
             vars(dataset).update(vars(self.unread))
             self.unread, self._lends = None, True
-            _restore_epochs(dataset, epochs)
+            restore_epochs(dataset, epochs)
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +80,8 @@ class Layout:
     in_turns: bool = False
     """All readers read the whole stream, and take its batches in turns."""
     pretends_rank: bool = False
+    sets_epoch: bool = False
+    """The trainer calls the dataset's `set_epoch` before a resumed pass too."""
 
 
 class _Stream(ElasticStream[Any]):
@@ -200,7 +203,8 @@ class StreamSource(Source):
             shared = cursors[0]["shared"]
             own = cursors[readers.rank] if len(cursors) == readers.world_size else {}
             self._carried.restore((own or cursors[0])["carried"])
-            _restore_epochs(stock.dataset, shared["epochs"])
+            if not self._layout.sets_epoch or epochs_of(stock.dataset) != shared["epochs"]:
+                restore_epochs(stock.dataset, shared["epochs"])
         self._carried_over = {}
         self._carried.begin_pass()
         # torchdata itself goes on with the worker whose turn it is.
@@ -230,7 +234,7 @@ class StreamSource(Source):
         if reseed:  # Persistent workers draw no new seed, but their generators move on.
             seed = derived_seed("epoch", seed, epoch)
         seeds = self._layout.readers.gather([seed, rng])
-        return {"seeds": seeds, "epochs": _epochs_of(self._stock.dataset), "in_step": in_step}
+        return {"seeds": seeds, "epochs": epochs_of(self._stock.dataset), "in_step": in_step}
 
     def _hand_back(self, shared: dict[str, Any], ends: list[Rng]) -> None:
         """Move the process's generators on as a stock pass does, unless training draws from them.
@@ -301,17 +305,3 @@ class StreamSource(Source):
         rest = list(islice(steps, 8 + 2 * self._stock.num_workers))
         if self._exhausted:
             yield from rest
-
-
-def _epochs_of(dataset: Any) -> dict[str, int]:
-    """The dataset's own count. Lightning runs no hook that would set it in a resumed epoch."""
-    found = {name: getattr(dataset, name, None) for name in ("epoch", "_epoch", "current_epoch")}
-    return {name: value for name, value in found.items() if type(value) is int}
-
-
-def _restore_epochs(dataset: Any, epochs: dict[str, int]) -> None:
-    for name, epoch in list(epochs.items())[:1]:
-        if hasattr(dataset, "set_epoch"):
-            dataset.set_epoch(epoch)
-        elif name in getattr(dataset, "__dict__", ()):  # It counts its passes by itself.
-            setattr(dataset, name, epoch)

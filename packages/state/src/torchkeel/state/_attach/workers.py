@@ -73,14 +73,22 @@ def unpacked(
         yield batch
 
 
+def of_this_process(owned: list[Any]) -> Workers:
+    return fresh(0, 0) | {"owned": [list(map(generators.state_of, owned))]}
+
+
+def restore_in_this_process(dataset: Any, saved: Workers | None) -> None:
+    if saved and not saved["rngs"]:
+        generators.restore(generators.owned_by(dataset), saved["owned"][0])
+
+
 def without_workers(
     batches: Iterable[Any], dataset: Any, saved: Workers | None, note: Callable[[Workers], None]
 ) -> Iterator[Any]:
     """As `unpacked`, where this process reads the dataset. It goes on from `saved`, if given."""
+    restore_in_this_process(dataset, saved)
     owned = generators.owned_by(dataset)
-    if saved and not saved["rngs"]:
-        generators.restore(owned, saved["owned"][0])
     for batch in batches:
         if owned:
-            note(fresh(0, 0) | {"owned": [list(map(generators.state_of, owned))]})
+            note(of_this_process(owned))
         yield batch

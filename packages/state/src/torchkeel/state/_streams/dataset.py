@@ -119,7 +119,7 @@ class ElasticStream(IterableDataset[T]):
         self._epoch.set(epoch)
 
     def __iter__(self) -> Iterator[T]:
-        if _upstream.is_loading_no_position():
+        if _upstream.is_loading_no_position(self):
             self.load_state_dict(None)
         return BlockIterator.over(_Pass(self))
 

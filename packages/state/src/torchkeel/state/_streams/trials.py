@@ -44,13 +44,12 @@ def first_reading(recipe: Recipe, origin: Origin) -> list[int]:
         rows += running.fingerprints(ROWS - 1)
         after = running.rng.pack()
     own_seeds = origin.world_size > 1 and recipe.trainers_seeding is None
-    if not own_seeds or before == after:
+    # The search builds the dataset many times, so one stream does it for all.
+    if not own_seeds or before == after or origin.rank or origin.worker:
         return rows
     only_at_start = at_first_row == after
-    # The search for files can take seconds, so one stream does it for all.
-    searches = only_at_start and origin.rank == origin.worker == 0
     if _shuffles_then_splits(recipe, origin, only_at_start) or (
-        searches and _shuffles_then_splits_files(recipe, origin)
+        only_at_start and _shuffles_then_splits_files(recipe, origin)
     ):
         raise StateError(
             "the dataset shuffles with a global generator before it splits its rows among the "
@@ -61,13 +60,17 @@ def first_reading(recipe: Recipe, origin: Origin) -> list[int]:
 
 
 def _shuffles_then_splits(recipe: Recipe, origin: Origin, draws_only_at_start: bool) -> bool:
-    """Whether rank 1 of 2 gets every second row of a random order."""
-    whole, rngs = Origin(0, 1, 0, min(origin.num_workers, 1)), [Rng.seeded(n) for n in range(2)]
-    second = whole._replace(rank=1, world_size=2)
+    """Whether rank W of 2W gets every second row of the random order of rank 0 of W.
+
+    A smaller world would do too, but a dataset that loads its part might not fit in memory.
+    """
+    size, rngs = origin.world_size, [Rng.seeded(n) for n in range(2)]
+    own = Origin(0, size, 0, min(origin.num_workers, 1))
+    second = own._replace(rank=size, world_size=2 * size)
     with suppress(Exception):  # `make_dataset` need not work for sizes that the job never has.
         halves = []
         for rng in rngs:
-            halves.append(beginning(recipe, whole, rng=rng)[1::2])
+            halves.append(beginning(recipe, own, rng=rng)[1::2])
             if beginning(recipe, second, rng=rng, rows=ROWS // 2) != halves[-1]:
                 return False
         if halves[0] == halves[1]:
@@ -75,6 +78,8 @@ def _shuffles_then_splits(recipe: Recipe, origin: Origin, draws_only_at_start: b
         if draws_only_at_start:
             return True
         # A shuffle buffer draws for each row, as augmentation does, but gives the same rows.
+        # Each rank draws for the others' rows too, so it goes through the whole dataset anyway.
+        whole = own._replace(world_size=1)
         a, b = (beginning(recipe, whole, rng=rng, rows=_OVERLAP_ROWS) for rng in rngs)
         return len(set(a)) == len(a) and not set(a[::2]).isdisjoint(b[1::2])
     return False
@@ -85,18 +90,19 @@ def _shuffles_then_splits_files(recipe: Recipe, origin: Origin) -> bool:
 
     By the birthday bound, 128 seeds find that among a few thousand files.
     """
-    whole = Origin(0, 1, 0, min(origin.num_workers, 1))
-    halves = [whole._replace(rank=rank, world_size=2) for rank in range(2)]
+    pair = [Origin(rank, origin.world_size, 0, min(origin.num_workers, 1)) for rank in range(2)]
+    fewer = pair[0]._replace(world_size=2 * origin.world_size)
     seen: tuple[set[tuple[int, ...]], ...] = set(), set()
     deadline = time.monotonic() + _SEARCH_SECONDS
     with suppress(Exception):
         for seed in range(_SEEDS):
-            first, second = (tuple(beginning(recipe, h, rng=Rng.seeded(seed))) for h in halves)
+            first, second = (tuple(beginning(recipe, h, rng=Rng.seeded(seed))) for h in pair)
             if first == second or len(set(first)) < 2:
                 return False
-            # After a split, a shuffle orders one rank's files differently from all files.
-            if seed < 2 and first[0] != beginning(recipe, whole, rng=Rng.seeded(seed), rows=1)[0]:
-                return False
+            # After a split, a shuffle begins elsewhere if the rank has fewer files.
+            with suppress(Exception):  # There may be too few files for that many ranks.
+                if seed < 2 and first[0] != beginning(recipe, fewer, rng=Rng.seeded(seed))[0]:
+                    return False
             if first in seen[1] or second in seen[0]:
                 return True
             seen[0].add(first)
