@@ -41,6 +41,11 @@ def test_a_finished_save_that_cannot_be_used_is_refused_and_not_trained_over(job
     assert "none of its checkpoints is complete" in job.run(resume=True, fails=True).error
 
 
+def test_a_job_that_could_not_resume_its_optimizer_is_refused_at_its_first_launch(job):
+    job = job("transformers", options={"save_only_model": True})
+    assert "leave save_only_model out" in job.run(resume=True, fails=True).error
+
+
 def test_trainer_starts_afresh_after_a_kill_in_its_first_save_and_not_after_a_later_one(job):
     job = job("transformers", options={"save_strategy": "steps", "save_steps": 10})
     (job.folder / "checkpoint-20").mkdir(parents=True)

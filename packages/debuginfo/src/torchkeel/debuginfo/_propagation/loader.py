@@ -10,9 +10,11 @@ import inspect
 import itertools
 import multiprocessing
 import struct
+import sys
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -226,6 +228,17 @@ class _BoundLoader(Generic[T]):
     def __len__(self) -> int:
         return len(self._loader)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # Trainers pass over what is no DataLoader, and this is all that we see of their asking.
+        if _would_shard(sys._getframe(1), self._loader):
+            raise BadInputError(
+                "bind_loader: the trainer cannot split a bound loader among the ranks, so each "
+                "would read all samples; give it the plain loader, and bind the one that it "
+                "returns or call debuginfo.install()"
+            )
+        return type(self)
+
     def __getattr__(self, name: str) -> Any:
         if name == "_loader":  # While being copied.
             raise AttributeError(name)
@@ -234,6 +247,19 @@ class _BoundLoader(Generic[T]):
             # A StatefulDataLoader starts its workers in order to ask them.
             return lambda: _with_values(_innermost(self._loader), found)
         return found
+
+
+def _would_shard(caller: FrameType, loader: DataLoader[Any]) -> bool:
+    package, function = (
+        caller.f_globals.get("__name__", "").partition(".")[0],
+        caller.f_code.co_name,
+    )
+    if (package, function) == ("accelerate", "_prepare_one"):
+        is_prepared = getattr(loader, "_is_accelerate_prepared", False)
+        return caller.f_locals["self"].num_processes > 1 and not is_prepared
+    if package in ("lightning", "pytorch_lightning") and function == "_prepare_dataloader":
+        return bool(caller.f_locals["self"]._requires_distributed_sampler(loader))
+    return False
 
 
 def _require_no_obstacle(loader: DataLoader[Any]) -> None:

@@ -86,6 +86,11 @@ class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
     def _train(self, stock: Any, *args: Any, **options: Any) -> Any:
         if (args[0] if args else options.get("resume_from_checkpoint")) is True:
             limits, trust = self._trainer.args, self._options.trust
+            if limits.save_only_model:
+                raise StateError(
+                    "with save_only_model=True, a resume would reset the optimizer",
+                    "leave save_only_model out, or name the checkpoint if that is what you want",
+                )
             by_steps = limits.save_strategy == "steps" and limits.save_steps >= 1
             first_save = limits.save_steps if by_steps else None
             folder = prepared.processes(self._trainer.accelerator).from_first(
