@@ -20,7 +20,7 @@ from benchmarks._rpc_work import GLOO, OURS, SLEEPING, TCP, TLS, TORCH
 from benchmarks.measure import Figure, in_turns
 from integration_tests.harness import run_ranks
 
-ROUNDS = 3
+ROUNDS = 5
 RAW = "raw socket"
 
 

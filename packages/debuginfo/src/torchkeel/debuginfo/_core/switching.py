@@ -40,15 +40,18 @@ class _TrioInstrument:
 
 def follower(top: ContextVar[Frame | None]) -> Callable[[], None]:
     """A function that subscribes to the switches of this thread, unless it already has."""
-    instrument = _TrioInstrument(top)
+    instrument, modules = _TrioInstrument(top), sys.modules
 
     def follow() -> None:
-        greenlet: Any = sys.modules.get("greenlet")
-        # Another thread may still be importing it.
-        if hasattr(greenlet, "settrace") and type(greenlet.gettrace()) is not _GreenletTracer:
-            greenlet.settrace(_GreenletTracer(top, greenlet.gettrace()))
-        if sys.get_asyncgen_hooks().firstiter is not None:  # Cheaper than trio's error.
-            with contextlib.suppress(AttributeError, KeyError, RuntimeError):
-                sys.modules["trio"].lowlevel.add_instrument(instrument)
+        # Every scope pays for this once greenlet is imported, which structlog and SQLAlchemy do.
+        try:
+            if type(previous := modules["greenlet"].gettrace()) is not _GreenletTracer:
+                modules["greenlet"].settrace(_GreenletTracer(top, previous))
+        except (AttributeError, KeyError):  # It is absent, or another thread is importing it.
+            pass
+        # Asking for the hooks is cheaper than trio's error outside a run.
+        if "trio" in modules and sys.get_asyncgen_hooks().firstiter is not None:
+            with contextlib.suppress(AttributeError, RuntimeError):
+                modules["trio"].lowlevel.add_instrument(instrument)
 
     return follow
