@@ -62,7 +62,7 @@ def applied(module: nn.Module) -> tuple[str, ...]:
     It looks through wrappers, but not at submodules. torch records an order only among
     `fully_shard`, `replicate` and `checkpoint`. Wrappers are listed from the innermost outwards.
 
-    Example:
+    Examples:
         >>> layer = contract.checkpoint(torch.nn.Linear(4, 4))
         >>> contract.applied(torch.nn.DataParallel(layer))
         ('checkpoint', 'DataParallel')

@@ -48,7 +48,7 @@ def canonical_state_dict(model: nn.Module) -> dict[str, Any]:
     The wrappers are DDP, `DataParallel`, `torch.compile` and checkpointing. They are known by
     type, so a submodule of yours called `module` keeps its name. Shards stay `DTensor`s.
 
-    Example:
+    Examples:
         >>> model = torch.nn.DataParallel(torch.nn.Linear(4, 4))
         >>> list(model.state_dict()), list(contract.canonical_state_dict(model))
         (['module.weight', 'module.bias'], ['weight', 'bias'])
@@ -68,7 +68,7 @@ def load_canonical_state_dict(model: nn.Module, state_dict: Mapping[str, Any]) -
     Keys, shapes and ties are checked before anything is written. A sharded model takes its part
     of a whole tensor; no collective is run.
 
-    Example:
+    Examples:
         >>> plain, wrapped = torch.nn.Linear(4, 4), torch.nn.DataParallel(torch.nn.Linear(4, 4))
         >>> contract.load_canonical_state_dict(wrapped, plain.state_dict())
         >>> torch.equal(wrapped.module.weight.cpu(), plain.weight)

@@ -110,7 +110,7 @@ checkpoint = cast(Checkpoint, upstream.checkpoint)
 def is_fully_sharded(module: object) -> TypeIs[FSDPModule]:
     """Whether `fully_shard` was applied to it. Type checkers then add FSDP's methods to its own.
 
-    Example:
+    Examples:
         >>> contract.is_fully_sharded(torch.nn.Linear(4, 4))
         False
     """

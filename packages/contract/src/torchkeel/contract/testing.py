@@ -78,7 +78,7 @@ def check_transform(
     Returns:
         The outcome of each check, by its name.
 
-    Example:
+    Examples:
         >>> @contract.contract(allow=["requires_grad"])
         ... def freeze_bias(module: torch.nn.Linear) -> None:
         ...     module.bias.requires_grad_(False)

@@ -25,7 +25,7 @@ def export() -> dict[str, str | int | float | bool | None]:
     Secrets are `<secret>`, objects are short text, long text is cut, and control characters are
     spelled out. An `InferenceContext` gives one entry for each field that is set.
 
-    Example:
+    Examples:
         >>> TOKEN = debuginfo.Key("token", str, secret=True)
         >>> with TOKEN.scope("hunter2"), debuginfo.scope(url="/data?t=hunter2"):
         ...     debuginfo.export()
@@ -48,7 +48,7 @@ class LogFilter(logging.Filter):
     A secret in a message or a traceback is replaced by `<secret>`. Such a traceback is passed on
     as `exc_text`, without `exc_info`.
 
-    Example:
+    Examples:
         >>> import logging, sys
         >>> handler = logging.StreamHandler(sys.stdout)
         >>> handler.addFilter(debuginfo.LogFilter())
@@ -91,7 +91,7 @@ def span_processor(prefix: str = "debuginfo.") -> "SpanProcessor":
 
     It needs the `opentelemetry` extra.
 
-    Example:
+    Examples:
         >>> from opentelemetry.sdk.trace import TracerProvider
         >>> provider = TracerProvider()
         >>> provider.add_span_processor(debuginfo.span_processor())
@@ -116,7 +116,7 @@ def span_processor(prefix: str = "debuginfo.") -> "SpanProcessor":
 def include_dir() -> Path:
     """Return the folder to give a C++ compiler, for `#include <torchkeel/debuginfo.h>`.
 
-    Example:
+    Examples:
         >>> (debuginfo.include_dir() / "torchkeel" / "debuginfo.h").is_file()
         True
     """

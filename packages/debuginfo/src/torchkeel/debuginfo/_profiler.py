@@ -73,7 +73,7 @@ def annotate_profiler() -> Handle:
 
     It lasts until the handle is closed, and costs little while no profiler runs.
 
-    Example:
+    Examples:
         >>> with debuginfo.annotate_profiler(), torch.autograd.profiler.profile() as trace:
         ...     with debuginfo.scope(step=7):
         ...         _ = torch.ones(1)

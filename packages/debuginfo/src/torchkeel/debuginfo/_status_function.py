@@ -19,7 +19,7 @@ def status(
     It raises `DebugInfoError` if there is no record to read. A caller that is no part of the job
     leaves no record of its own, even if it inherited `TORCHKEEL_DEBUGINFO_DIR`.
 
-    Example:
+    Examples:
         >>> import contextlib
         >>> with contextlib.suppress(ValueError), debuginfo.record("records"):
         ...     raise ValueError("bad batch")

@@ -51,7 +51,7 @@ def run(
         timeout: As for `apply`.
         progress: As for `apply`.
 
-    Example:
+    Examples:
         >>> import os
         >>> from torchx import specs
         >>> os.environ["TORCHKEEL_ROLES_RECORDS"] = os.path.abspath("records")  # Optional.
@@ -80,7 +80,7 @@ def wait(handle: specs.AppHandle, *, timeout: float | None = None) -> specs.AppS
 
     With a `timeout`, raises `OverrideError` after so many seconds, and leaves the job running.
 
-    Example:
+    Examples:
         >>> import os
         >>> from torchx import specs
         >>> os.environ["TORCHKEEL_ROLES_RECORDS"] = os.path.abspath("records")  # Optional.

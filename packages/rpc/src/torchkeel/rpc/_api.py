@@ -43,7 +43,7 @@ def init_rpc(
     Raises:
         InitError: With the rank at fault and the cause. You can call `init_rpc` again afterwards.
 
-    Example:
+    Examples:
         >>> import pathlib, secrets
         >>> options = rpc.RpcBackendOptions(
         ...     init_method=pathlib.Path("store").absolute().as_uri(), key=secrets.token_hex(32)
@@ -70,7 +70,7 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
         RpcTimeoutError: The time ran out, or such a function still runs. The worker has stopped
             all the same.
 
-    Example:
+    Examples:
         >>> import pathlib, secrets
         >>> options = rpc.RpcBackendOptions(
         ...     init_method=pathlib.Path("store").absolute().as_uri(), key=secrets.token_hex(32)
@@ -126,7 +126,7 @@ def rpc_sync(
         RpcTimeoutError: No answer came in time. The function is not interrupted.
         PeerLostError: The worker is gone.
 
-    Example:
+    Examples:
         >>> with rpc.testing.Cluster(["trainer", "server"]):
         ...     rpc.rpc_sync("server", torch.add, args=(torch.ones(2), 1))
         tensor([2., 2.])
@@ -147,7 +147,7 @@ def rpc_async(
     The callee sees the arguments as they are now. Calls may run in any order, and in parallel.
     If 64 MiB of your calls are already queued for that worker, this waits, up to the timeout.
 
-    Example:
+    Examples:
         >>> with rpc.testing.Cluster(["trainer", "server"]):
         ...     future = rpc.rpc_async("server", torch.add, args=(torch.ones(2), 1))
         ...     future.wait()
@@ -166,7 +166,7 @@ def remote(
 ) -> RRef[T]:
     """Like `rpc_async`, but leave the result on that worker and return a reference to it.
 
-    Example:
+    Examples:
         >>> with rpc.testing.Cluster(["trainer", "server"]):
         ...     value = rpc.remote("server", torch.ones, args=(2,))
         ...     value.owner_name(), value.to_here()
@@ -179,7 +179,7 @@ def remote(
 def get_worker_info(worker_name: str | int | None = None) -> WorkerInfo:
     """The name and rank of that worker, or of this one.
 
-    Example:
+    Examples:
         >>> with rpc.testing.Cluster(["trainer", "server"]):
         ...     rpc.get_worker_info().name, rpc.get_worker_info("server").id
         ('trainer', 1)
@@ -194,7 +194,7 @@ def get_worker_info(worker_name: str | int | None = None) -> WorkerInfo:
 def get_rpc_timeout() -> float:
     """The default timeout of a call, in seconds.
 
-    Example:
+    Examples:
         >>> with rpc.testing.Cluster(["trainer", "server"]):
         ...     rpc.get_rpc_timeout()
         60.0
@@ -207,7 +207,7 @@ def list_workers() -> list[WorkerInfo]:
 
     In a fixed group, a worker notices a loss only if it has communicated with that peer.
 
-    Example:
+    Examples:
         >>> with rpc.testing.Cluster(["trainer", "server"]):
         ...     [worker.name for worker in rpc.list_workers()]
         ['trainer', 'server']

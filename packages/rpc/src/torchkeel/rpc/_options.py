@@ -86,7 +86,7 @@ class RpcBackendOptions:
         devices: Accepted for torch's sake; every device can be used without it.
         backend_options: Settings that only the chosen backend knows.
 
-    Example:
+    Examples:
         >>> rpc.RpcBackendOptions(rpc_timeout=300, heartbeat_timeout=20).rpc_timeout
         300.0
     """

@@ -46,7 +46,7 @@ def patch_torch() -> None:
     a whole is patched in place. Modules that torch lacks are supplied. It cannot be undone, and a
     second call does nothing.
 
-    Example:
+    Examples:
         >>> rpc.patch_torch()
         >>> from torch.distributed.rpc import rpc_sync
         >>> rpc_sync is rpc.rpc_sync

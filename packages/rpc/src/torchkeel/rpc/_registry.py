@@ -30,7 +30,7 @@ def register_backend(name: str, factory: Factory) -> None:
     Raises:
         ValueError: The name is taken or malformed.
 
-    Example:
+    Examples:
         >>> class Mine(rpc.Backend):
         ...     def send(self, peer, message): ...
         ...     def close(self): ...
@@ -51,7 +51,7 @@ def register_backend(name: str, factory: Factory) -> None:
 def is_backend_registered(name: str) -> bool:
     """Whether `init_rpc` knows this name. A plug-in counts even if it would fail to load.
 
-    Example:
+    Examples:
         >>> rpc.is_backend_registered("socket")
         True
     """
@@ -61,7 +61,7 @@ def is_backend_registered(name: str) -> bool:
 def list_backends() -> list[str]:
     """The names of all backends, sorted: built in, registered and installed.
 
-    Example:
+    Examples:
         >>> rpc.list_backends()
         ['inproc', ...'process_group', ...'socket'...]
     """

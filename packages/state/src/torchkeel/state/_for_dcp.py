@@ -36,7 +36,7 @@ def for_dcp(
     `dcp.load` works too. `rank` and `world_size` default to the sampler's or the stream's, and
     `trust` is as in `load`.
 
-    Example:
+    Examples:
         >>> from torchdata.stateful_dataloader import StatefulDataLoader
         >>> def make_loader():
         ...     sampler = torch.utils.data.DistributedSampler(range(12), num_replicas=1, rank=0)

@@ -128,7 +128,7 @@ def end_together(loader: Iterable[T], group: Any = None) -> Iterator[T]:
     state stays exact after every step. All ranks of `group`, the data-parallel group, must call
     this. It runs one small all-reduce in each step, under the group's timeout.
 
-    Example:
+    Examples:
         Without a process group, it gives the loader's batches unchanged.
 
         >>> for batch in state.end_together(torch.utils.data.DataLoader(range(3), 2)):

@@ -61,7 +61,7 @@ def reshard(
         epoch: The epoch of the states, for the record. After 0.11, torchdata needs it to load
             a `StatefulDistributedSampler`.
 
-    Example:
+    Examples:
         >>> from torchdata.stateful_dataloader import StatefulDataLoader
         >>> def make_loader(rank, world_size):
         ...     sampler = torch.utils.data.DistributedSampler(range(8), world_size, rank, False)

@@ -58,7 +58,7 @@ def resume(
     Pass `sampler="repeatable"` to promise that it draws the same order again. The other arguments
     are those of `reshard`.
 
-    Example:
+    Examples:
         Two ranks read one batch each, and a single rank reads the rest.
 
         >>> from torchdata.stateful_dataloader import StatefulDataLoader

@@ -86,7 +86,7 @@ def verify(
     `sampler` is as in `reshard`; if neither it nor the states tell the order, the result is not
     `ok`. `progress` is called with the number of ranks done and their total.
 
-    Example:
+    Examples:
         A single rank that loads rank 0's state as it is would repeat two samples.
 
         >>> from torchdata.stateful_dataloader import StatefulDataLoader

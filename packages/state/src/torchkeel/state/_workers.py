@@ -15,7 +15,7 @@ def get_worker_states(state_dict: Mapping[str, Any]) -> dict[int, Any]:
     A loader without workers counts as worker 0. If only the dataset's iterator has a state, that
     is returned. `parse` shows both.
 
-    Example:
+    Examples:
         >>> from torchdata.stateful_dataloader import StatefulDataLoader
         >>> class Augmented(list):
         ...     def state_dict(self): return {"seed": 7}
@@ -38,7 +38,7 @@ def set_worker_states(
     if their number changes. Only your dataset knows what its states mean, so it is for you to see
     that together they cover all of the data.
 
-    Example:
+    Examples:
         >>> from torchdata.stateful_dataloader import StatefulDataLoader
         >>> loader = StatefulDataLoader(range(12), 4)
         >>> first_batch = next(iter(loader))

@@ -40,7 +40,7 @@ def assert_ranks_agree(
         timeout: Seconds to wait for the others. Those that have not come are named.
         values: Also compare the bits of each parameter, between ranks that hold the same shard.
 
-    Example:
+    Examples:
         Call it on every rank. In a job of one process there is nothing to compare.
 
         >>> model = torch.nn.Linear(4, 4)

@@ -43,7 +43,7 @@ def audit(
         plan: The plan given to `parallelize_module`. Without it, a plan that missed every layer
             shows only in torch's warning, which a filter may have dropped.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4))
         >>> optimizer = torch.optim.AdamW(model.parameters())
         >>> model[0] = torch.nn.Linear(4, 4)  # too late for the optimizer

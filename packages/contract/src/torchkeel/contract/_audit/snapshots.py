@@ -58,7 +58,7 @@ def snapshot(model: nn.Module | Sequence[nn.Module]) -> Snapshot:
     Call it after you tie the weights, and before the first transform. The snapshot keeps no tensor
     or module alive.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 9))
         >>> model[1].weight = model[0].weight
         >>> before = contract.snapshot(model)

@@ -84,7 +84,7 @@ def contract(
         name: The key of its state, and its name in `applied`. Give one if saved models must
             outlive a move or renaming of the function.
 
-    Example:
+    Examples:
         >>> @contract.contract(allow=["requires_grad"])
         ... def freeze(module: torch.nn.Module) -> None:
         ...     module.requires_grad_(False)

@@ -94,7 +94,7 @@ def watch(
         ignore: The codes of findings that are intended.
         json: A file for the report.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(4, 2)
         >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         >>> watch = contract.watch(model, optimizer, steps=2)

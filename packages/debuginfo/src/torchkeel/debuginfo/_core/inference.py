@@ -18,7 +18,7 @@ class InferenceContext:
     Pickled, it carries the time that remains, so its deadline means the same on a host with
     another clock. The time in transit between two hosts is not counted.
 
-    Example:
+    Examples:
         >>> import time
         >>> request = debuginfo.InferenceContext("r1", deadline=time.monotonic() + 60)
         >>> with debuginfo.INFERENCE_CONTEXT.scope(request):

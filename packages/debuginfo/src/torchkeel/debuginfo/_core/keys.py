@@ -34,7 +34,7 @@ class Key(Generic[T]):
     `<secret>` in records, logs, notes, traces and spans, even inside other values. A name that has
     been declared secret stays secret.
 
-    Example:
+    Examples:
         >>> TENANT = debuginfo.Key("tenant", str)
         >>> with TENANT.scope("acme"):
         ...     TENANT.get()
@@ -142,7 +142,7 @@ def push(key: Key[T], value: T) -> None:
 
     A scope that ends also ends what was pushed inside it.
 
-    Example:
+    Examples:
         >>> LAYER = debuginfo.Key("layer", int)
         >>> debuginfo.push(LAYER, 3)
         >>> LAYER.get()
@@ -167,7 +167,7 @@ def push(key: Key[T], value: T) -> None:
 def peek(key: Key[T]) -> T:
     """Return the key's value if it was the last to be given one, or else raise `LookupError`.
 
-    Example:
+    Examples:
         >>> LAYER = debuginfo.Key("layer", int)
         >>> with LAYER.scope(3):
         ...     debuginfo.peek(LAYER)
@@ -184,7 +184,7 @@ def pop(key: Key[T]) -> T:
     So does `pop` in the `finally` of an abandoned task, which Python runs in the middle of other
     work.
 
-    Example:
+    Examples:
         >>> LAYER = debuginfo.Key("layer", int)
         >>> debuginfo.push(LAYER, 3)
         >>> debuginfo.pop(LAYER), LAYER.get(None)

@@ -101,7 +101,7 @@ def scope(**values: object) -> Scope:
     scope gets a note with the values. Inside code that `torch.compile` traces a scope does nothing,
     so that the graph stays whole.
 
-    Example:
+    Examples:
         >>> x = torch.ones(1, requires_grad=True)
         >>> _ = x.register_hook(lambda grad: print(debuginfo.current()))
         >>> with debuginfo.scope(step=7, phase="backward"):
@@ -180,7 +180,7 @@ def current() -> Mapping[str, object]:
 
     It holds secret values too, though its `repr` hides them. To write values, use `export`.
 
-    Example:
+    Examples:
         >>> with debuginfo.scope(epoch=1, step=7), debuginfo.scope(step=8):
         ...     debuginfo.current()
         {'epoch': 1, 'step': 8}

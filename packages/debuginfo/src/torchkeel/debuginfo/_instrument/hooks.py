@@ -163,7 +163,7 @@ def instrument(
     `ignore` holds patterns, such as `"*.mask"`, of modules that are infinite by design.
     Copies of the model are not instrumented.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Threshold(0, float("nan")))
         >>> try:
         ...     with debuginfo.instrument(model), debuginfo.scope(step=7):

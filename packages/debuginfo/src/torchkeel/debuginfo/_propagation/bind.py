@@ -84,7 +84,7 @@ def bind(fn: Callable[P, R]) -> Callable[P, R]:
     `fn` can. A value that cannot be pickled is left out, with a warning. The pickle holds secret
     values in the clear.
 
-    Example:
+    Examples:
         >>> with debuginfo.scope(request="r1"):
         ...     later = debuginfo.bind(debuginfo.current)
         >>> with debuginfo.scope(request="r2", user="bob"):

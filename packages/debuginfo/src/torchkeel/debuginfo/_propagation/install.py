@@ -154,7 +154,7 @@ def install() -> Handle:
     value until that value's scope ends; `bind` its target to keep the values for longer. You may
     call `install` several times. The patches are removed when the last handle is closed.
 
-    Example:
+    Examples:
         >>> from concurrent.futures import ThreadPoolExecutor
         >>> with debuginfo.install(), ThreadPoolExecutor(1) as pool, debuginfo.scope(request="r1"):
         ...     pool.submit(debuginfo.current).result()

@@ -278,7 +278,7 @@ def bind_loader(loader: DataLoader[T]) -> DataLoader[T]:
     Where a trainer needs one, call `install` instead. It raises `DebugInfoError` if the workers are
     already running and cannot be restarted in the same order.
 
-    Example:
+    Examples:
         >>> class Samples(torch.utils.data.Dataset):
         ...     def __getitem__(self, index):
         ...         return debuginfo.export()

@@ -109,7 +109,7 @@ def record(directory: str | os.PathLike[str]) -> Handle:
     A process has one record, so naming another folder ends the first. Under `torchkeel-run` the
     record stays in the launcher's folder, and yours gets a link to it.
 
-    Example:
+    Examples:
         >>> with debuginfo.record("records"), debuginfo.scope(step=7):
         ...     debuginfo.status("records").to_json()["processes"][0]["scopes"]
         {'step': 7}

@@ -32,7 +32,7 @@ def apply(
     Raises:
         OverrideError: With the role, the field and the layer at fault.
 
-    Example:
+    Examples:
         >>> from torchx import specs
         >>> app = specs.AppDef("job", [specs.Role("train", image="base", entrypoint="true")])
         >>> new = roles.apply(app, "train.num_replicas=4", {"*": {"image": lambda: "built"}})
@@ -54,7 +54,7 @@ async def apply_async(
 
     If you cancel this call, they are cancelled too.
 
-    Example:
+    Examples:
         >>> import asyncio
         >>> from torchx import specs
         >>> app = specs.AppDef("job", [specs.Role("train", image="base", entrypoint="true")])

@@ -20,7 +20,7 @@ def defer(role: specs.Role, overrides: Mapping[str, Any]) -> specs.Role:
     nothing is computed until `apply`. A function runs once, however often the role is applied, and
     may not read another deferred field. TorchX refuses to submit the returned role unresolved.
 
-    Example:
+    Examples:
         >>> from torchx import specs
         >>> role = roles.defer(specs.Role("train", image=""), {"image": lambda: "built"})
         >>> app = specs.AppDef("job", [role])

@@ -39,7 +39,7 @@ def diff(app: specs.AppDef, *layers: Layer) -> list[Change]:
     A bad plain value raises as in `apply`. Secrets are hidden. They are recognized by their name
     (token, password, key and the like) or their form, so one with neither is shown.
 
-    Example:
+    Examples:
         >>> from torchx import specs
         >>> app = specs.AppDef("job", [specs.Role("train", image="base", entrypoint="true")])
         >>> roles.diff(app, "train.num_replicas=4")

@@ -61,7 +61,7 @@ def package(
     The directory is read each time the layer is applied. To run many jobs on one version of the
     code, use a `Snapshot` as the layer instead. The arguments are those of `snapshot`.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> Path("code").mkdir()
         >>> _ = Path("code/train.py").write_text("print('v1')")

@@ -59,7 +59,7 @@ def snapshot(
         link: Folders or files within the directory, such as `data`, to link to instead of copying,
             whether they are ignored or not. The job sees them as they are when it runs.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> Path("code").mkdir()
         >>> _ = Path("code/train.py").write_text("print('v1')")

@@ -44,7 +44,7 @@ def gc(
     Snapshots used in the last `keep` seconds stay, even if the store then remains larger. A job
     submitted with `package` has its own folder, which `gc` never touches.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> Path("code").mkdir()
         >>> _ = Path("code/train.py").write_text("print('v1')")

@@ -16,7 +16,7 @@ def async_execution(fn: Callable[P, R]) -> Callable[P, R]:
 
     No thread is held meanwhile. Put it below `@staticmethod` or `@classmethod`.
 
-    Example:
+    Examples:
         >>> @rpc.functions.async_execution
         ... def forward_to_server(x):
         ...     return rpc.rpc_async("server", torch.neg, args=(x,))

@@ -30,7 +30,7 @@ class RRef(Reference, Generic[T]):
     `remote` makes one for a function's result, and `RRef(value)` one for a local value. It can be
     an argument or a result of any call. Once the owner is lost, its use raises `PeerLostError`.
 
-    Example:
+    Examples:
         >>> with rpc.testing.Cluster(["trainer", "server"]):
         ...     items = rpc.remote("server", list)
         ...     items.rpc_sync().append(1)  # Runs on the server.

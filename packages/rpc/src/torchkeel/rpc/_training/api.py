@@ -21,7 +21,7 @@ class context:  # torch's name
 
     The context follows calls to any depth. Leaving it frees it on every worker that it reached.
 
-    Example:
+    Examples:
         >>> with rpc.testing.Cluster(2), rpc.autograd.context():
         ...     rpc.rpc_sync("worker1", torch.neg, args=(torch.ones(1, requires_grad=True),))
         tensor([-1.], grad_fn=<ReceiveBackward>)
@@ -60,7 +60,7 @@ def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = Fals
     Gradients accumulate in the context, not in `.grad`. An error on another worker is raised here
     with its type and that worker's name.
 
-    Example:
+    Examples:
         >>> x = torch.tensor(3.0, requires_grad=True)
         >>> with rpc.testing.Cluster(2), rpc.autograd.context() as context_id:
         ...     loss = rpc.rpc_sync("worker1", torch.square, args=(x,))
@@ -79,7 +79,7 @@ def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = Fals
 def get_gradients(context_id: int) -> dict[Tensor, Tensor]:
     """Map this worker's leaf tensors to the gradients that they have in the context.
 
-    Example:
+    Examples:
         >>> x = torch.tensor(3.0, requires_grad=True)
         >>> with rpc.testing.Cluster(2), rpc.autograd.context() as context_id:
         ...     rpc.autograd.backward(context_id, [2 * x])

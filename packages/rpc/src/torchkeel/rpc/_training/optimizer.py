@@ -115,7 +115,7 @@ class DistributedOptimizer:
         optimizer_class: Any class of `torch.optim`, or one like them.
         params_rref: RRefs to parameters, local or remote.
 
-    Example:
+    Examples:
         >>> with rpc.testing.Cluster(2), rpc.autograd.context() as context_id:
         ...     weight = rpc.remote("worker1", torch.ones, (1,), {"requires_grad": True})
         ...     optimizer = rpc.DistributedOptimizer(torch.optim.SGD, [weight], lr=0.25)

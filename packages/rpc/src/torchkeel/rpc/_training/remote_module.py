@@ -29,7 +29,7 @@ class RemoteModule(nn.Module):
         remote_device: `"NAME"`, `"NAME/DEVICE"` or `"rank:N/DEVICE"`; the CPU by default.
         module_cls: Anything that returns an `nn.Module`.
 
-    Example:
+    Examples:
         >>> with rpc.testing.Cluster(["trainer", "server"]):
         ...     layer = rpc.RemoteModule("server/cpu", torch.nn.Linear, args=(4, 2))
         ...     layer(torch.ones(3, 4)).shape

@@ -35,7 +35,7 @@ class Cluster:
         dynamic: Make it a dynamic group, so that `add` works.
         options: For every worker; its `init_method` is ignored.
 
-    Example:
+    Examples:
         >>> with rpc.testing.Cluster(2) as cluster:
         ...     cluster.kill("worker1")
         ...     rpc.rpc_sync("worker1", max, args=(1, 2))

@@ -39,7 +39,7 @@ def attach(
         check_rows: Turn it off if the content of a stream's rows is random, and their order is not.
         trust: Let a stream's saved state hold objects of any class, whose loading can run code.
 
-    Example:
+    Examples:
         Train on 8 of 20 samples in batches of 4, and on the rest in batches of 3.
 
         >>> import contextlib, io, transformers

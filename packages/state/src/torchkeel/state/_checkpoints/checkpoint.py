@@ -39,7 +39,7 @@ def load(*paths: StrPath, key: str | None = None, trust: bool = False) -> list[d
     files, so that errors can name them, and so that the number of files is not mistaken for the
     old job's number of ranks.
 
-    Example:
+    Examples:
         >>> from torchdata.stateful_dataloader import StatefulDataLoader
         >>> loader = StatefulDataLoader(range(12), 4)
         >>> first_batch = next(iter(loader))
@@ -73,7 +73,7 @@ def save(
         link: Hard-link the checkpoint's other files instead of copying them. Saving over either
             checkpoint in place would then change both.
 
-    Example:
+    Examples:
         >>> import os
         >>> from torchdata.stateful_dataloader import StatefulDataLoader
         >>> loader = StatefulDataLoader(range(12), 4)

@@ -14,7 +14,7 @@ def repair(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     It corrects the stale count of a `StatefulDistributedSampler`, and converts the states of
     torchdata 0.8 to 0.10. `reshard` and `resume` do so too.
 
-    Example:
+    Examples:
         After a state from the end of an epoch, stock torchdata leaves the next epoch empty.
 
         >>> from torchdata.stateful_dataloader import StatefulDataLoader

@@ -29,7 +29,7 @@ class ElasticSampler(DistributedSampler[int]):
     `order="torch"` is `DistributedSampler`'s order, and can take over that sampler's checkpoints.
     `order="indexed"` is another order, which needs no time or memory to set up at any size.
 
-    Example:
+    Examples:
         >>> from torchdata.stateful_dataloader import StatefulDataLoader
         >>> def make_loader(rank, world_size):
         ...     sampler = state.ElasticSampler(range(100), num_replicas=world_size, rank=rank)

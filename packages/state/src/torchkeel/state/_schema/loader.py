@@ -144,7 +144,7 @@ def parse(state_dict: Mapping[str, Any]) -> LoaderState:
 
     `parse(state_dict).to_dict() == state_dict`, whatever else the dict holds.
 
-    Example:
+    Examples:
         >>> from torchdata.stateful_dataloader import StatefulDataLoader
         >>> loader = StatefulDataLoader(range(12), 4)
         >>> first_batch = next(iter(loader))

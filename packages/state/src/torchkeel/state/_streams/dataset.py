@@ -57,7 +57,7 @@ class ElasticStream(IterableDataset[T]):
     With `balance=False` each gets whole streams, if there are enough. No row is then read twice,
     but a worker with an extra stream ends later, and takes from each of its streams less often.
 
-    Example:
+    Examples:
         >>> from torchdata.stateful_dataloader import StatefulDataLoader
         >>> def make_dataset(rank, world_size):
         ...     return range(rank, 8, world_size)
