@@ -5,13 +5,14 @@ import functools
 import io
 import re
 import runpy
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from integration_tests.harness import run_ranks
+from integration_tests.harness import run_ranks, start_command
 from torchkeel import rpc
 from torchkeel.debuginfo import (
     INFERENCE_CONTEXT,
@@ -23,6 +24,7 @@ from torchkeel.debuginfo import (
     install,
     record,
     scope,
+    status,
 )
 
 ENV = {"TORCHKEEL_RPC_KEY": "a key that only these tests use, long enough"}
@@ -134,3 +136,30 @@ def test_the_example_service_answers_in_time_or_gives_up():
     ]
     logged = re.findall(r"^decoder: decoded 5 tokens .*?request_id=r(\d)", output, re.M)
     assert sorted(logged) == list("013467")
+
+
+CALLER = """
+import os, sys, time
+from torchkeel import debuginfo, rpc
+
+debuginfo.record(sys.argv[1])
+rank = int(os.environ["RANK"])
+rpc.init_rpc(f"w{rank}", None, rank, 2, rpc.RpcBackendOptions(init_method=f"file://{sys.argv[2]}"))
+if rank == 0:
+    rpc.rpc_sync("w1", *{"lost": (os._exit, [9]), "slow": (time.sleep, [60], {}, 0.2)}[sys.argv[3]])
+time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize(("callee", "error"), [("lost", "PeerLost"), ("slow", "RpcTimeout")])
+def test_a_caller_that_fails_for_want_of_its_callee_is_not_named(tmp_path, callee, error):
+    """The callee's record is in another folder, as on a node that has vanished."""
+
+    def start(rank):
+        argv = [sys.executable, "-c", CALLER, tmp_path / str(rank), tmp_path / "store", callee]
+        return start_command(argv, env={**ENV, "RANK": str(rank), "WORLD_SIZE": "2"})
+
+    with start(0) as caller, start(1):
+        assert error in caller.wait(check=False).stderr
+    report = status(tmp_path / "0")
+    assert (report.verdict, list(report.suspects)) == ("failed", [])

@@ -18,6 +18,8 @@ _PEER_LOST = re.compile(
     re.I,
 )
 _BACKEND = re.compile(r"gloo|nccl|caused pair closure", re.I)
+_RPC_ERRORS = {"PeerLostError": "peer_lost", "RpcTimeoutError": "timeout"}
+"""Those of `torchkeel.rpc`, by name, since it may not be installed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,11 +40,17 @@ def failure_of(error: BaseException | None) -> Failure | None:
     if not chain or (isinstance(chain[0], SystemExit) and chain[0].code in (None, 0)):
         return None
     chain = [e for e in chain if not isinstance(e, SystemExit)] or chain
+    chain = [chain[0], *(e for e in chain[1:] if not _was_caught_by_rpc(e))]
     # A barrier in a `finally` fails because of the first error; a wrapper only repeats it.
     first = _classify(chain[-1])
     if first.cause != "own":
         return first
     return next(f for f in map(_classify, chain) if f.cause == "own")
+
+
+def _was_caught_by_rpc(error: BaseException) -> bool:
+    """Such as a socket's error, which the RPC error after it explains."""
+    return any(place.module.startswith("torchkeel.rpc") for place in stack_of(error)[:1])
 
 
 def stack_of(error: BaseException) -> list[waits.Place]:
@@ -65,6 +73,10 @@ def _classify(error: BaseException) -> Failure:
         error, "failures", [rank()]
     ):
         return Failure(error, "peer_lost", stack, None)  # DCP raises one rank's error on all.
+    kinds = (kind for kind in type(error).__mro__ if kind.__module__.startswith("torchkeel.rpc"))
+    if cause := next(filter(None, (_RPC_ERRORS.get(kind.__name__) for kind in kinds)), None):
+        wait = {"kind": "unknown", "operation": "an RPC", "group": None, "peer": None}
+        return Failure(error, cause, stack, wait)
     message = _message(error)
     certain = wait is not None and wait["kind"] != "possible"
     if isinstance(error, RuntimeError) and (
