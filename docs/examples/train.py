@@ -127,6 +127,7 @@ def main(out: Path, faulty: bool) -> None:
                     if rank == 0:
                         print(rpc.rpc_sync("evaluator", evaluate, [model.state_dict()]), flush=True)
     rpc.shutdown()
+    del ddp  # torch can deadlock if DDP outlives its process group.
     dist.destroy_process_group()
 
 

@@ -40,7 +40,7 @@ def one_job(name, seed, out):
     try:
         driver.run(out / name, SHAPES[name], faults, f"{name} {seed}")
     except TimeoutError as error:
-        problems.append(str(error))
+        problems.append(str(error).partition("\n")[0])  # The logs are in the folder.
     verdict = oracle.check(oracle.History.read(out / name))
     verdict.problems += problems
     print(f"{name}: {verdict.faults.total()} faults", *verdict.problems, sep="\n  ", flush=True)

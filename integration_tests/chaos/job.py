@@ -127,6 +127,7 @@ def main(samples, features):
     witness.note("done", epochs=epoch, weights=counts.tolist())
     if "rpc" in features:
         rpc.shutdown()
+    del model  # torch can deadlock if DDP outlives its process group.
     dist.destroy_process_group()
 
 
