@@ -289,7 +289,8 @@ class Files:
 
 
 @pytest.mark.parametrize("count", [3, 30])
-def test_a_global_shuffle_of_files_is_refused_only_before_their_split(count):
+def test_a_global_shuffle_of_files_is_refused_only_before_their_split(count, monkeypatch):
+    monkeypatch.setattr("torchkeel.state._streams.trials._SEARCH_SECONDS", float("inf"))
     with pytest.raises(StateError, match="before it splits"):
         advance(elastic(partial(Files, count, "before"), 3), 1)
     for when in ("after", "within"):

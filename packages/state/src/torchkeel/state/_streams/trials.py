@@ -16,7 +16,7 @@ from torchkeel.state._streams.running import Recipe, Running, describe
 ROWS = 8
 _GAPS = (1, 6, 13)
 _OVERLAP_ROWS = 512
-_SEEDS, _SEARCH_SECONDS = 128, 2.0
+_SEEDS, _FEWEST_SEEDS, _SEARCH_SECONDS = 128, 8, 2.0
 
 
 def beginning(
@@ -107,7 +107,7 @@ def _shuffles_then_splits_files(recipe: Recipe, origin: Origin) -> bool:
                 return True
             seen[0].add(first)
             seen[1].add(second)
-            if time.monotonic() > deadline:
+            if seed >= _FEWEST_SEEDS and time.monotonic() > deadline:
                 break
     return False
 
