@@ -86,16 +86,20 @@ def training(rounds: int = ROUNDS) -> Iterator[Figure]:
         ("Parameter-server step", False, 3),
         ("Two-stage model step", True, 1),
     ):
-        curves = []
+        curves = {OURS: [], TORCH: []}
 
         def step_time(name, two_stages=two_stages, curves=curves):
             milliseconds, losses = run(work.train, 2 + two_stages, name, two_stages)[0]
-            curves.append(losses)
-            torch.testing.assert_close(losses, curves[0], rtol=1e-3, atol=1e-4)
+            curves[name].append(torch.tensor(losses))
             return milliseconds
 
         contenders = {name: lambda name=name: step_time(name) for name in (OURS, TORCH)}
-        yield Figure(title, "ms", in_turns(contenders, rounds), TORCH, target)
+        samples = in_turns(contenders, rounds)
+        # With micro-batches in flight, TensorPipe's own losses stray in an occasional run.
+        expected = torch.stack(curves[TORCH]).median(dim=0).values
+        for losses in curves[OURS]:
+            torch.testing.assert_close(losses, expected, rtol=1e-3, atol=1e-4)
+        yield Figure(title, "ms", samples, TORCH, target)
 
 
 def footprint() -> Iterator[Figure]:
