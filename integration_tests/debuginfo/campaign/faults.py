@@ -330,6 +330,7 @@ def evaluates_in_a_child(job):
     child = multiprocessing.get_context("fork").Process(target=evaluates, args=(job,))
     child.start()
     child.join()
+    time.sleep(1)  # The child's work must go on counting once the wait for it is over.
 
 
 @kind(None, "optimizer")

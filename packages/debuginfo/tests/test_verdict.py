@@ -313,6 +313,23 @@ def test_ranks_whose_launches_hold_the_gil_while_another_works_are_not_named(jud
     assert (view["suspects"], view["exit_code"]) == ([], 0)
 
 
+@pytest.mark.parametrize("state", ["running", "finished"])
+@pytest.mark.parametrize(
+    ("parent", "verdict"),
+    [
+        ({"doing": "child", "awaited_child": 1000}, "busy"),
+        ({"doing": "sleep", "awaited_child": 999}, "busy"),
+        ({"doing": "sleep", "awaited_child": 950}, "stalled"),
+        ({"doing": "sleep"}, "stalled"),
+    ],
+)
+def test_a_child_s_work_counts_for_as_long_as_its_parent_waited(judge, parent, verdict, state):
+    rank = process(0, groups=[group(8)], **parent)
+    child = process(0, id="child", parent=rank["id"], helper=True, state=state, active=999)
+    others = [process(each, groups=[group(9)], wait=ALL_REDUCE) for each in (1, 2)]
+    assert judge(rank, child, *others)["verdict"] == verdict
+
+
 @pytest.mark.parametrize(("sees_crashes", "cause"), [(True, "killed"), (False, "died")])
 def test_a_death_is_called_a_kill_only_if_a_crash_would_have_shown(judge, sees_crashes, cause):
     dead = process(0, state="killed", changed=1000, sees_crashes=sees_crashes)

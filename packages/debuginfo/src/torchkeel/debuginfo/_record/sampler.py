@@ -140,6 +140,8 @@ class Sampler:
     def _sample_work(self, main: Sequence[waits.Place], threads: dict[int, Any]) -> None:
         activity, doing = self._activity, self.facts.get("doing")
         delegates = doing in ("loader", "child") or waits.waits_for_a_thread(main)
+        if doing == "child":
+            self.facts["awaited_child"] = time.time()
         activity.sample(main, doing == "loader", delegates)
         if self._still_for() < _layout.BEAT_INTERVAL or self.facts["helper"]:
             activity.rest()

@@ -10,6 +10,7 @@ from typing import Any
 from torchkeel.debuginfo import _layout
 from torchkeel.debuginfo._run.messages import Node
 from torchkeel.debuginfo._status import model
+from torchkeel.debuginfo._status.helpers import Helpers
 from torchkeel.debuginfo._status.model import Process
 from torchkeel.debuginfo._status.report import Report, report_on
 from torchkeel.debuginfo._status.sources import Found, collect, look_at_the_silent
@@ -37,10 +38,11 @@ def node_view(
     found = collect(folders, prefix=f"{launch}.")
     look_at_the_silent(found, stalled_after)
     processes = found.processes
-    needed = {p.id for p in processes.values() if p.doing in ("loader", "child") or not p.groups}
+    helpers = Helpers(processes.values())
+    needed = {p.id for p in processes.values() if p.doing in ("loader", "child")}
     parents = {process.parent for process in processes.values() if not process.helper}
     kept = [
-        process
+        helpers.credit(process)
         for process in processes.values()
         if not process.helper
         or process.id in parents

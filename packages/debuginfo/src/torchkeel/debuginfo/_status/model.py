@@ -146,6 +146,8 @@ class Process:
     computing: bool | None
     doing: str | None
     """What the main thread is in, where its stack shows it: see `_record.waits.doing`."""
+    awaited_child: float | None
+    """When the main thread was last seen waiting for a child."""
     crash: str | None
     """The fatal signal, in faulthandler's words."""
     crashed_outside_python: bool | None
@@ -235,6 +237,7 @@ _SCALARS = {
     "active": (*_TIME, _NONE),
     "computing": _MAYBE_BOOL,
     "doing": _MAYBE_STR,
+    "awaited_child": (*_TIME, _NONE),
     "crash": _MAYBE_STR,
     "crashed_outside_python": _MAYBE_BOOL,
     "sees_crashes": _MAYBE_BOOL,
@@ -337,7 +340,8 @@ def from_json(raw: Mapping[str, Any]) -> Process:
         if number is not None and not 0 <= number <= _layout.MOST_RANKS:
             raise ValueError(f"a rank should be from 0 to {_layout.MOST_RANKS}, found {number}")
     times = (process.started, process.heartbeat, process.changed, process.observed)
-    if not math.isfinite(sum(times) + (process.ended or 0) + (process.active or 0)):
+    optional = (process.ended, process.active, process.awaited_child)
+    if not math.isfinite(sum(times) + sum(filter(None, optional))):
         raise ValueError("times should be finite")
     for group in process.groups:
         _members(group.members)

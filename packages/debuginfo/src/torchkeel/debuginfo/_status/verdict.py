@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ from torchkeel.debuginfo._status.findings import (
     subject,
     who,
 )
+from torchkeel.debuginfo._status.helpers import Helpers
 from torchkeel.debuginfo._status.model import Process
 from torchkeel.debuginfo._status.waiting import Reasons, Waits
 
@@ -38,11 +38,8 @@ class Job:
     ) -> None:
         self._stalled_after = stalled_after
         self._complete = complete
-        self._helpers: dict[str | None, list[Process]] = defaultdict(list)
-        for process in everyone:
-            if process.helper:
-                self._helpers[process.parent].append(process)
-        self._members = [self._with_its_helpers(process) for process in members]
+        self._helpers = Helpers(everyone)
+        self._members = list(map(self._helpers.credit, members))
         self._live = [p for p in self._members if not p.is_over]
         # A count is seen to stand still only by a later heartbeat.
         self._moving = {
@@ -57,22 +54,6 @@ class Job:
             or (deaths.may_be_the_watchdogs(p) and deaths.waited_long(p))
             for p in self._members
         )
-
-    def _with_its_helpers(self, process: Process) -> Process:
-        """What a child does is its parent's progress only if the parent depends on it."""
-        helpers = self._helpers.get(process.id, ())
-        if not helpers or process.is_over:
-            return process
-        # They share a host, and so a clock.
-        if process.doing in ("loader", "child"):
-            latest = max(helpers, key=lambda helper: max(helper.changed, helper.active or 0))
-            active = max(latest.changed, latest.active or 0)
-            activity = "loading data" if process.doing == "loader" else "waiting for a busy child"
-            if active > max(process.changed, process.active or 0):
-                return dataclasses.replace(process, active=active, activity=activity)
-        elif not process.groups and not process.steps:
-            return dataclasses.replace(process, changed=max(p.changed for p in (process, *helpers)))
-        return process
 
     def _in(self, *states: str) -> list[Process]:
         return [process for process in self._members if process.state in states]
@@ -182,7 +163,7 @@ class Job:
         self, verdict: str, finding: Finding, naming: str, opening: str = ""
     ) -> Judgement:
         suspects = [
-            blame.with_its_worker(suspect, self._helpers.get(suspect.process.id, ()))
+            blame.with_its_worker(suspect, self._helpers.of(suspect.process))
             for suspect in sorted(finding.suspects, key=lambda suspect: suspect.rank or 0)
         ]
         if suspects:
