@@ -29,6 +29,12 @@ def test_trainer_skips_a_checkpoint_that_a_kill_left_half_written(job, cut):
     assert_whole(job, first, rest)
 
 
+def test_a_subclass_that_itself_asks_to_resume_gets_the_last_complete_checkpoint(job):
+    first = (job := job("transformers", options={"always_resumes": True})).run(3)
+    (job.folder / "checkpoint-5").mkdir()
+    assert_whole(job, first, job.run())
+
+
 def test_a_torn_file_of_random_states_does_not_cost_the_only_checkpoint(job):
     first = (job := job("transformers")).run(3)
     (job.folder / "checkpoint-3/rng_state_1.pth").write_bytes(b"PK")

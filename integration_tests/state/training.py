@@ -307,9 +307,12 @@ def _with_transformers(rank, job, stop, resume, outcome):
     import transformers
 
     options = dict(job.options)
-    own_loader = options.pop("own_loader", None)
+    own_loader, always_resumes = options.pop("own_loader", None), options.pop("always_resumes", 0)
 
     class Trainer(transformers.Trainer):
+        def train(self, resume_from_checkpoint):
+            return super().train(True if always_resumes else resume_from_checkpoint)
+
         def training_step(self, model, inputs, *rest):
             outcome.batches.append(inputs["ids"].tolist())
             return super().training_step(model, inputs, *rest)

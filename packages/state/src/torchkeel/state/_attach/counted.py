@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from torchkeel.state._attach.feed import Source, Steps, missing_ranks
+from torchkeel.state._attach.feed import Source, Steps
 from torchkeel.state._attach.position import Position
 from torchkeel.state._errors import StateError
 from torchkeel.state._streams.fingerprint import fingerprint
@@ -27,10 +27,6 @@ class CountedSource(Source):
     def steps_left(self, position: Position) -> int | None:
         length = length_of(self._loader)
         return None if length is None else max(length - position.steps, 0)
-
-    def check(self, ranks: Sequence[Position | None]) -> None:
-        if None in ranks:
-            raise missing_ranks(ranks)
 
     def open(self, start: Position, ranks: Sequence[Position | None]) -> Steps:
         if start.cursor is None:

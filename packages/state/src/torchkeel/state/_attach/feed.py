@@ -16,11 +16,10 @@ from typing import Any, NamedTuple
 import torch
 
 from torchkeel.state._attach import workers
-from torchkeel.state._attach.position import Position, SavedLoader
+from torchkeel.state._attach.position import Position, SavedLoader, missing_ranks
 from torchkeel.state._errors import StateError
 from torchkeel.state._lockstep import Ranks
 from torchkeel.state._streams.rng import Rng
-from torchkeel.state._values import spans
 
 logger = logging.getLogger("torchkeel.state")
 Cursor = dict[str, Any]
@@ -55,8 +54,8 @@ class Source:
         """None if only reading tells."""
         return None
 
-    def check(self, ranks: Sequence[Position | None]) -> None:
-        """Refuse positions in mid-epoch that do not fit."""
+    def check(self, first: Position) -> None:
+        """Refuse rank 0's position in mid-epoch, if it does not fit."""
 
     def later_epochs(self) -> dict[str, Any]:
         return {}
@@ -109,14 +108,6 @@ def draw_base_seed(loader: Any, advance: bool) -> torch.Generator:
     if advance:
         torch.empty((), dtype=torch.int64, device=source.device).random_(generator=source)
     return copy
-
-
-def missing_ranks(ranks: Sequence[Position | None]) -> StateError:
-    missing = spans(rank for rank, position in enumerate(ranks) if position is None)
-    return StateError(
-        f"the checkpoint lacks the position of rank {missing}",
-        "save on all ranks, to a file system that they share, and use a checkpoint that is whole",
-    )
 
 
 class _Read(NamedTuple):
@@ -184,7 +175,13 @@ class Feed:
             position = replace(position, cursor=first.position.cursor)
         if position.cursor is not None:
             self._require_fit(first, same_ranks)
-            source.check(positions)
+            if missing := missing_ranks(saved):
+                raise StateError(
+                    f"the checkpoint lacks the position of rank {missing}",
+                    "save on all ranks, to a file system that they share, and use a checkpoint "
+                    "that is whole",
+                )
+            source.check(first.position)
             if not same_ranks or first.batch_size != source.batch_size:
                 steps = -(-position.samples // source.per_step)
                 position = replace(position, steps=steps, fetch_rng=None)

@@ -21,7 +21,6 @@ from torchkeel.state._attach.feed import (
     Steps,
     draw_base_seed,
     loader_options,
-    missing_ranks,
     workers_at,
 )
 from torchkeel.state._attach.position import Position
@@ -169,11 +168,7 @@ class MapSource(Source):
             indices = torch.from_numpy(np.array(indices, np.int32 if narrow else np.int64))
         return {"size": self._size, "length": len(indices), "seed": seed, "indices": indices}
 
-    def check(self, ranks: Sequence[Position | None]) -> None:
-        first = ranks[0]
-        if self.fixed and None in ranks:
-            raise missing_ranks(ranks)
-        assert first is not None
+    def check(self, first: Position) -> None:
         assert first.cursor is not None
         if not self.fixed and first.cursor["size"] != self._size:
             raise StateError(

@@ -15,7 +15,7 @@ from torchkeel.state._checkpoints.files import reading
 from torchkeel.state._checkpoints.search import POSITION_PREFIX
 from torchkeel.state._errors import StateError
 from torchkeel.state._streams.rng import Rng
-from torchkeel.state._values import MAX_RANKS, Fields
+from torchkeel.state._values import MAX_RANKS, Fields, spans
 
 _FORMAT = "torchkeel.attach"
 
@@ -50,6 +50,14 @@ class SavedLoader:
     """Why the ranks cannot change, if so."""
     later_epochs: dict[str, Any]
     """What the source needs to draw the orders of an uninterrupted run."""
+
+    @property
+    def ranks_needed(self) -> int:
+        """Of rank 0's record: a resume takes the records of the ranks below this number."""
+        cursor = self.position.cursor
+        if cursor is None or "all" in cursor:
+            return 1
+        return self.world_size if self.fixed else int(cursor.get("readers", 1))
 
     def to_dict(self) -> dict[str, Any]:
         position = {name: getattr(self.position, name) for name in Position.__slots__}
@@ -90,15 +98,6 @@ class Saved:
     """What one trainer needs beyond that."""
     rng: Rng = field(default_factory=Rng.current)
 
-    @property
-    def needs_the_others(self) -> bool:
-        """Of the first process: whether a resume takes the files of other processes too."""
-        return self.processes > 1 and any(
-            "all" not in cursor and (loader.fixed or cursor.get("readers", 1) > 1)
-            for loader in self.loaders
-            if (cursor := loader.position.cursor) is not None
-        )
-
     def to_bytes(self) -> bytes:
         content = {
             "format": _FORMAT,
@@ -138,6 +137,12 @@ def by_rank(checkpoint: Checkpoint, index: int) -> list[SavedLoader | None]:
     found = [saved.loaders[index] for saved in checkpoint if saved]
     ranks = {loader.rank: loader for loader in reversed(found)}
     return [ranks.get(rank) for rank in range(found[0].world_size)]
+
+
+def missing_ranks(saved: Sequence[SavedLoader | None]) -> str:
+    """The ranks whose records a resume needs and lacks, as text."""
+    assert saved[0] is not None
+    return spans(rank for rank, each in enumerate(saved[: saved[0].ranks_needed]) if each is None)
 
 
 def _path(folder: str | os.PathLike[str], process: int) -> Path:

@@ -119,8 +119,8 @@ class _Dispatched(Source):
             return None
         return left // self._count if self._dispatcher._drop_last else -(-left // self._count)
 
-    def check(self, ranks: Sequence[Position | None]) -> None:
-        self.inner.check(ranks)
+    def check(self, first: Position) -> None:
+        self.inner.check(first)
 
     def later_epochs(self) -> dict[str, Any]:
         return self.inner.later_epochs()

@@ -16,7 +16,6 @@ from torchkeel.state._attach.feed import (
     Steps,
     draw_base_seed,
     loader_options,
-    missing_ranks,
     peek_seed,
     workers_at,
 )
@@ -147,13 +146,6 @@ class StreamSource(Source):
         """From a checkpoint, for the start of an epoch."""
         self._handed_back = False
         """Whether the process's generators have moved on by what the last pass drew."""
-
-    def check(self, ranks: Sequence[Position | None]) -> None:
-        first = ranks[0]
-        assert first is not None
-        assert first.cursor is not None
-        if None in (needed := ranks if self.fixed else ranks[: first.cursor["readers"]]):
-            raise missing_ranks(needed)
 
     def restore(self, later_epochs: dict[str, Any]) -> None:
         self._restored, self._handed_back = True, later_epochs["handed_back"]

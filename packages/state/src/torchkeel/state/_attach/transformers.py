@@ -8,6 +8,7 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +85,19 @@ class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
         trainer.callback_handler.callbacks.insert(0, self)
 
     def _train(self, stock: Any, *args: Any, **options: Any) -> Any:
+        base = transformers.Trainer.train
+
+        @wraps(base)
+        def inherited(trainer: Any, *args: Any, **options: Any) -> Any:
+            if trainer is self._trainer:
+                return self._resolving_true(partial(base, trainer), *args, **options)
+            return base(trainer, *args, **options)
+
+        # A subclass may be the one that passes True, to `super().train`.
+        with replaced(transformers.Trainer, "train", inherited):
+            return self._resolving_true(stock, *args, **options)
+
+    def _resolving_true(self, stock: Any, *args: Any, **options: Any) -> Any:
         if (args[0] if args else options.get("resume_from_checkpoint")) is True:
             limits, trust = self._trainer.args, self._options.trust
             if limits.save_only_model:
@@ -303,10 +317,11 @@ class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
             run.last_saved = output_dir
             save_stock(output_dir, *args, **options)
             paced = schedule.record(trainer.lr_scheduler, run.ticks)
-            saved = Saved(trainer.accelerator.num_processes, (run.feed.saved(),), [paced])
+            loader = run.feed.saved()
+            saved = Saved(trainer.accelerator.num_processes, (loader,), [paced])
             position.write(output_dir, limits.process_index, saved)
             # If a rank hangs before its save, the last complete checkpoint must not be deleted.
-            at_risk = limits.should_save and limits.save_total_limit and saved.needs_the_others
+            at_risk = limits.should_save and limits.save_total_limit and loader.ranks_needed > 1
             if at_risk and not position.all_arrive(output_dir, saved.processes, trust):
                 limits.save_total_limit += 1
 

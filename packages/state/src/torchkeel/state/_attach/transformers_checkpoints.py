@@ -59,6 +59,6 @@ def _fault_of(folder: Path, trust: bool) -> str | None:
     if not _has_finished(folder):
         return "its save did not finish"
     saved = position.read(folder, trust) if position.exists(folder, 0) else None
-    if saved and saved[0] and saved[0].needs_the_others and None in saved:
-        return f"it lacks the position of rank {list(saved).index(None)}"
+    if saved and (missing := position.missing_ranks(position.by_rank(saved, 0))):
+        return f"it lacks the position of rank {missing}"
     return None
