@@ -203,14 +203,17 @@ def run(tmp_path):
         yield start
 
 
-def settled(nodes, culprit, words=""):
-    """Wait for the view that names the culprit alone, and for that reason."""
+def settled(nodes, culprit, words="", line=None):
+    """Wait for the view that names the culprit alone, for that reason and on that line."""
     views = []
 
     def named():
         time.sleep(0.1)
         views.append(status(*nodes, QUICK))
-        return suspects(views[-1]) == [culprit] and words in views[-1]["suspects"][0]["reason"]
+        if suspects(views[-1]) != [culprit]:
+            return False
+        (suspect,) = views[-1]["suspects"]
+        return words in suspect["reason"] and line in (None, suspect["line"])
 
     try:
         wait_until(named, "a suspect", 30)
@@ -518,6 +521,47 @@ def test_a_pipeline_that_pauses_accuses_nobody_though_its_counts_differ(tmp_path
     assert view["suspects"] == []
 
 
+def test_a_stage_that_has_just_left_a_long_wait_gets_time_to_go_on(tmp_path):
+    def body(rank):
+        with record(tmp_path):
+            dist.barrier()
+            (tmp_path / f".ready{rank.index}").touch()
+            if rank.index == 0:
+                for _ in range(25):
+                    torch.nn.Identity()(time.sleep(0.2))
+            else:
+                dist.recv(torch.ones(1), rank.index - 1)
+                time.sleep(1 if rank.index == 1 else 0)
+            if rank.index < 2:
+                dist.send(torch.ones(1), rank.index + 1)
+            dist.barrier()
+
+    verdicts = set()
+    with start_ranks(body, 3) as job:
+        wait_until_ready(tmp_path, 3)
+        while any(map(is_running, job.pids)):
+            verdicts.add(status(tmp_path, "--stalled-after=4")["verdict"])
+            time.sleep(0.1)
+        job.results()
+    assert verdicts <= {"healthy", "busy", "finished"}
+
+
+def test_a_rank_that_retries_a_wait_for_ever_is_named(tmp_path):
+    def body(rank):
+        store = dist.distributed_c10d._get_default_store()
+        with record(tmp_path):
+            dist.barrier()
+            store.set_timeout(timedelta(seconds=1))
+            while rank.index == 1:
+                with contextlib.suppress(RuntimeError):
+                    store.get("never")
+                time.sleep(0.6)
+            dist.barrier()
+
+    with start_ranks(body, 2):
+        wait_until(lambda: suspects(status(tmp_path, "--stalled-after=4")) == [1], "a suspect", 60)
+
+
 def test_a_healthy_job_accuses_nobody_even_once_it_is_terminated(tmp_path):
     with start_ranks(busy, 3, tmp_path, ddp, 0.01) as job:
         wait_until_ready(tmp_path, 3)
@@ -596,10 +640,9 @@ def test_a_rank_that_may_yet_come_is_in_its_own_code_and_no_deadlock(tmp_path, w
             work(rank)
 
     with start_ranks(body, 3):
-        view = settled([tmp_path], 1)
+        view = settled([tmp_path], 1, line=upload.__code__.co_firstlineno + 2)
     (suspect,) = view["suspects"]
     assert (suspect["cause"], view["deadlock"]) == ("own-code", False)
-    assert suspect["line"] == upload.__code__.co_firstlineno + 2
 
 
 def test_a_distributed_checkpoint_that_fails_on_all_is_laid_on_the_rank_whose_write_failed(

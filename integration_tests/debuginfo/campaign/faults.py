@@ -318,11 +318,13 @@ def copies_in_a_subprocess(job):
 
 @kind(None, "optimizer")
 def saves_with_the_gil_held(job):
+    time.sleep(0.6)  # A heartbeat sees the last collective, so that is no news after the save.
     with (job.folder / "weights").open("wb") as file:
         os.set_inheritable(file.fileno(), True)
         write = f"head -c 100000 /dev/zero >&{file.fileno()}; sleep 0.25"
         script = f"bash -c 'for n in $(seq {job.slow_for * 4:.0f}); do {write}; done'"
         ctypes.PyDLL(None).system(script.encode())
+    time.sleep(1)
 
 
 @kind(None, "optimizer")

@@ -321,3 +321,14 @@ def test_a_damaged_event_never_crashes_the_command(tmp_path_factory, key, value)
     folder = tmp_path_factory.mktemp("events")
     (folder / "events.jsonl").write_text(json.dumps({"format": 1, "time": 9, **EVENT, key: value}))
     assert command("report", folder).exit_code in (0, 1, 2)
+
+
+@pytest.mark.parametrize(("age", "named"), [(0, []), (10, [1])])
+def test_the_last_view_of_a_node_whose_workers_have_finished_grows_old(age, named):
+    views = [
+        ({"workers": [(p["rank"], 1, None if p["alive"] else 0)], "processes": [p]}, 0)
+        for p in job(60, state="finished")
+    ]
+    views[1] = views[1][0], age
+    report = job_view(NODES, views, 3, exchange.VANISHED_AFTER).report
+    assert [suspect.rank for suspect in report.suspects] == named

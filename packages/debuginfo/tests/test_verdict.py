@@ -13,6 +13,8 @@ from packages.debuginfo.tests.helper import (
     wait,
     write_view,
 )
+from torchkeel.debuginfo._status.helpers import Helpers
+from torchkeel.debuginfo._status.model import from_json, to_json
 from torchkeel.debuginfo._status.waiting import Waits
 
 ALL_REDUCE = wait("collective", "all_reduce", "0")
@@ -328,6 +330,23 @@ def test_a_child_s_work_counts_for_as_long_as_its_parent_waited(judge, parent, v
     child = process(0, id="child", parent=rank["id"], helper=True, state=state, active=999)
     others = [process(each, groups=[group(9)], wait=ALL_REDUCE) for each in (1, 2)]
     assert judge(rank, child, *others)["verdict"] == verdict
+
+
+@pytest.mark.parametrize("doing", ["child", "loader"])
+def test_a_child_s_work_does_not_hide_that_its_parent_is_frozen(judge, doing):
+    rank = process(0, groups=[group(8)], doing=doing, heartbeat=950)
+    child = process(0, id="child", parent=rank["id"], helper=True, active=999)
+    others = [process(each, groups=[group(9)], wait=ALL_REDUCE) for each in (1, 2)]
+    as_a_launcher_sends_it = Helpers([from_json(child)]).credit(from_json(rank))
+    assert suspects(judge(to_json(as_a_launcher_sends_it), child, *others)) == [0]
+
+
+@pytest.mark.parametrize(("ended", "named"), [(999.7, []), (990, [0])])
+def test_a_rank_has_left_early_only_if_the_others_still_wait_a_moment_later(judge, ended, named):
+    gone = process(0, state="finished", heartbeat=ended, groups=[group(9, open=False)])
+    others = [process(each, groups=[group(9)], wait=ALL_REDUCE) for each in (1, 2)]
+    view = judge(gone, *others)
+    assert (suspects(view), view["deadlock"]) == (named, bool(named))
 
 
 @pytest.mark.parametrize(("sees_crashes", "cause"), [(True, "killed"), (False, "died")])

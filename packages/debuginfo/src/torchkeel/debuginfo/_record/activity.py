@@ -17,10 +17,10 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from torchkeel.debuginfo import _calls, _procfs
+from torchkeel.debuginfo import _calls, _layout, _procfs
 from torchkeel.debuginfo._record.waits import Place
 
-_WINDOW = 4.0
+_WINDOW, _SHORT_PAUSE = 4.0, 1.0
 _LEAST_WRITTEN, _LEAST_IN_THE_BACKGROUND, _LEAST_READ = 16 << 10, 2 << 20, 4 << 20
 _LARGEST_LOG_WRITE = 8300
 """A buffered text file is written 8 KiB at a time."""
@@ -45,6 +45,8 @@ class Activity:
         self._marks: dict[object, object] = {}
         self._baseline: _Look | None = None
         self._used: tuple[float, float, float | None] | None = None
+        self._last_beat = False, time.monotonic()
+        self._paused_since: float | None = None
         _calls.warm_up_watched_calls()
 
     def sample(self, stack: Sequence[Place], awaits_a_batch: bool, delegates: bool) -> None:
@@ -59,6 +61,18 @@ class Activity:
         for kind, key, mark in marks:
             if self._has_changed(key, mark) and (ran or delegates):
                 self._note(kind)
+
+    def sample_pauses(self, waits: bool, moved: float) -> None:
+        """After a wait for another rank, or a call that held the GIL, the rank gets time to go on.
+
+        Only once since it last `moved`, or a loop that retries for ever would look busy.
+        """
+        (waited, then), now = self._last_beat, time.monotonic()
+        self._last_beat = waits, now
+        ended = (waited and not waits) or now - then >= _layout.MISSED_BEATS
+        if ended and moved != self._paused_since and time.time() - moved >= _SHORT_PAUSE:
+            self._note("carrying on after a pause")
+            self._paused_since = moved
 
     def _has_changed(self, key: object, mark: object) -> bool:
         before, self._marks[key] = self._marks.get(key, mark), mark

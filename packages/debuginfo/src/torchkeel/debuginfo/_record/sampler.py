@@ -65,7 +65,10 @@ class Sampler:
         return not self._joined and self.collectives.in_own_group()
 
     def _still_for(self) -> float:
-        return time.time() - max(self.facts["changed"], steps.time)
+        return time.time() - self._moved()
+
+    def _moved(self) -> float:
+        return max(float(self.facts["changed"]), steps.time)
 
     def recent_long_wait(self) -> dict[str, Any] | None:
         """An exit code just after such a wait is likely the answer to a timeout that was caught."""
@@ -142,6 +145,9 @@ class Sampler:
         delegates = doing in ("loader", "child") or waits.waits_for_a_thread(main)
         if doing == "child":
             self.facts["awaited_child"] = time.time()
+        wait = self.facts.get("wait")
+        waiting = doing == "store" or (wait is not None and wait["kind"] != "possible")
+        activity.sample_pauses(waiting, self._moved())
         activity.sample(main, doing == "loader", delegates)
         if self._still_for() < _layout.BEAT_INTERVAL or self.facts["helper"]:
             activity.rest()

@@ -83,6 +83,8 @@ def job_view(
         gone = age >= vanished_after and any(worker.exit_code is None for worker in workers)
         vanished += [node] * gone
         for process in processes:
+            if process.is_over:  # A node whose workers have all ended may publish no more.
+                process.observed += age
             found.add(_unheard_of(process, max(age, stalled_after)) if gone else process)
         for worker in workers:
             exit_codes[worker.rank] = worker.exit_code

@@ -22,13 +22,13 @@ class Helpers:
         helpers = self.of(process)
         if not helpers or process.is_over:
             return process
-        active = max(max(helper.changed, helper.active or 0) for helper in helpers)
-        if process.doing not in ("loader", "child"):
-            # What they did while it waited still counts, but not what they have done since.
-            active = min(active, process.awaited_child or 0)
-            if not process.groups and not process.steps:
-                changed = max(each.changed for each in (process, *helpers))
-                process = dataclasses.replace(process, changed=changed)
+        # What they did while it was seen waiting counts, but not what they have done since.
+        waits = process.doing in ("loader", "child")
+        awaited = process.heartbeat if waits else process.awaited_child or 0
+        active = min(awaited, max(max(helper.changed, helper.active or 0) for helper in helpers))
+        if not waits and not process.groups and not process.steps:
+            changed = min(process.heartbeat, max(helper.changed for helper in helpers))
+            process = dataclasses.replace(process, changed=max(process.changed, changed))
         if active <= max(process.changed, process.active or 0):
             return process
         activity = "loading data" if process.doing == "loader" else "waiting for a busy child"

@@ -32,6 +32,14 @@ class Judgement:
     """Every live rank waits, in operations that cannot complete or for a rank that has exited."""
 
 
+def _has_just_finished(process: Process) -> bool:
+    return (
+        process.state == "finished"
+        and not process.remote
+        and process.silence < _layout.MISSED_BEATS
+    )
+
+
 class Job:
     def __init__(
         self, members: list[Process], everyone: list[Process], stalled_after: float, complete: bool
@@ -144,6 +152,8 @@ class Job:
         awaited = self._holding_up
         if self._live and (busy := self._busy(awaited)):
             return busy
+        if self._live and any(map(_has_just_finished, map(self._waits.ranks.__getitem__, awaited))):
+            return self._healthy()  # The waits that we see may be from before its last call.
         finding = self._blame(awaited)
         if (
             finding
