@@ -211,13 +211,14 @@ def test_a_slurm_job_is_asked_for_and_cancelled_only_on_its_own_cluster(monkeypa
     assert Path("cancelled").exists()
 
 
-def test_a_failing_scontrol_is_not_asked_for_each_job(monkeypatch):
+def test_a_cluster_that_does_not_tell_its_name_is_asked_once_and_not_trusted(monkeypatch):
     answer(sbatch="echo 7", squeue="echo 7+0 RUNNING", scontrol="echo ClusterName = east")
-    run(single("true"), scheduler="slurm")
-    answer(scontrol="echo >> asked; exit 1")
+    handle = run(single("true"), scheduler="slurm")
+    answer(scontrol="echo >> asked; exit 1", scancel="touch cancelled")
     monkeypatch.setenv("SLURM_CONF", "down")
-    assert [jobs()[0]["state"] for _ in range(4)] == ["RUNNING"] * 4
-    assert Path("asked").read_text().count("\n") <= 2  # A new period may begin in between.
+    assert [jobs()[0]["state"] for _ in range(4)] == ["UNKNOWN"] * 4
+    assert "cannot tell which cluster" in command("cancel", handle, code=2).stderr
+    assert (Path("asked").read_text(), Path("cancelled").exists()) == ("\n", False)
 
 
 def test_a_kubernetes_job_is_cancelled_only_on_its_own_cluster(monkeypatch):

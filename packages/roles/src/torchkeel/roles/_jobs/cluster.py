@@ -9,20 +9,18 @@ import importlib
 import os
 import re
 import subprocess
-import time
 
 from torchkeel.roles._errors import OverrideError
 from torchkeel.roles._jobs.records import Job
 
-_TIMEOUT, _ASK_EVERY = 5.0, 600.0
+_TIMEOUT = 30.0
 
 
 def current_cluster(scheduler: str) -> str | None:
     """None if the scheduler has no such name, or does not tell it now."""
     with contextlib.suppress(Exception):
         if scheduler == "slurm":
-            period = time.monotonic() // _ASK_EVERY
-            return _slurm_cluster(os.environ.get("PATH"), os.environ.get("SLURM_CONF"), period)
+            return _slurm_cluster(os.environ.get("PATH"), os.environ.get("SLURM_CONF"))
         if scheduler.startswith("kubernetes"):
             config = importlib.import_module("kubernetes.config")
             return str(config.list_kube_config_contexts()[1]["context"]["cluster"])
@@ -31,7 +29,7 @@ def current_cluster(scheduler: str) -> str | None:
 
 @functools.lru_cache(maxsize=1)
 def _slurm_cluster(*_valid_for: object) -> str | None:
-    """A failure is cached too, since `ls` asks for each job, and `wait` every two seconds."""
+    """A failure is cached too, since `ls` asks for each job."""
     with contextlib.suppress(OSError, subprocess.SubprocessError, IndexError):
         text = subprocess.check_output(
             ["scontrol", "show", "config"], stderr=subprocess.DEVNULL, text=True, timeout=_TIMEOUT
@@ -41,8 +39,10 @@ def _slurm_cluster(*_valid_for: object) -> str | None:
 
 
 def check_cluster(job: Job) -> None:
-    if job.cluster and (found := current_cluster(job.scheduler)) not in (None, job.cluster):
-        raise OverrideError(
-            f"job {job.id} was submitted to the cluster {job.cluster}, but this terminal uses "
-            f"{found}; run the command on {job.cluster}"
-        )
+    if not job.cluster or (found := current_cluster(job.scheduler)) == job.cluster:
+        return
+    here = f"uses {found}" if found else f"cannot tell which cluster of {job.scheduler} it uses"
+    raise OverrideError(
+        f"job {job.id} was submitted to the cluster {job.cluster}, but this terminal {here}; "
+        f"run the command on {job.cluster}" + ("" if found else ", once that answers")
+    )
