@@ -34,6 +34,11 @@ class Anew(InPlace):
         self.rows = random.Random(epoch).sample(range(12), 12)
 
 
+class Flipped(InPlace):
+    def set_epoch(self, epoch):
+        self.flips = [random.SystemRandom().random() < 0.5 for _ in self.rows]
+
+
 class Stream(InPlace, IterableDataset):
     def __iter__(self):
         yield from self.rows
@@ -82,7 +87,7 @@ def accelerated(dataset, attach=True, save=None, load=None, at=0, reseeds=None):
 
 def test_accelerate_calls_set_epoch_as_in_stock_and_resumes_or_refuses(tmp_path):
     def body():
-        for kind, at in [(InPlace, 1), (Stream, 1), (Anew, 4)]:
+        for kind, at in [(InPlace, 1), (Stream, 1), (Anew, 4), (Flipped, 4)]:
             whole = accelerated(kind(), attach=False)
             assert accelerated(kind(), save=tmp_path, at=at) == whole
             assert accelerated(kind(), load=tmp_path, at=at) == whole[4 * at :]

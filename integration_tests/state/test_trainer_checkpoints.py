@@ -35,6 +35,19 @@ def test_a_subclass_that_itself_asks_to_resume_gets_the_last_complete_checkpoint
     assert_whole(job, first, job.run())
 
 
+def test_an_epoch_s_end_needs_each_rank_s_own_generator_and_a_resize_shares_none(job):
+    job = job("transformers", options={"own_loader": "drawn"}, epochs=3)
+    whole = job.but(folder=job.folder.with_name("whole")).run()
+    job.run(8)
+    job.run(16, resume=True)
+    (job.folder / "checkpoint-16/torchkeel_position_1.pt").unlink()
+    again = job.run(16, resume=True)
+    assert "lacks the position of rank 1" in again.log[0]
+    assert again.batches == [rank[8:16] for rank in whole.batches]
+    resized = job.but(world=3).run(17, resume=True)
+    assert len({str(rank[0]) for rank in resized.batches}) == 3
+
+
 def test_a_torn_file_of_random_states_does_not_cost_the_only_checkpoint(job):
     first = (job := job("transformers")).run(3)
     (job.folder / "checkpoint-3/rng_state_1.pth").write_bytes(b"PK")

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, get_worker_info
 
 from integration_tests.harness import run_ranks
 from torchkeel import state
@@ -322,6 +322,9 @@ def _with_transformers(rank, job, stop, resume, outcome):
             if own_loader == "prepared":
                 return self.accelerator.prepare(job.loader(self.train_dataset))
             sampler = torch.utils.data.DistributedSampler(self.train_dataset)
+            if own_loader == "drawn":  # Each rank draws its own half, as a weighted sampler does.
+                generator = torch.Generator().manual_seed(rank.index)
+                sampler = RandomSampler(self.train_dataset, True, job.size // 2, generator)
             loader = DataLoader(self.train_dataset, job.batch, sampler=sampler, collate_fn=collate)
             return list(loader) if own_loader == "list" else loader
 

@@ -175,12 +175,13 @@ class Feed:
             position = replace(position, cursor=first.position.cursor)
         if position.cursor is not None:
             self._require_fit(first, same_ranks)
-            if missing := missing_ranks(saved):
-                raise StateError(
-                    f"the checkpoint lacks the position of rank {missing}",
-                    "save on all ranks, to a file system that they share, and use a checkpoint "
-                    "that is whole",
-                )
+        if (position.cursor is not None or same_ranks) and (missing := missing_ranks(saved)):
+            raise StateError(
+                f"the checkpoint lacks the position of rank {missing}",
+                "save on all ranks, to a file system that they share, and use a checkpoint that is "
+                "whole",
+            )
+        if position.cursor is not None:
             source.check(first.position)
             if not same_ranks or first.batch_size != source.batch_size:
                 steps = -(-position.samples // source.per_step)
@@ -188,7 +189,9 @@ class Feed:
             if source.steps_left(position) == 0:  # All that is left is for `drop_last` to drop.
                 position = Position(position.epoch + 1, total=position.total)
         if first.kind == source.kind:
-            source.restore((own if source.fixed else first).later_epochs)
+            later = (own if source.fixed else first).later_epochs
+            resized = source.fixed and not same_ranks
+            source.restore(first.later_epochs_for_any_rank() if resized else later)
             if position.cursor is None:
                 source.restore_between_epochs(position.workers)
         self.start_at(position, positions)

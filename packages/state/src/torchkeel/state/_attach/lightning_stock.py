@@ -83,5 +83,5 @@ def _position(source: MapSource, epoch: int, samples: int, old_ranks: int) -> Po
             "check `old_world_size` and `old_batch_size`",
         )
     at = Position(epoch, -(-samples // source.per_step), samples, samples, cursor)
-    source.check([at])
+    source.check(at)
     return at if source.steps_left(at) else Position(epoch + 1)

@@ -55,9 +55,23 @@ class SavedLoader:
     def ranks_needed(self) -> int:
         """Of rank 0's record: a resume takes the records of the ranks below this number."""
         cursor = self.position.cursor
-        if cursor is None or "all" in cursor:
-            return 1
-        return self.world_size if self.fixed else int(cursor.get("readers", 1))
+        if self.fixed and (cursor is not None or self._own_to_the_rank):
+            return self.world_size
+        return 1 if cursor is None or "all" in cursor else int(cursor.get("readers", 1))
+
+    @property
+    def _own_to_the_rank(self) -> list[str]:
+        """What may set a rank's later orders apart, if it splits the data by itself."""
+        return [
+            name
+            for name, value in self.later_epochs.items()
+            if isinstance(value, torch.Tensor) or (name == "carried" and value)
+        ]
+
+    def later_epochs_for_any_rank(self) -> dict[str, Any]:
+        """Without this rank's generators, which would give all ranks its rows."""
+        own = self._own_to_the_rank
+        return {name: value for name, value in self.later_epochs.items() if name not in own}
 
     def to_dict(self) -> dict[str, Any]:
         position = {name: getattr(self.position, name) for name in Position.__slots__}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NoReturn
 
-import accelerate  # type: ignore[import-not-found, unused-ignore]
+import accelerate
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 

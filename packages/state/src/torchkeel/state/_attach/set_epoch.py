@@ -66,9 +66,13 @@ def _marks(column: Any) -> list[int]:
 
 
 def _reordered(dataset: Any, saved: dict[str, list[int]]) -> str | None:
-    """An attribute with the saved items in other places. A cache, say, has other items."""
+    """An attribute with the saved items in other places. A cache, say, has other items.
+
+    Items that mostly repeat, such as a coin toss for each row, do not tell the rows apart.
+    """
     for name, column in _columns(dataset).items():
-        if len(missing := set(saved.get(name, ()))) > 1 and _marks(column) != saved[name]:
+        missing = set(marks := saved.get(name, []))
+        if len(missing) > max(1, len(marks) // 2) and _marks(column) != marks:
             for item in column:
                 missing.discard(fingerprint(item))
                 if not missing:

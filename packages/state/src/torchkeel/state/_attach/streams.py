@@ -149,9 +149,7 @@ class StreamSource(Source):
 
     def restore(self, later_epochs: dict[str, Any]) -> None:
         self._restored, self._handed_back = True, later_epochs["handed_back"]
-        self._carried_over = later_epochs["carried"]
-        if later_epochs["ranks"] != self._layout.lockstep.world_size and self.fixed:
-            self._carried_over = {}  # Rank 0's would give all ranks its rows.
+        self._carried_over = later_epochs.get("carried", {})
         if later_epochs.get("generator") is not None and self._stock.generator:
             self._stock.generator.set_state(later_epochs["generator"])
 
@@ -161,7 +159,6 @@ class StreamSource(Source):
             "generator": generator and generator.get_state(),
             "handed_back": self._handed_back,
             "carried": self._carried_over or self._carried.save(),
-            "ranks": self._layout.lockstep.world_size,
         }
 
     def take_over(self, earlier: Source, resumed: bool) -> None:

@@ -12,7 +12,7 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
-import transformers  # type: ignore[import-not-found, unused-ignore]
+import transformers
 
 from torchkeel.state._attach import position, prepared, schedule
 from torchkeel.state._attach.counted import length_of
@@ -312,7 +312,8 @@ class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
         # All ranks pass here with the folder, before it is uploaded or older ones are deleted.
         def save_model(output_dir: str, *args: Any, **options: Any) -> None:
             # An earlier attempt's file would mark this save as complete.
-            if limits.should_save and output_dir not in (run.folder, run.last_saved):
+            own = [Path(folder).resolve() for folder in (run.folder, run.last_saved) if folder]
+            if limits.should_save and Path(output_dir).resolve() not in own:
                 Path(output_dir, STATE_FILE).unlink(missing_ok=True)
             run.last_saved = output_dir
             save_stock(output_dir, *args, **options)

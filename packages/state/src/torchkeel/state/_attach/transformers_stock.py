@@ -102,7 +102,7 @@ def adopt(
         epoch, -(-samples // feed.source.per_step), samples, epoch * size + samples, cursor
     )
     if cursor:
-        source.check([at])
+        source.check(at)
     feed.start_at(Position(epoch + 1) if feed.source.steps_left(at) == 0 else at)
     ticks = Ticks(max(-(-batches // old.accumulation), 1), per_step * old.accumulation)
     record = {"ticks": asdict(ticks), "clock": float(state["global_step"]), "values": []}

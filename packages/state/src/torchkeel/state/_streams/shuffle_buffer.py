@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa  # type: ignore[import-not-found, unused-ignore]
-from datasets import iterable_dataset as upstream  # type: ignore[import-not-found, unused-ignore]
+import pyarrow as pa
+from datasets import iterable_dataset as upstream
 
 from torchkeel.state import _pickles
 from torchkeel.state._streams.fingerprint import fingerprint
