@@ -34,6 +34,16 @@ class Anew(InPlace):
         self.rows = random.Random(epoch).sample(range(12), 12)
 
 
+class Repeated(InPlace):
+    def __init__(self):
+        self.rows = [0, 1, 2] * 4
+
+
+class Mixed(InPlace):
+    def set_epoch(self, epoch):
+        self.rows = random.Random(epoch).sample([0, 1] * 6, 12)
+
+
 class Flipped(InPlace):
     def set_epoch(self, epoch):
         self.flips = [random.SystemRandom().random() < 0.5 for _ in self.rows]
@@ -91,9 +101,10 @@ def test_accelerate_calls_set_epoch_as_in_stock_and_resumes_or_refuses(tmp_path)
             whole = accelerated(kind(), attach=False)
             assert accelerated(kind(), save=tmp_path, at=at) == whole
             assert accelerated(kind(), load=tmp_path, at=at) == whole[4 * at :]
-        accelerated(InPlace(), save=tmp_path, at=4)
-        with pytest.raises(state.StateError, match="`rows` is in another order"):
-            accelerated(InPlace(), load=tmp_path, at=4)
+        for kind in (InPlace, Repeated):
+            accelerated(kind(), save=tmp_path, at=4)
+            with pytest.raises(state.StateError, match="`rows` is in another order"):
+                accelerated(kind(), load=tmp_path, at=4)
 
     in_a_process("accelerate", body)
 
@@ -141,10 +152,11 @@ def test_lightning_calls_set_epoch_as_in_stock_and_a_resumed_epoch_gets_it(tmp_p
         for make in (
             lambda: DataLoader(range(12), 4, sampler=Stream()),
             lambda: DataLoader(InPlace(), 4),
-            lambda: DataLoader(Anew(), 4),
         ):
-            whole = fit(make(), attach=False)
-            assert fit(make()) == whole
-        assert fit(make(), load=tmp_path / "4.ckpt") == whole[16:]
+            assert fit(make()) == fit(make(), attach=False)
+        for kind in (Anew, Mixed):
+            whole = fit(DataLoader(kind(), 4), attach=False)
+            assert fit(DataLoader(kind(), 4)) == whole
+            assert fit(DataLoader(kind(), 4), load=tmp_path / "4.ckpt") == whole[16:]
 
     in_a_process("lightning", body)

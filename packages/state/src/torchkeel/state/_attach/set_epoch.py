@@ -39,9 +39,10 @@ def bring_back(dataset: Any, saved: dict[str, Any], refuses: bool) -> None:
     if not hasattr(dataset, "set_epoch"):
         return
     counts = [n for name, n in saved["epochs"].items() if epochs_of(dataset).get(name) != n]
-    if counts or _reordered(dataset, saved["marks"]):
+    if counts or _reordered(dataset, saved["marks"], 2):
         dataset.set_epoch(counts[0] if counts else saved["epoch"])
-        if refuses and (name := _reordered(dataset, saved["marks"])):
+        # Two values, as of a coin toss for each row, may be drawn anew: they are not the rows.
+        if refuses and (name := _reordered(dataset, saved["marks"], 3)):
             raise StateError(
                 f"after set_epoch, the dataset's `{name}` is in another order than when the "
                 "checkpoint was saved, so samples would be lost",
@@ -65,14 +66,11 @@ def _marks(column: Any) -> list[int]:
     return [fingerprint(item) for item in column[:: len(column) // _MARKS + 1]]
 
 
-def _reordered(dataset: Any, saved: dict[str, list[int]]) -> str | None:
-    """An attribute with the saved items in other places. A cache, say, has other items.
-
-    Items that mostly repeat, such as a coin toss for each row, do not tell the rows apart.
-    """
+def _reordered(dataset: Any, saved: dict[str, list[int]], least_values: int) -> str | None:
+    """An attribute with the saved items in other places. A cache, say, has other items."""
     for name, column in _columns(dataset).items():
         missing = set(marks := saved.get(name, []))
-        if len(missing) > max(1, len(marks) // 2) and _marks(column) != marks:
+        if len(missing) >= least_values and _marks(column) != marks:
             for item in column:
                 missing.discard(fingerprint(item))
                 if not missing:

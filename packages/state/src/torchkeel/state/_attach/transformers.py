@@ -8,7 +8,7 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +66,21 @@ class _Run:
         self.began = False
 
 
+@cache
+def _wrap_the_inherited_train() -> None:
+    """A subclass may be the one that passes True, to `super().train`."""
+    stock = transformers.Trainer.train
+
+    @wraps(stock)
+    def train(trainer: Any, *args: Any, **options: Any) -> Any:
+        for hooks in trainer.callback_handler.callbacks:
+            if isinstance(hooks, TrainerHooks) and hooks._trainer is trainer:
+                return hooks._train(partial(stock, trainer), *args, **options)
+        return stock(trainer, *args, **options)
+
+    transformers.Trainer.train = train
+
+
 class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any, options: Options) -> None:
         self._trainer, self._options = trainer, options
@@ -81,23 +96,11 @@ class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
             "_save_checkpoint",
         ):
             wrap(trainer, name, getattr(self, f"_{name.lstrip('_')}"))
+        _wrap_the_inherited_train()
         # First, so that the other callbacks see the corrected epoch and last step.
         trainer.callback_handler.callbacks.insert(0, self)
 
     def _train(self, stock: Any, *args: Any, **options: Any) -> Any:
-        base = transformers.Trainer.train
-
-        @wraps(base)
-        def inherited(trainer: Any, *args: Any, **options: Any) -> Any:
-            if trainer is self._trainer:
-                return self._resolving_true(partial(base, trainer), *args, **options)
-            return base(trainer, *args, **options)
-
-        # A subclass may be the one that passes True, to `super().train`.
-        with replaced(transformers.Trainer, "train", inherited):
-            return self._resolving_true(stock, *args, **options)
-
-    def _resolving_true(self, stock: Any, *args: Any, **options: Any) -> Any:
         if (args[0] if args else options.get("resume_from_checkpoint")) is True:
             limits, trust = self._trainer.args, self._options.trust
             if limits.save_only_model:
