@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from torchx.schedulers.api import DescribeAppResponse
 from torchx.schedulers.kubernetes_scheduler import KubernetesScheduler
 
 from packages.roles.tests.helper import AWKWARD, KUBERNETES, command, ddp, single, write_tree
-from torchkeel.roles import gc, package, run, wait
+from torchkeel.roles import OverrideError, gc, package, run, wait
 from torchkeel.roles._cli import jobs as commands
 
 RECORDS = "store-records"
@@ -215,10 +216,23 @@ def test_a_cluster_that_does_not_tell_its_name_is_asked_once_and_not_trusted(mon
     answer(sbatch="echo 7", squeue="echo 7+0 RUNNING", scontrol="echo ClusterName = east")
     handle = run(single("true"), scheduler="slurm")
     answer(scontrol="echo >> asked; exit 1", scancel="touch cancelled")
+    Path("slurm-7.out").write_text("*** JOB 7 ON n1 CANCELLED AT noon DUE TO PREEMPTION ***\n")
     monkeypatch.setenv("SLURM_CONF", "down")
     assert [jobs()[0]["state"] for _ in range(4)] == ["UNKNOWN"] * 4
     assert "cannot tell which cluster" in command("cancel", handle, code=2).stderr
     assert (Path("asked").read_text(), Path("cancelled").exists()) == ("\n", False)
+
+
+def test_a_process_asks_for_the_name_of_its_cluster_again_after_a_failure(monkeypatch):
+    answer(sbatch="echo 7", squeue="echo 7+0 COMPLETED", scontrol="echo ClusterName = east")
+    handle = run(single("true"), scheduler="slurm")
+    answer(scontrol="exit 1")
+    monkeypatch.setenv("SLURM_CONF", "down")
+    with pytest.raises(OverrideError, match="cannot tell which cluster"):
+        wait(handle)
+    answer(scontrol="echo ClusterName = east")
+    monkeypatch.setattr(time, "monotonic", lambda clock=time.monotonic: clock() + 60)
+    assert wait(handle).state.name == "SUCCEEDED"
 
 
 def test_a_kubernetes_job_is_cancelled_only_on_its_own_cluster(monkeypatch):
@@ -239,6 +253,7 @@ def test_a_kubernetes_job_is_cancelled_only_on_its_own_cluster(monkeypatch):
     [
         ("job exited with code 1\njob exited with code 0\n", "SUCCEEDED"),
         ("job exited with code 137\n", "FAILED"),
+        ("*** JOB 7 CANCELLED AT 1 DUE TO JOB REQUEUE ***\njob exited with code 0\n", "SUCCEEDED"),
         ("*** JOB 7 ON n1 CANCELLED AT 2025-01-01T00:00:00 DUE TO TIME LIMIT ***\n", "FAILED"),
         ("*** JOB 7 ON n1 CANCELLED AT 2025-01-01T00:00:00 ***\n", "CANCELLED"),
     ],

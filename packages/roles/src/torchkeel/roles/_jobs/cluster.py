@@ -4,32 +4,40 @@ Clusters may share a home folder, and so the records. A job's number means anoth
 """
 
 import contextlib
-import functools
 import importlib
 import os
 import re
 import subprocess
+import time
 
 from torchkeel.roles._errors import OverrideError
 from torchkeel.roles._jobs.records import Job
 
 _TIMEOUT = 30.0
+_answers: dict[object, tuple[str | None, float]] = {}
 
 
 def current_cluster(scheduler: str) -> str | None:
     """None if the scheduler has no such name, or does not tell it now."""
     with contextlib.suppress(Exception):
         if scheduler == "slurm":
-            return _slurm_cluster(os.environ.get("PATH"), os.environ.get("SLURM_CONF"))
+            return _slurm_cluster()
         if scheduler.startswith("kubernetes"):
             config = importlib.import_module("kubernetes.config")
             return str(config.list_kube_config_contexts()[1]["context"]["cluster"])
     return None
 
 
-@functools.lru_cache(maxsize=1)
-def _slurm_cluster(*_valid_for: object) -> str | None:
-    """A failure is cached too, since `ls` asks for each job."""
+def _slurm_cluster() -> str | None:
+    """A failure is remembered for a while too, since `ls` asks for each job."""
+    key = os.environ.get("PATH"), os.environ.get("SLURM_CONF")
+    name, failed_until = _answers.get(key, (None, 0.0))
+    if name is None and time.monotonic() >= failed_until:
+        _answers[key] = (name := _ask_scontrol()), time.monotonic() + _TIMEOUT
+    return name
+
+
+def _ask_scontrol() -> str | None:
     with contextlib.suppress(OSError, subprocess.SubprocessError, IndexError):
         text = subprocess.check_output(
             ["scontrol", "show", "config"], stderr=subprocess.DEVNULL, text=True, timeout=_TIMEOUT

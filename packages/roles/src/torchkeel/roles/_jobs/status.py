@@ -63,8 +63,8 @@ def job_status(job: Job, runner: "Runner") -> specs.AppStatus:
         return specs.AppStatus(state)
     if job.handle is None:
         return specs.AppStatus(specs.AppState.UNKNOWN, msg="its submission has not finished")
+    check_cluster(job)
     try:
-        check_cluster(job)
         status = scheduler_status(runner, job.handle)
     except OverrideError:
         if logged := _from_batch_log(job.batch_log):
@@ -117,6 +117,9 @@ def _from_batch_log(path: str | None) -> specs.AppStatus | None:
     """Without accounting, Slurm forgets a job minutes after its end."""
     with contextlib.suppress(OSError):
         text = Path(path or "").read_text(errors="replace")
+        text = text.rpartition("DUE TO JOB REQUEUE")[
+            2
+        ]  # An earlier attempt's end is not the job's.
         if ended := re.search(r"\*\*\* JOB .* CANCELLED AT \S+ (DUE TO)?", text):
             return specs.AppStatus(specs.AppState.FAILED if ended[1] else specs.AppState.CANCELLED)
         if codes := re.findall(r"^job exited with code ([0-9]+)$", text, re.MULTILINE):
