@@ -332,3 +332,11 @@ def test_the_last_view_of_a_node_whose_workers_have_finished_grows_old(age, name
     views[1] = views[1][0], age
     report = job_view(NODES, views, 3, exchange.VANISHED_AFTER).report
     assert [suspect.rank for suspect in report.suspects] == named
+
+
+def test_a_rank_that_exits_before_it_imports_torch_ends_the_wait_for_it():
+    waiting = job(60, others=wait("init", "init_process_group"))
+    views = [({"workers": [(p["rank"], 1, None)], "processes": [p]}, 0) for p in waiting]
+    views[1] = {"workers": [(1, 1, 0)], "processes": []}, 0
+    report = job_view(NODES, views, 3, exchange.VANISHED_AFTER).report
+    assert [(suspect.rank, suspect.cause) for suspect in report.suspects] == [(1, "left-early")]

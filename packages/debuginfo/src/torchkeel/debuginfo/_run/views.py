@@ -138,7 +138,7 @@ def _stand_in(node: Node, worker: Worker, world_size: int, recorded: Sequence[Pr
             "groups_cut": False,
             "started": started,
             "changed": started,
-            "heartbeat": now,
+            "heartbeat": started if worker.exit_code == 0 else now,  # Or it has always just ended.
             "observed": now,
             "scopes": {},
             "scope_ages": {},
