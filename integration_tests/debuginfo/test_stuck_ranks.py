@@ -180,6 +180,10 @@ def train(rank, folder, layout, culprit, fault, scoped, barrier, own_crash_dumps
             dist.barrier()
 
 
+# These ranks have a group before their record, which on torch 2.10 is too late for it to set this.
+with_flight_recorder = functools.partial(start_ranks, env={"TORCH_FR_BUFFER_SIZE": "2000"})
+
+
 @pytest.fixture
 def nodes(tmp_path):
     return [tmp_path / "node0", tmp_path / "node1"]
@@ -257,7 +261,8 @@ def test_a_sleeping_rank_is_named_with_its_scopes_and_stack(
     ids=lambda value: getattr(value, "__name__", None),
 )
 def test_a_sleeping_rank_is_named_in_a_program_with_no_scope(run, nodes, layout, size, culprit):
-    run(layout, size, culprit, fall_asleep, scoped=False)
+    start = with_flight_recorder if layout is polled else start_ranks
+    run(layout, size, culprit, fall_asleep, scoped=False, start=start)
     settled(nodes, culprit)
 
 
@@ -304,9 +309,7 @@ def test_a_rank_that_catches_a_timeout_and_then_fails_is_not_blamed(run, nodes, 
 
         return careful_step
 
-    # These ranks have a group before their record, which is too late for it to set this.
-    start = functools.partial(start_ranks, env={"TORCH_FR_BUFFER_SIZE": "2000"})
-    run(layout, 2, 1, fall_asleep, start=start).outcomes([0])
+    run(layout, 2, 1, fall_asleep, start=with_flight_recorder).outcomes([0])
     assert suspects(status(*nodes)) == [1]
 
 
@@ -442,7 +445,7 @@ def trouble_after_the_collective(rank, trouble):
 def test_of_two_ranks_the_dead_one_is_named_unless_gloo_may_have_aborted_it(
     run, nodes, layout, fault, dumps, named
 ):
-    run(layout, 2, 1, fault, dumps=dumps).outcomes()
+    run(layout, 2, 1, fault, dumps=dumps, start=with_flight_recorder).outcomes()
     view = status(*nodes)
     assert (view["verdict"], suspects(view)) == ("failed", named)
     assert named or "either" in view["summary"]

@@ -164,12 +164,13 @@ def _archived_pickle(path: Path) -> bytes | None:
             raise StateError(
                 "no loader state was found in this TorchScript program", None, str(path)
             )
-        _limit(archive.get_record_size("data.pkl"), path)
-        raw: bytes = archive.get_record("data.pkl")
-        file.seek(archive.get_record_offset("data.pkl") + len(raw))
-        if file.read(8) == _DESCRIPTOR + zlib.crc32(raw).to_bytes(4, "little"):
-            return raw
-    # It was packed by another tool, or is damaged.
+        if hasattr(archive, "get_record_size"):
+            _limit(archive.get_record_size("data.pkl"), path)
+            raw: bytes = archive.get_record("data.pkl")
+            file.seek(archive.get_record_offset("data.pkl") + len(raw))
+            if file.read(8) == _DESCRIPTOR + zlib.crc32(raw).to_bytes(4, "little"):
+                return raw
+    # It was packed by another tool or is damaged, or torch is 2.10 and cannot tell the size.
     with zipfile.ZipFile(path) as repacked:
         for entry in repacked.infolist():
             if entry.filename.endswith("/data.pkl"):
