@@ -136,6 +136,8 @@ class Judge:
         outlook = f"nothing is stopped, since {why_not}"
         if limit is not None:
             outlook = f"the workers are stopped once nothing has moved for {limit:.0f} s"
+            if not pause.frames.isdisjoint(self._history.patience):
+                outlook += "; a line where they were stopped before gets longer"
         self._tell(pause, report, now, outlook, urgent=is_due)
         if not is_due:
             return None
