@@ -5,7 +5,9 @@ import functools
 import pytest
 
 from integration_tests.state.test_attach import NO_DISPATCH, assert_whole
+from integration_tests.state.test_set_epoch import in_a_process
 from integration_tests.state.training import Job
+from torchkeel.state import attach
 from torchkeel.state._attach import position
 
 pytestmark = [pytest.mark.trainers, pytest.mark.filterwarnings("ignore")]
@@ -84,3 +86,49 @@ def test_trainer_keeps_the_last_complete_checkpoint_while_a_rank_has_not_saved(j
     second = job.run(6, resume=True)
     assert [folder.name for folder in job.folder.glob("checkpoint-*")] == ["checkpoint-6"]
     assert_whole(job, first, second, job.run(resume=True))
+
+
+@pytest.mark.parametrize(
+    ("trainer", "data", "dispatches"),
+    [
+        ("transformers", "files", True),
+        ("transformers", "stream", True),
+        ("transformers", "stream", False),
+        ("accelerate", "files", False),
+    ],
+)
+def test_a_stream_that_the_script_has_split_too_is_refused(job, trainer, data, dispatches):
+    job = job(trainer, data=data, splits=True, options={} if dispatches else NO_DISPATCH[trainer])
+    assert "splits that part among the ranks again" in job.run(fails=True).error
+    assert job.but(world=1).run().batches[0]
+
+
+def test_early_stopping_counts_across_a_restart_and_a_stopped_job_stays_stopped(tmp_path):
+    def train(folder, patience=3, stop=None):
+        import transformers
+
+        class Pause(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                control.should_training_stop |= state.global_step == stop
+
+        options = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "max_steps": 20}
+        options |= {"metric_for_best_model": "step", "greater_is_better": False, "use_cpu": True}
+        rows = [{"input_ids": [1, 2], "labels": 0}] * 8
+        shape = {"vocab_size": 4, "hidden_size": 2, "num_attention_heads": 1}
+        config = transformers.BertConfig(**shape, num_hidden_layers=1, intermediate_size=2)
+        trainer = transformers.Trainer(
+            transformers.BertForSequenceClassification(config),
+            transformers.TrainingArguments(tmp_path / folder, **options, report_to=[]),
+            train_dataset=rows,
+            eval_dataset=rows,
+            compute_metrics=lambda _: {"step": trainer.state.global_step},
+            callbacks=[Pause(), transformers.EarlyStoppingCallback(patience)],
+        )
+        attach(trainer)
+        return trainer.train(resume_from_checkpoint=True).global_step
+
+    def body():
+        assert train("whole") == 4
+        assert [train("cut", stop=3), train("cut"), train("cut"), train("cut", 5)] == [3, 4, 4, 6]
+
+    in_a_process("transformers", body)

@@ -170,6 +170,8 @@ class Job:
     scheduler: str = "lambda"
     peeks: bool = False
     """Whether the script looks at the loader's first batch, before training and at each step."""
+    splits: bool = False
+    """Whether the script splits its stream among the ranks, as it must only for Lightning."""
     options: dict = field(default_factory=dict)
 
     def but(self, **changes):
@@ -192,7 +194,7 @@ class Job:
         return replace(ranks[0], batches=[each.batches for each in ranks])
 
     def dataset(self, rank):
-        splits = self.trainer == "lightning"  # The others split a stream by themselves.
+        splits = self.splits or self.trainer == "lightning"
         if self.data == "map":
             return [row(index) for index in range(self.size)]
         if self.data == "files":

@@ -222,7 +222,7 @@ class Feed:
         return (
             f"resumed epoch {at.epoch} {where}: world size {old_ranks} to {self.ranks.world_size}, "
             f"batch size {old_batch_size} to {source.batch_size}"
-        ) + (f"; {padding} {unit} of padding will be repeated at its end" if padding else "")
+        ) + (f" (the epoch's last step repeats {padding} as padding)" if padding else "")
 
     def _require_fit(self, saved: SavedLoader, same_ranks: bool) -> None:
         source, world_size = self.source, self.ranks.world_size

@@ -52,7 +52,7 @@ def fed(accelerator: Any, original: Any, prepared: Any, check_rows: bool, fixed:
     ranks = processes(accelerator) if dispatches else data_parallel(accelerator)
     readers = Ranks() if dispatches else ranks
     if isinstance(original.dataset, IterableDataset):
-        source = _stream_source(original, prepared, readers, check_rows)
+        source = _stream_source(original, prepared, readers, ranks.world_size > 1, check_rows)
     else:
         source = _map_source(prepared.base_dataloader, readers, check_rows)
     if dispatches:
@@ -70,10 +70,12 @@ def _shard(stream: Any, rank: int, world_size: int) -> Any:
     return stream.shard(num_shards=world_size, index=rank) if world_size > 1 else stream
 
 
-def _stream_source(original: Any, prepared: Any, readers: Ranks, check_rows: bool) -> Source:
+def _stream_source(
+    original: Any, prepared: Any, readers: Ranks, deals: bool, check_rows: bool
+) -> Source:
     base = prepared.base_dataloader
     in_turns = isinstance(base.dataset, upstream.IterableDatasetShard)
-    layout = Layout(readers, readers, _shard, in_turns, sets_epoch=True)
+    layout = Layout(readers, readers, _shard, in_turns, sets_epoch=True, needs_all_rows=deals)
     return StreamSource(original, layout, base.batch_size, length_of(base), check_rows)
 
 

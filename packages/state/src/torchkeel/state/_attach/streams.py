@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any, cast
 
@@ -21,12 +23,14 @@ from torchkeel.state._attach.feed import (
 )
 from torchkeel.state._attach.position import Position
 from torchkeel.state._attach.set_epoch import epochs_of, restore_epochs
+from torchkeel.state._errors import StateError
 from torchkeel.state._lockstep import Lockstep, Ranks
 from torchkeel.state._schema.job import Shape, read_job
 from torchkeel.state._schema.stream import Origin, Share, Slots
 from torchkeel.state._streams import hugging_face, plan, trials
 from torchkeel.state._streams.copies import copy_of
 from torchkeel.state._streams.dataset import ElasticStream
+from torchkeel.state._streams.ranks import global_place
 from torchkeel.state._streams.rng import Rng
 from torchkeel.state._streams.running import Recipe, Seeding
 from torchkeel.state._values import derived_seed
@@ -81,6 +85,8 @@ class Layout:
     pretends_rank: bool = False
     sets_epoch: bool = False
     """The trainer calls the dataset's `set_epoch` before a resumed pass too."""
+    needs_all_rows: bool = False
+    """The trainer deals the rows out to several ranks, so the dataset must not."""
 
 
 class _Stream(ElasticStream[Any]):
@@ -121,6 +127,25 @@ def asks_for_its_rank(dataset: Any, ranks: Ranks) -> bool:
     return first != second
 
 
+def _refuse_a_second_split(dataset: Any, check_rows: bool) -> None:
+    remedy, splits = "leave split_dataset_by_node out", False
+    if hugging_face.is_stream(dataset):
+        splits = (hugging_face.node_of(dataset) or (0, 1))[1] > 1
+    elif check_rows:
+        remedy = "yield all rows on every rank; if the rank only seeds them, pass check_rows=False"
+        with suppress(Exception):  # It may need a worker. If it fails there too, it says so.
+            recipe = _trial_recipe(dataset, Origin(*global_place()), pretends=True)
+            begin = partial(trials.beginning, recipe, rng=Rng.seeded(0))
+            first = begin(Origin(0, 2))
+            splits = first != begin(Origin(1, 2)) and first == begin(Origin(0, 2))
+    if splits:
+        raise StateError(
+            "the stream gives each rank a part of its rows, and the trainer splits that part among "
+            "the ranks again, so rows would be lost",
+            remedy,
+        )
+
+
 class StreamSource(Source):
     kind = "stream"
 
@@ -140,7 +165,7 @@ class StreamSource(Source):
         self.per_step = self.batch_size * layout.lockstep.world_size
         self._builder: _Builder | None = None
         self._exhausted = self._restored = False
-        self._read = 0
+        self._read, self._may_split_twice = 0, layout.needs_all_rows
         self._carried = Carried(loader.dataset)
         self._carried_over: Values = {}
         """From a checkpoint, for the start of an epoch."""
@@ -269,6 +294,9 @@ class StreamSource(Source):
     def _steps(
         self, loader: Any, shared: dict[str, Any], saved: workers.Workers, carried: Values
     ) -> Steps:
+        if self._may_split_twice:  # Here, since all ranks hear of an error in the first step.
+            _refuse_a_second_split(self._stock.dataset, self._check_rows)
+            self._may_split_twice = False
         layout, batches, ends = self._layout, iter(loader), loader.dataset.ends
         if loader.num_workers:
             batches = workers.unpacked(batches, saved, self.note_workers)

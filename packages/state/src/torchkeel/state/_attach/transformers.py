@@ -21,6 +21,7 @@ from torchkeel.state._attach.hooks import wrap
 from torchkeel.state._attach.loaders import FedLoader, own_source
 from torchkeel.state._attach.options import Options
 from torchkeel.state._attach.position import Checkpoint, Position, Saved
+from torchkeel.state._attach.transformers_callbacks import has_finished, restore_callbacks
 from torchkeel.state._attach.transformers_checkpoints import (
     STATE_FILE,
     has_a_torn_rng_file,
@@ -222,6 +223,9 @@ class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
         if run is None or run.folder is None:
             return epoch_and_batches
         self._trainer.state.train_batch_size = self._trainer._train_batch_size
+        restore_callbacks(self._trainer)
+        if reason := has_finished(self._trainer):
+            log_resume(self._trainer.args.process_index, reason)
         return run.feed.trained.epoch, 0
 
     def _create_scheduler(
@@ -241,7 +245,7 @@ class TrainerHooks(transformers.TrainerCallback):  # type: ignore[misc]
         resumes, run.began, run.epoch = not run.began and run.folder, True, options["epoch"]
         if resumes:
             self._resume(run)
-            if trainer.state.global_step >= trainer.state.max_steps:
+            if has_finished(trainer):
                 trainer.control.should_training_stop = True
                 return
         if feed.source.steps_left(feed.delivered) is None:
