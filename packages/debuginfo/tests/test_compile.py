@@ -115,6 +115,8 @@ TRACERS = {
     "symbolic_trace": lambda model, x: torch.fx.symbolic_trace(nn.Sequential(model)),
     "make_fx": lambda model, x: make_fx(model)(x),
 }
+if not hasattr(torch.jit, "trace"):  # It is gone in torch 2.16.
+    del TRACERS["jit.trace"]
 tracers = pytest.mark.parametrize("trace", TRACERS.values(), ids=list(TRACERS))
 
 
