@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, get_worker_info
@@ -179,9 +180,11 @@ class Job:
 
     def run(self, stop=None, resume=False, fails=False):
         """Train, from the last checkpoint if `resume`, and save and stop after step `stop`."""
-        os.environ.update(OFFLINE)
-        for name in (MODULES.get(self.trainer, self.trainer), "datasets", "torch._dynamo"):
-            importlib.import_module(name)  # Once, and the ranks are forked.
+        with pytest.MonkeyPatch.context() as patch:  # The tutorial's test must reach the hub.
+            for name, value in OFFLINE.items():
+                patch.setenv(name, value)
+            for name in (MODULES.get(self.trainer, self.trainer), "datasets", "torch._dynamo"):
+                importlib.import_module(name)  # Once, and the ranks are forked.
         self.folder.mkdir(exist_ok=True, parents=True)
         for number in range(4 * (self.data == "files")):
             ids = range(self.size * number**2 // 16, self.size * (number + 1) ** 2 // 16)
