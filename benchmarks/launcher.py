@@ -3,6 +3,7 @@ setting. `ft_launcher` is that of nvidia-resiliency-ext, with its network monito
 from the command to the first optimizer step. The cost is the processor time of a rank, and of its
 half of the launcher, in a step that sleeps 50 ms; the extra is what torchkeel-run adds to torchrun.
 gloo's own threads are left out, since their polling varies by more than any launcher costs.
+The extra is still close to the noise between rounds, so it can come out below zero.
 
 In the deadlock, one rank enters a barrier and the other an all-reduce. The script sets the group's
 timeout to 45 s, which is all that ends it for the other launchers; the default is 10 minutes on

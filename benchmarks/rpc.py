@@ -2,7 +2,7 @@
 
 Each round starts fresh processes on loopback, with one torch thread each, and takes the median of
 many calls; TensorPipe has its default options. The raw socket is one byte there and back on a Unix
-socket, with blocking reads; torchkeel polls briefly first, and so can beat it. Asynchronous calls
+socket, with blocking reads; it shows what the host itself takes to wake a peer. Asynchronous calls
 go in bursts of 1,000. The parameter server holds a 32-64-10 perceptron; the two-stage model has
 four layers 512 wide, and four micro-batches of 32. Both must reach TensorPipe's losses. For the
 world sizes, each worker calls its neighbour ten times. The flood is 600 asynchronous calls, each
