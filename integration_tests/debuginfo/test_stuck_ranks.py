@@ -648,6 +648,7 @@ def test_a_rank_that_may_yet_come_is_in_its_own_code_and_no_deadlock(tmp_path, w
     assert (suspect["cause"], view["deadlock"]) == ("own-code", False)
 
 
+@pytest.mark.filterwarnings("ignore:TypedStorage")  # On torch 2.10 it would fail a second write.
 def test_a_distributed_checkpoint_that_fails_on_all_is_laid_on_the_rank_whose_write_failed(
     tmp_path,
 ):
