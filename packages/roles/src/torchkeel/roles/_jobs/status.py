@@ -117,9 +117,8 @@ def _from_batch_log(path: str | None) -> specs.AppStatus | None:
     """Without accounting, Slurm forgets a job minutes after its end."""
     with contextlib.suppress(OSError):
         text = Path(path or "").read_text(errors="replace")
-        text = text.rpartition("DUE TO JOB REQUEUE")[
-            2
-        ]  # An earlier attempt's end is not the job's.
+        # An earlier attempt's end is not the job's.
+        text = text.rpartition("DUE TO JOB REQUEUE")[2]
         if ended := re.search(r"\*\*\* JOB .* CANCELLED AT \S+ (DUE TO)?", text):
             return specs.AppStatus(specs.AppState.FAILED if ended[1] else specs.AppState.CANCELLED)
         if codes := re.findall(r"^job exited with code ([0-9]+)$", text, re.MULTILINE):
